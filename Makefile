@@ -1,0 +1,29 @@
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+
+.PHONY: demo test lint types tree
+
+demo: .venv/.demo
+	$(BIN)/shardmill demo
+
+test: .venv/.dev
+	$(BIN)/pytest
+
+lint: types
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	cd build/tree && PYTHONPATH=. $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+
+types: .venv/.dev tree
+	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill
+
+# mypy and import-linter need the top-level folders inside the package that they install into.
+tree:
+	rm -rf build/tree && mkdir -p build/tree/shardmill
+	ln -s $(addprefix $(CURDIR)/,$(wildcard shardmill/*) cli deployments flows tasks) build/tree/shardmill/
+
+# .venv/.dev, .venv/.demo and .venv/.bench each stand for one installed extra.
+.venv/.%: pyproject.toml constraints.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable ".[$*]"
+	touch $@
