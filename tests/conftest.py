@@ -1,8 +1,12 @@
 import os
+import sys
+import uuid
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support.servers import free_port, running
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -41,3 +45,31 @@ def data_dir():
 def golden_dir():
     """What the five original code bases produced from tiny inputs."""
     return _folder_from("SHARDMILL_GOLDEN")
+
+
+@pytest.fixture(scope="session")
+def moto_endpoint(tmp_path_factory):
+    port = free_port()
+    command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", port]
+    with running(command, tmp_path_factory.mktemp("moto") / "log", port=port):
+        yield f"http://127.0.0.1:{port}"
+
+
+def _new_bucket(endpoint, monkeypatch):
+    import s3fs
+
+    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
+    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test-key-id")
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret-key")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    # A cached client would still point at the server of an earlier test.
+    s3fs.S3FileSystem.clear_instance_cache()
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    s3fs.S3FileSystem().mkdir(name)
+    return f"s3://{name}"
+
+
+@pytest.fixture
+def bucket(moto_endpoint, monkeypatch):
+    """The URL of an empty bucket on moto, with the AWS variables set for it."""
+    return _new_bucket(moto_endpoint, monkeypatch)

@@ -1,0 +1,1 @@
+"""Storage: files by URI, the store's objects, its caches and its published versions."""

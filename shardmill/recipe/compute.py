@@ -1,0 +1,14 @@
+"""Where the work runs. None of it changes the result."""
+
+from pydantic import Field
+
+from shardmill.recipe.base import Options
+
+
+class Compute(Options):
+    """Where the work runs. None of it changes the result."""
+
+    workers: int | None = Field(None, ge=1)
+    """Parts in progress at once on one machine. By default, one a core."""
+    part_size: int = Field(1000, ge=1)
+    """Images in one task of ingest or embed."""

@@ -1,0 +1,74 @@
+"""The options of audit and select."""
+
+from typing import Literal, Self
+
+from pydantic import Field, model_validator
+
+from shardmill.recipe.base import Location, Options
+from shardmill.recipe.sources import Source
+
+Action = Literal["drop", "flag", "ignore"]
+
+
+class Filters(Options):
+    """Limits that an image must meet. None is set by default."""
+
+    min_side: int | None = Field(None, ge=1)
+    """The fewest pixels on the shorter side."""
+    max_aspect: float | None = Field(None, ge=1)
+    """The most that the longer side may be, in shorter sides."""
+    blurry: bool = False
+    """Drop blurred images."""
+    blank: bool = False
+    """Drop images of one colour."""
+
+
+class Audit(Options):
+    """What to look for, and whether to drop it, flag it or ignore it."""
+
+    duplicates: Action = "drop"
+    """Identical files and edited copies within a split."""
+    leaks: Action = "drop"
+    """Training images that have a copy in another split, or in `avoid`."""
+    labels: Action = "flag"
+    """Labels that are probably wrong."""
+    outliers: Action = "flag"
+    """Images unlike all the others."""
+    avoid: list[Source] = []
+    """Other data, such as a benchmark, that training images must not copy."""
+    decisions: Location | None = None
+    """A CSV of id, decision (keep, drop or relabel) and label, which overrules the audit."""
+
+    @property
+    def needs_features(self) -> bool:
+        return {self.duplicates, self.leaks, self.labels, self.outliers} != {"ignore"}
+
+
+class Select(Options):
+    """Which of the remaining samples to keep. With no size given, all are kept."""
+
+    per_class: int | None = Field(None, ge=1)
+    """Samples of each class."""
+    total: int | None = Field(None, ge=1)
+    """Samples in all, as evenly over classes (or clusters, without labels) as they allow."""
+    fraction: float | None = Field(None, gt=0, le=1)
+    """A share of what the audit left, in the same proportions."""
+    strategy: Literal["representative", "random", "first"] = "representative"
+    """How to choose within a class."""
+    short: Literal["keep", "oversample", "error"] = "keep"
+    """What to do with a class that has too few samples."""
+    apply_to: list[str] = ["train"]
+    """The splits to select from. The others stay whole."""
+    seed: int = Field(0, ge=0)
+    """The seed of every random choice."""
+    filters: Filters = Filters()
+
+    @model_validator(mode="after")
+    def _one_size(self) -> Self:
+        if sum(size is not None for size in (self.per_class, self.total, self.fraction)) > 1:
+            raise ValueError("give only one of per_class, total and fraction")
+        return self
+
+    @property
+    def needs_features(self) -> bool:
+        return self.strategy == "representative" and bool(self.per_class or self.total or self.fraction)

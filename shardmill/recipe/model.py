@@ -1,0 +1,72 @@
+"""The recipe: the YAML file, the flow's parameter and the UI's form."""
+
+from typing import Annotated
+
+from pydantic import Field, field_validator
+
+from shardmill.recipe.base import Location, Options
+from shardmill.recipe.compute import Compute
+from shardmill.recipe.curation import Audit, Select
+from shardmill.recipe.outputs import Output, WebDatasetOutput
+from shardmill.recipe.sources import Source
+from shardmill.recipe.stages import Download, Embed, Neighbors
+
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+
+
+class Recipe(Options):
+    """How raw images become a dataset."""
+
+    name: str = Field(pattern=NAME_PATTERN)
+    """The dataset's name: letters, digits, dots, dashes and underscores."""
+    sources: list[Source] = Field(min_length=1)
+    """Where the images come from."""
+    classes: list[str] | None = None
+    """The classes in the order of their indices. By default, the source's order, else sorted."""
+    splits: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
+    """Shares of train to carve off, such as {val: 0.1}."""
+    split_seed: int = 0
+    """The seed of the hash that carves splits."""
+    download: Download = Download()
+    embed: Embed | None = None
+    """Left out, the default model runs only if something needs features."""
+    neighbors: Neighbors = Neighbors()
+    audit: Audit = Audit()
+    select: Select = Select()
+    outputs: list[Output] = Field([WebDatasetOutput()], min_length=1)
+    """The formats to write."""
+    store: Location | None = None
+    """Where results go. By default SHARDMILL_STORE, else ./shardmill-store."""
+    max_failed: float = Field(0.5, ge=0, le=1)
+    """The run fails, and publishes nothing, if more than this share of the images fail."""
+    max_shrink: float = Field(0.5, ge=0, le=1)
+    """The run fails, and publishes nothing, if a source lost more than this share since the latest version."""
+    keep_last: int | None = Field(None, ge=1)
+    """After each run, delete all but this many versions, and the cache that only they used."""
+    keep_days: float = Field(0, ge=0)
+    """With keep_last, also keep every version that is younger than this."""
+    compute: Compute = Compute()
+
+    @field_validator("classes")
+    @classmethod
+    def _classes_differ(cls, classes: list[str] | None) -> list[str] | None:
+        if classes and len(set(classes)) < len(classes):
+            twice = next(name for place, name in enumerate(classes) if name in classes[:place])
+            raise ValueError(f"{twice!r} is listed twice; list each class once")
+        return classes
+
+    @field_validator("splits")
+    @classmethod
+    def _train_remains(cls, splits: dict[str, float]) -> dict[str, float]:
+        if "train" in splits or sum(splits.values()) >= 1:
+            raise ValueError(
+                "name only the splits to carve from train, with shares that add up to less than 1"
+            )
+        return splits
+
+    @field_validator("outputs")
+    @classmethod
+    def _formats_differ(cls, outputs: list[Output]) -> list[Output]:
+        if len({output.format for output in outputs}) < len(outputs):
+            raise ValueError("each format has one folder in a version; list each format once")
+        return outputs

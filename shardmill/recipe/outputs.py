@@ -1,0 +1,76 @@
+"""The options of each output format."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shardmill.recipe.base import Options, Size
+from shardmill.recipe.research_outputs import CaptioningOutput, CifarBinOutput, IcganOutput
+
+
+class ImageOutput(Options):
+    resize: int | None = Field(None, ge=1)
+    """Shrink each image so that its shorter side is at most this."""
+    encode: Literal["jpg", "png", "webp"] | None = None
+    """Re-encode every image. By default, bytes stay as they came."""
+    quality: int = Field(95, ge=1, le=100)
+    """The quality of JPEG and WebP images that are encoded anew."""
+    strip_metadata: bool = False
+    """Remove EXIF, GPS, XMP and comments."""
+    features: bool = False
+    """Carry each image's vector."""
+
+
+class ShardedOutput(ImageOutput):
+    shard_size: Size = 256_000_000
+    """About how large a shard grows, such as 256MB."""
+
+
+class WebDatasetOutput(ShardedOutput):
+    """Plain tars for webdataset, timm and Hugging Face datasets."""
+
+    format: Literal["webdataset"] = "webdataset"
+
+
+class Hdf5Output(ShardedOutput):
+    """HDF5 shards."""
+
+    format: Literal["hdf5"] = "hdf5"
+
+
+class LmdbOutput(ShardedOutput):
+    """LMDB shards."""
+
+    format: Literal["lmdb"] = "lmdb"
+
+
+class HuggingFaceOutput(ShardedOutput):
+    """Parquet shards with Image and ClassLabel columns."""
+
+    format: Literal["huggingface"] = "huggingface"
+
+
+class FolderOutput(ImageOutput):
+    """One folder a class, for ImageFolder."""
+
+    format: Literal["folder"] = "folder"
+
+
+class CocoOutput(ImageOutput):
+    """Images with COCO's JSON files."""
+
+    format: Literal["coco"] = "coco"
+
+
+Output = Annotated[
+    WebDatasetOutput
+    | Hdf5Output
+    | LmdbOutput
+    | HuggingFaceOutput
+    | FolderOutput
+    | CocoOutput
+    | IcganOutput
+    | CaptioningOutput
+    | CifarBinOutput,
+    Field(discriminator="format"),
+]

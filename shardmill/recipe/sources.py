@@ -1,0 +1,103 @@
+"""The options of each kind of source."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from shardmill.recipe.base import Location, Options
+
+
+class SourceOptions(Options):
+    uri: Location = Field(min_length=1, title="URI")
+    """A path or URL: a folder, a file, or a zip or tar."""
+    name: str | None = None
+    """Part of every sample's id. Give one when two sources hold the same relative paths."""
+    split: str | None = None
+    """The split of samples that don't name their own."""
+    sha256: str | None = Field(None, pattern="^[0-9a-fA-F]{64}$", title="SHA-256")
+    """The hash that the file or archive must have."""
+
+
+class FolderSource(SourceOptions):
+    """Images in one sub-folder a class, or in one flat folder without labels."""
+
+    kind: Literal["folder"] = "folder"
+
+
+class TableColumns(Options):
+    """The table's own names for the columns that shardmill reads."""
+
+    path: str | None = None
+    """The column of paths or S3 keys."""
+    url: str | None = Field(None, title="URL")
+    """The column of URLs."""
+    label: str | None = None
+    """The column of class names."""
+    caption: str | None = None
+    """The column of captions."""
+    split: str | None = None
+    """The column of splits."""
+    group: str | None = None
+    """The column whose equal values keep samples in one split."""
+
+
+class TableSource(SourceOptions):
+    """A CSV, TSV, JSONL, Parquet or text file of URLs, S3 keys or paths."""
+
+    kind: Literal["table"] = "table"
+    root: Location | None = None
+    """Where relative paths start. By default, the table's folder."""
+    columns: TableColumns = TableColumns()
+
+
+class CifarSource(SourceOptions):
+    """CIFAR-10 or CIFAR-100 batches, Python or binary."""
+
+    kind: Literal["cifar"] = "cifar"
+
+
+class CocoSource(SourceOptions):
+    """Images with COCO's boxes, masks, keypoints and captions."""
+
+    kind: Literal["coco"] = "coco"
+    annotations: Location | list[Location]
+    """One JSON file, or several about the same images."""
+
+
+class VocSource(SourceOptions):
+    """A Pascal VOC folder."""
+
+    kind: Literal["voc"] = "voc"
+
+
+class KarpathySource(SourceOptions):
+    """Images with captions in Karpathy's JSON."""
+
+    kind: Literal["karpathy"] = "karpathy"
+    annotations: Location
+    """The JSON file."""
+
+
+class WebDatasetSource(SourceOptions):
+    """WebDataset tars, such as img2dataset's or a shardmill dataset's."""
+
+    kind: Literal["webdataset"] = "webdataset"
+
+
+class HuggingFaceSource(SourceOptions):
+    """A Hugging Face dataset: its Parquet files, or its name on the hub."""
+
+    kind: Literal["huggingface"] = "huggingface"
+
+
+Source = Annotated[
+    FolderSource
+    | TableSource
+    | CifarSource
+    | CocoSource
+    | VocSource
+    | KarpathySource
+    | WebDatasetSource
+    | HuggingFaceSource,
+    Field(discriminator="kind"),
+]

@@ -1,0 +1,65 @@
+"""The options of download, embed and neighbors."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from shardmill.recipe.base import Location, Options, Size
+
+DEFAULT_MODEL = "facebook/dinov2-small"
+
+
+class Download(Options):
+    """How images at URLs are fetched."""
+
+    timeout: float = Field(30, gt=0)
+    """Seconds for one whole request."""
+    max_bytes: Size = 64_000_000
+    """The largest download, such as 64MB."""
+    retries: int = Field(2, ge=0)
+    """Further tries after a timeout, a 429 or a 5xx."""
+    per_host: int = Field(16, ge=1)
+    """Connections to one host at a time."""
+    connections: int = Field(128, ge=1)
+    """Connections in all."""
+    allow_private: bool = False
+    """Let URLs reach private, loopback and link-local addresses."""
+    obey_robots: bool = True
+    """Obey robots.txt and X-Robots-Tag opt-outs."""
+    resize: int | None = Field(None, ge=1)
+    """Shrink each image as it arrives, so that its shorter side is at most this."""
+
+
+class OwnFeatures(Options):
+    """Your own vectors, in place of a model."""
+
+    uri: Location | None = Field(None, title="URI")
+    """A .npy, HDF5 or Parquet file. Leave it out when the vectors are a column of a table source."""
+    column: str | None = None
+    """The HDF5 dataset or the column that holds the vectors."""
+    keys: str | None = None
+    """The dataset or column of each row's key. For .npy, a text file with one key a line."""
+
+
+class Embed(Options):
+    """How each image becomes a vector."""
+
+    model: str = DEFAULT_MODEL
+    """A timm or transformers model on the Hugging Face hub, or a local weights file or folder."""
+    size: int = Field(224, ge=14, le=2048)
+    """The whole picture is resized to this many pixels a side."""
+    precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
+    """auto takes the fastest whose vectors keep a mean cosine of 0.99 to fp32."""
+    device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")
+    """auto, cpu, mps, cuda or cuda:N. auto tries CUDA, then MPS, then the CPU."""
+    features: OwnFeatures | Location | None = None
+    """Your own vectors, in place of the model."""
+
+
+class Neighbors(Options):
+    """The exact nearest-neighbour graph."""
+
+    k: int = Field(50, ge=1)
+    """Neighbours of each image."""
+    metric: Literal["cosine", "l2"] = "cosine"
+    """The distance between two vectors."""

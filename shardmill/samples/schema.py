@@ -1,0 +1,143 @@
+"""The sample table. It has a row for everything that was listed, and each stage adds its columns."""
+
+import hashlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.store.segments import SPAN
+
+TRAIN = "train"
+# The split of the samples that `audit.avoid` lists: compared against, and never written.
+AVOID = "avoid"
+STATUSES = ("kept", "failed", "filtered", "duplicate", "leak", "mislabeled", "outlier", "unselected")
+# The user's own columns travel under this prefix, so that no name of theirs can meet one of ours.
+USER_PREFIX = "user."
+
+_TEXTS = pa.list_(pa.string())
+
+LISTED = pa.schema(
+    [
+        ("id", pa.string()),
+        ("source", pa.string()),  # the path, URL or key to show, without secrets
+        ("source_name", pa.string()),
+        ("key", pa.string()),  # relative to its source
+        ("position", pa.int64()),  # the row number in its source
+        ("split", pa.string()),
+        ("label", pa.string()),  # null when unlabelled, or when there are several
+        ("labels", _TEXTS),  # every class in the picture, for multi-label data
+        ("captions", _TEXTS),
+        ("tokens", pa.list_(_TEXTS)),  # each caption's words, where the source has them
+        ("group", pa.string()),
+        ("source_id", pa.int64()),  # the source's own number for the image, such as COCO's
+        ("source_split", pa.string()),  # the source's own word, such as restval
+        ("drawn_width", pa.int32()),  # the frame that the objects were drawn in
+        ("drawn_height", pa.int32()),
+        ("uri", pa.string()),  # uri, offset and length: a store.locators.Locator, or a URL to download
+        ("offset", pa.int64()),
+        ("length", pa.int64()),
+        ("stamp", pa.string()),  # changes whenever the bytes at the location may have
+        ("status", pa.string()),  # kept, until a stage says otherwise
+        ("reason", pa.string()),
+    ]
+)
+
+# Null for a failed sample. Ingest also points the locator of a downloaded sample at its pack.
+INGESTED = pa.schema(
+    [
+        ("sha256", pa.string()),
+        ("bytes", pa.int64()),
+        ("width", pa.int32()),  # as displayed
+        ("height", pa.int32()),
+        ("format", pa.string()),  # by content, in lower case: jpeg, png, webp and so on
+        ("orientation", pa.int8()),  # EXIF's 1 to 8
+        ("plain", pa.bool_()),  # whether an ordinary reader shows these bytes as the decoder does
+        ("sharpness", pa.float32()),
+        ("contrast", pa.float32()),
+        ("segment", pa.string()),  # where the two thumbnails are
+        ("gray", SPAN),
+        ("preview", SPAN),
+        ("image", pa.int32()),  # the number of its SHA-256 among the distinct ones, in table order
+    ]
+)
+
+# The audit also sets status, reason and, for a decision to relabel, label.
+AUDITED = pa.schema(
+    [
+        ("flags", _TEXTS),
+        ("duplicate_of", pa.string()),
+        ("duplicate_score", pa.float32()),
+        ("label_score", pa.float32()),
+        ("suggested_label", pa.string()),
+        ("outlier_score", pa.float32()),
+    ]
+)
+
+# Select also sets status and reason.
+SELECTED = pa.schema([("repeat", pa.int32())])  # how often the sample is written: 0 unless kept
+
+PUBLISHED = (
+    *("id", "source", "sha256", "split", "label", "width", "height", "status", "reason"),
+    *AUDITED.names,
+    *("source_name", "position", "labels", "captions", "group", "repeat", "image"),
+)
+
+OBJECTS = pa.schema(
+    [
+        ("id", pa.string()),  # the sample's
+        ("object_id", pa.int64()),
+        ("label", pa.string()),
+        ("bbox", pa.list_(pa.float64())),  # x, y, width, height
+        ("area", pa.float64()),
+        ("iscrowd", pa.bool_()),
+        ("difficult", pa.bool_()),
+        ("polygons", pa.list_(pa.list_(pa.float64()))),
+        ("rle", pa.string()),  # COCO's compressed counts, at the picture's size
+        ("keypoints", pa.list_(pa.float64())),  # x, y, visibility, repeated
+    ]
+)
+
+
+def sample_ids(source_name: str, keys: Iterable[str]) -> pa.Array:
+    """Ids from the source's name and each relative key: never from its root, content or position."""
+    prefix = f"{source_name}\0"
+    return pa.array(
+        (hashlib.blake2b((prefix + key).encode(), digest_size=12).hexdigest() for key in keys), pa.string()
+    )
+
+
+def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
+    """The table with all of the schema's columns, typed and first. Missing ones are null."""
+    columns = {
+        field.name: table[field.name].cast(field.type)
+        if field.name in table.column_names
+        else pa.nulls(len(table), field.type)
+        for field in schema
+    }
+    return pa.table(columns | {name: table[name] for name in table.column_names if name not in columns})
+
+
+def with_columns(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
+    """The table with these columns replaced or added."""
+    return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | dict(columns))
+
+
+def user_columns(table: pa.Table, taken: Iterable[str] = ()) -> dict[str, str]:
+    """The name that each of the user's columns is published under, by its name in the table."""
+    used = {*PUBLISHED, *taken}
+    theirs = [name.removeprefix(USER_PREFIX) for name in table.column_names if name.startswith(USER_PREFIX)]
+    published: dict[str, str] = {}
+    for own in theirs:
+        name = own
+        while name in used or (name != own and name in theirs):
+            name = f"user_{name}"
+        used.add(name)
+        published[USER_PREFIX + own] = name
+    return published
+
+
+def published_table(table: pa.Table) -> pa.Table:
+    """The columns of samples.parquet."""
+    theirs = user_columns(table)
+    return table.select([*PUBLISHED, *theirs]).rename_columns([*PUBLISHED, *theirs.values()])

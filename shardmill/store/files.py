@@ -1,0 +1,115 @@
+"""Files by URI: a local path, or anything that fsspec opens."""
+
+import os
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import unquote
+
+import fsspec
+
+from shardmill.errors import InputError
+
+_SCHEME = re.compile(r"^[a-zA-Z][a-zA-Z0-9+.-]+://")
+_USER_INFO = re.compile(r"(?<=://)[^/?#\s]*@")
+_SECRET_PARAMETER = re.compile(
+    r"(?i)([?&][^=&#\s]*(?:signature|token|secret|credential|password|api_?key|accesskeyid)|[?&]sig)=[^&#\s]*"
+)
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]
+
+
+def is_local(uri: str) -> bool:
+    return uri.startswith("file://") or not _SCHEME.match(uri)
+
+
+def is_web(uri: str) -> bool:
+    return uri[:8].lower().startswith(("http://", "https://"))
+
+
+def local_path(uri: str) -> str:
+    """The path of a local URI. Only `file://` is percent-decoded, so it can spell any file name."""
+    return unquote(uri[7:], errors="surrogateescape") if uri.startswith("file://") else uri
+
+
+def absolute(uri: str | os.PathLike[str], base: str | None = None) -> str:
+    """A URI that means the same from any folder. A relative path starts at `base`."""
+    uri = os.fspath(uri)
+    if not is_local(uri):
+        return uri if is_web(uri) else uri.rstrip("/")
+    path = os.path.expanduser(local_path(uri))
+    if base is not None and not os.path.isabs(path):
+        path = join(base, path)
+    return os.path.abspath(path) if is_local(path) else path
+
+
+def join(uri: str, *names: str) -> str:
+    return "/".join([uri.rstrip("/"), *names])
+
+
+def redact(text: str) -> str:
+    """The text without the passwords and signatures of any URLs in it."""
+    return _SECRET_PARAMETER.sub(r"\1=***", _USER_INFO.sub("", text))
+
+
+def filesystem(uri: str) -> tuple[fsspec.AbstractFileSystem, str]:
+    """The file system and path of a URI. Call it where it is used: the result does not survive a fork."""
+    if is_local(uri):
+        return fsspec.filesystem("file"), os.path.abspath(local_path(uri))
+    protocol = uri.split("://", 1)[0].lower()
+    options = {"client_kwargs": {"trust_env": True}} if is_web(uri) else {}
+    try:
+        # A cached listing would hide what other writers add.
+        fs = fsspec.filesystem(protocol, use_listings_cache=False, **options)
+    except (ImportError, ValueError) as error:
+        raise InputError(f"{redact(uri)} can't be opened: {error}") from error
+    return fs, fs._strip_protocol(uri)
+
+
+def exists(uri: str) -> bool:
+    fs, path = filesystem(uri)
+    return bool(fs.exists(path))
+
+
+def read_bytes(uri: str) -> bytes:
+    """A whole file. Raises FileNotFoundError when it is not there."""
+    fs, path = filesystem(uri)
+    return bytes(fs.cat_file(path))
+
+
+def to_text(data: bytes) -> str:
+    """Text as people save it: UTF-8, UTF-16 or Windows-1252, with or without a byte order mark."""
+    import chardet
+
+    found = chardet.detect(data, include_encodings=_ENCODINGS, max_bytes=max(len(data), 1))
+    return data.decode(found["encoding"] or "utf-8", errors="replace")
+
+
+def read_text(uri: str) -> str:
+    """The text of a file that the user named."""
+    try:
+        return to_text(read_bytes(uri))
+    except OSError as error:
+        problem = "does not exist" if isinstance(error, FileNotFoundError) else f"can't be read ({error})"
+        raise InputError(redact(f"{uri} {problem}; check the path.")) from error
+
+
+@contextmanager
+def local_copy(uri: str) -> Iterator[Path]:
+    """The file itself when it is local, else a download that lasts as long as the block."""
+    fs, path = filesystem(uri)
+    if is_local(uri):
+        yield Path(path)
+        return
+    with tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
+        copy = Path(folder, path.rsplit("/", 1)[-1])
+        fs.get_file(path, str(copy))
+        yield copy
+
+
+def machine_cache() -> Path:
+    """This machine's folder for things that can be fetched or built again."""
+    import platformdirs
+
+    return Path(os.environ.get("SHARDMILL_CACHE") or platformdirs.user_cache_dir("shardmill"))

@@ -1,0 +1,160 @@
+"""The store's objects. Each appears whole or not at all, locally and on S3."""
+
+import contextlib
+import hashlib
+import os
+import shutil
+import tempfile
+import uuid
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+
+from shardmill.store import files
+
+SCRATCH = "cache/scratch"
+
+
+class ObjectInfo(NamedTuple):
+    size: int
+    modified: float
+
+
+def file_sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+@dataclass(frozen=True)
+class Store:
+    """A folder or prefix, by absolute URL. Paths are relative to it. Safe to pickle and to fork."""
+
+    url: str
+
+    @property
+    def is_local(self) -> bool:
+        return files.is_local(self.url)
+
+    def uri(self, path: str) -> str:
+        return files.join(self.url, path)
+
+    def path_of(self, uri: str) -> str | None:
+        """The path of a URI inside the store, or None for one outside it."""
+        prefix = self.uri("")
+        return uri[len(prefix) :] if uri.startswith(prefix) else None
+
+    def read(self, path: str) -> bytes | None:
+        try:
+            return files.read_bytes(self.uri(path))
+        except (FileNotFoundError, NotADirectoryError):
+            return None
+
+    def sha256(self, path: str) -> str:
+        fs, target = files.filesystem(self.uri(path))
+        with fs.open(target, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    def list(self, folder: str) -> dict[str, ObjectInfo]:
+        """Every object under a folder, at any depth, by its path in the store."""
+        fs, root = files.filesystem(self.uri(folder))
+        return {
+            folder + name[len(root) :]: ObjectInfo(
+                info["size"],
+                info["LastModified"].timestamp() if "LastModified" in info else info.get("mtime", 0),
+            )
+            for name, info in fs.find(root, detail=True).items()
+            if info.get("type") == "file" and not name.endswith("/")
+        }
+
+    def write(self, path: str, content: bytes | Path) -> None:
+        """Store bytes or a scratch file, over whatever is there."""
+        self._put(path, content, replace=True)
+
+    def create(self, path: str, content: bytes | Path) -> bool:
+        """Store bytes or a scratch file unless the object exists. Says whether this call made it."""
+        try:
+            self._put(path, content, replace=False)
+        except OSError as error:
+            # S3 servers disagree about the error for a lost conditional write.
+            if isinstance(error, FileExistsError) or (not self.is_local and files.exists(self.uri(path))):
+                return False
+            raise
+        return True
+
+    def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
+        """Compare and swap: store `content` only if the object still holds `expected`."""
+        if expected is None:
+            return self.create(path, content)
+        fs, target = files.filesystem(self.uri(path))
+        if self.is_local:
+            with FileLock(Path(target).with_name(f".{Path(target).name}.lock")):
+                if unchanged := self.read(path) == expected:
+                    self.write(path, content)
+                return unchanged
+        etag = fs.info(target, refresh=True).get("ETag")
+        if self.read(path) != expected:
+            return False
+        try:
+            fs.pipe_file(target, content, **({"IfMatch": etag} if etag else {}))
+        except OSError:
+            if self.read(path) == expected:
+                raise
+            return False
+        return True
+
+    def delete(self, *paths: str) -> None:
+        fs, root = files.filesystem(self.url)
+        for path in paths:
+            with contextlib.suppress(FileNotFoundError):
+                fs.rm_file(f"{root}/{path}")
+
+    @contextlib.contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder for files on their way in. A local store keeps it on its own disk, to spare a copy."""
+        parent = self.uri(SCRATCH) if self.is_local else None
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+        with tempfile.TemporaryDirectory(
+            prefix="shardmill-", dir=parent, ignore_cleanup_errors=True
+        ) as folder:
+            yield Path(folder)
+
+    def _put(self, path: str, content: bytes | Path, *, replace: bool) -> None:
+        fs, target = files.filesystem(self.uri(path))
+        mode = "overwrite" if replace else "create"
+        if self.is_local:
+            self._put_local(Path(target), content, replace=replace)
+        elif isinstance(content, Path):
+            fs.put_file(str(content), target, mode=mode)
+        else:
+            fs.pipe_file(target, content, mode=mode)
+
+    def _put_local(self, target: Path, content: bytes | Path, *, replace: bool) -> None:
+        staged = Path(self.uri(SCRATCH), uuid.uuid4().hex)
+        staged.parent.mkdir(parents=True, exist_ok=True)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            if isinstance(content, Path):
+                shutil.move(content, staged)
+            else:
+                staged.write_bytes(content)
+            if replace:
+                os.replace(staged, target)
+            else:
+                _rename_if_absent(staged, target)
+        finally:
+            staged.unlink(missing_ok=True)
+
+
+def _rename_if_absent(staged: Path, target: Path) -> None:
+    try:
+        os.link(staged, target)
+    except OSError:
+        # Either the target exists, or this disk (exFAT, SMB) has no hard links.
+        with FileLock(staged.with_name("rename.lock")):
+            if target.exists():
+                raise FileExistsError(target) from None
+            os.rename(staged, target)

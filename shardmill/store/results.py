@@ -1,0 +1,107 @@
+"""Cached results: a few files under a key, made visible by a marker that is written last."""
+
+import hashlib
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+
+from shardmill.errors import DamagedError
+from shardmill.store import files
+from shardmill.store.objects import Store, file_sha256
+from shardmill.store.tables import from_parquet, to_parquet
+
+MARKER = "done.json"
+
+
+@dataclass(frozen=True)
+class Result:
+    """A small reference to a stored result. Reading checks the hash, and raises DamagedError."""
+
+    store: Store
+    folder: str
+    hashes: dict[str, str]
+    summary: dict[str, Any]
+
+    @property
+    def key(self) -> str:
+        return self.folder.rsplit("/", 1)[-1]
+
+    def path(self, name: str) -> str:
+        # The hash is in the name, so two runs that fill one folder never overwrite each other.
+        return f"{self.folder}/{self.hashes[name][:16]}-{name}"
+
+    def uri(self, name: str) -> str:
+        return self.store.uri(self.path(name))
+
+    def only(self, name: str) -> "Result":
+        """A reference to one of the files, small enough to hand to each of many tasks."""
+        return Result(self.store, self.folder, {name: self.hashes[name]}, {})
+
+    def read(self, name: str) -> bytes:
+        data = self.store.read(self.path(name))
+        if data is None or hashlib.sha256(data).hexdigest() != self.hashes[name]:
+            raise self._damaged(name)
+        return data
+
+    def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
+        return from_parquet(self.read(name), columns)
+
+    @contextmanager
+    def file(self, name: str) -> Iterator[Path]:
+        """The file on this machine's disk, to be memory-mapped."""
+        with ExitStack() as stack:
+            try:
+                path = stack.enter_context(files.local_copy(self.uri(name)))
+                intact = file_sha256(path) == self.hashes[name]
+            except FileNotFoundError:
+                intact = False
+            if not intact:
+                raise self._damaged(name)
+            yield path
+
+    def _damaged(self, name: str) -> DamagedError:
+        return DamagedError(self.uri(name), "is missing or does not have its recorded hash")
+
+
+def find_result(store: Store, folder: str) -> Result | None:
+    """The result in a folder, if its marker and all its files are there."""
+    try:
+        marker = json.loads(store.read(f"{folder}/{MARKER}") or b"")
+        result = Result(store, folder, marker["hashes"], marker["summary"])
+        wanted = {result.path(name): size for name, size in marker["sizes"].items()}
+        if marker["check"] != _check(result):
+            return None
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+    sizes = {path: info.size for path, info in store.list(folder).items()} if wanted else {}
+    return result if wanted.items() <= sizes.items() else None
+
+
+def save_result(
+    store: Store,
+    folder: str,
+    contents: Mapping[str, bytes | Path | pa.Table],
+    summary: dict[str, Any] | None = None,
+) -> Result:
+    """Store bytes, scratch files and tables by name, then the marker. `summary` is any JSON."""
+    result = Result(store, folder, {}, json.loads(json.dumps(summary or {})))
+    sizes = {}
+    for name, content in contents.items():
+        if isinstance(content, Path):
+            result.hashes[name], sizes[name] = file_sha256(content), content.stat().st_size
+        else:
+            content = content if isinstance(content, bytes) else to_parquet(content)
+            result.hashes[name], sizes[name] = hashlib.sha256(content).hexdigest(), len(content)
+        store.write(result.path(name), content)
+    marker = {"hashes": result.hashes, "sizes": sizes, "summary": result.summary, "check": _check(result)}
+    store.write(f"{folder}/{MARKER}", json.dumps(marker).encode())
+    return result
+
+
+def _check(result: Result) -> str:
+    return hashlib.sha256(json.dumps([result.hashes, result.summary]).encode()).hexdigest()[:16]
