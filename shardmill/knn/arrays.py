@@ -1,0 +1,57 @@
+"""Turns whatever holds the vectors into a NumPy matrix whose rows can be read in any order."""
+
+import sys
+import tempfile
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from shardmill.errors import InputError
+
+# A converted copy above this size goes to a temporary file.
+COPY_BYTES = 256 << 20
+_BLOCK_VALUES = 1 << 20
+
+
+def blocks(count: int, size: int) -> Iterator[slice]:
+    return (slice(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def row_blocks(count: int, width: int, values: int = _BLOCK_VALUES) -> Iterator[slice]:
+    """Slices of `count` rows, each of about `values` values."""
+    return blocks(count, max(1, values // width))
+
+
+def as_matrix(x: Any, name: str) -> np.ndarray:
+    """`x` itself where its rows are contiguous, native numbers; otherwise a copy that is."""
+    x = _as_array(x, name)
+    if len(x.shape) != 2 or x.shape[1] == 0:
+        raise InputError(f"{name} has shape {tuple(x.shape)}; it must be a matrix with one vector a row.")
+    if x.dtype.kind not in "biuf":
+        raise InputError(f"{name} holds {x.dtype} values; it must hold real numbers.")
+    dtype = np.dtype(np.float64) if x.dtype.itemsize > 8 else x.dtype.newbyteorder("=")
+    if isinstance(x, np.ndarray) and x.dtype == dtype and x.strides[1] == dtype.itemsize:
+        return np.asarray(x)
+    if x.shape[0] * x.shape[1] * dtype.itemsize <= COPY_BYTES:
+        copy = np.empty(x.shape, dtype)
+    else:
+        with tempfile.TemporaryFile() as file:
+            copy = np.asarray(np.memmap(file, dtype, "w+", shape=x.shape))
+    for block in row_blocks(*x.shape):
+        copy[block] = x[block]
+    return copy
+
+
+def _as_array(x: Any, name: str) -> Any:
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(x, torch.Tensor):
+        # NumPy has no bfloat16 or float8, and float32 holds both exactly.
+        narrow = x.is_floating_point() and x.dtype not in (torch.float16, torch.float32, torch.float64)
+        return (x.cpu().float() if narrow else x).numpy(force=True)
+    if isinstance(getattr(x, "dtype", None), np.dtype) and hasattr(x, "shape"):
+        return x
+    try:
+        return np.asarray(x)
+    except ValueError as error:
+        raise InputError(f"{name} must be a matrix whose rows all have the same length.") from error

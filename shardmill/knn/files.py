@@ -1,0 +1,154 @@
+"""Features in, neighbours out: .npy and HDF5 files."""
+
+import os
+import time
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+import h5py
+import numpy as np
+
+from shardmill.errors import InputError
+from shardmill.knn.arrays import as_matrix
+from shardmill.knn.graph import search_named
+from shardmill.knn.job import Neighbors, Progress
+
+
+@dataclass(frozen=True)
+class FileSearch:
+    """What `search_file` did. `queries` counts the answers, and `rows` the vectors that were searched."""
+
+    out: str
+    rows: int
+    dimensions: int
+    queries: int
+    k: int
+    metric: str
+    seconds: float
+
+
+def search_file(
+    features: Path | str,
+    *,
+    k: int = 50,
+    metric: str = "l2",
+    queries: Path | str | None = None,
+    dataset: str | None = None,
+    device: str = "auto",
+    out: Path | str | None = None,
+    progress: Progress | None = None,
+) -> FileSearch:
+    """Search a file of features, and write the answer to `out`: by default `<features>.neighbors.h5`."""
+    features = Path(features)
+    x = open_features(features, dataset)
+    asked = None
+    if queries is not None:
+        # One name serves both files, unless only the features' file has a use for it.
+        shares_name = h5py.is_hdf5(queries) and dataset is not None and _has_dataset(Path(queries), dataset)
+        asked = open_features(queries, dataset if shares_name else None)
+    out = Path(out) if out is not None else features.with_suffix(".neighbors.h5")
+    if out.exists() and any(out.samefile(source) for source in (features, queries) if source is not None):
+        raise InputError(f"{out} is also an input; choose another file to write to.")
+    with _replacing(out) as file:
+        start = time.perf_counter()
+        found = search_named(x, str(features), asked, str(queries), k, metric, device, progress)
+        seconds = time.perf_counter() - start
+        write_neighbors(file, found, {"metric": metric})
+    return FileSearch(str(out), len(x), x.shape[1], len(found.indices), k, metric, round(seconds, 3))
+
+
+def open_features(path: Path | str, dataset: str | None = None) -> np.ndarray:
+    """The matrix in a .npy or HDF5 file, memory-mapped. `dataset` picks one of an HDF5 file's several."""
+    path = Path(path)
+    if not path.is_file():
+        raise InputError(f"{path} is not a file; name a .npy or HDF5 file of features.")
+    try:
+        if h5py.is_hdf5(path):
+            return _open_hdf5(path, dataset)
+        array = np.lib.format.open_memmap(path, mode="r")
+    except InputError:
+        raise
+    except (OSError, ValueError, EOFError) as error:
+        raise InputError(f"{path} can't be read as a .npy or HDF5 file of numbers ({error}).") from error
+    if dataset is not None:
+        raise InputError(f"{path} is a .npy file, which has no dataset {dataset!r}; leave the name out.")
+    return as_matrix(array, str(path))
+
+
+def write_neighbors(
+    target: Path | str | BinaryIO, found: Neighbors, attributes: Mapping[str, str | float] | None = None
+) -> None:
+    """Write `indices` and `distances` as HDF5. A path appears whole or not at all."""
+    if isinstance(target, Path | str):
+        with _replacing(Path(target)) as stream:
+            write_neighbors(stream, found, attributes)
+        return
+    with h5py.File(target, "w") as file:
+        file.attrs.update(attributes or {})
+        for name, values in found._asdict().items():
+            file.create_dataset(name, data=values, track_times=False)
+
+
+def _open_hdf5(path: Path, name: str | None) -> np.ndarray:
+    with h5py.File(path, "r") as file:
+        dataset = _choose_dataset(file, path, name)
+        offset = dataset.id.get_offset()
+        stored_as_is = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
+        # An external link leads to another file, so the offset is into that one.
+        if (
+            offset is not None
+            and stored_as_is
+            and dataset.dtype.kind in "biuf"
+            and dataset.id.get_storage_size()
+        ):
+            dataset = np.memmap(dataset.file.filename, dataset.dtype, "r", offset, dataset.shape)
+        return as_matrix(dataset, str(path))
+
+
+def _has_dataset(path: Path, name: str) -> bool:
+    try:
+        with h5py.File(path, "r") as file:
+            return name in file
+    except OSError:
+        return False
+
+
+def _choose_dataset(file: h5py.File, path: Path, name: str | None) -> h5py.Dataset:
+    if name and isinstance(file.get(name), h5py.Dataset):
+        return file[name]
+    matrices: list[str] = []
+
+    def note(key: str, item: object) -> None:
+        if isinstance(item, h5py.Dataset) and item.ndim == 2 and item.dtype.kind in "biuf":
+            matrices.append(key)
+
+    file.visititems(note)
+    if not matrices:
+        raise InputError(f"{path} holds no matrix of numbers; features need one vector a row.")
+    if name is None and len(matrices) == 1:
+        return file[matrices[0]]
+    problem = "holds several matrices" if name is None else f"has no dataset {name!r}"
+    raise InputError(f"{path} {problem}; choose one of {', '.join(matrices[:20])} with --dataset.")
+
+
+@contextmanager
+def _replacing(path: Path) -> Iterator[BinaryIO]:
+    """A file that becomes `path` on success. It opens at once, so that a bad path fails before the work."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder; name a file to write the neighbours to.")
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        stream = partial.open("w+b")
+    except OSError as error:
+        raise InputError(f"{path} can't be written ({error.strerror}); choose another with --out.") from error
+    try:
+        with stream:
+            yield stream
+        os.replace(partial, path)
+    finally:
+        partial.unlink(missing_ok=True)
