@@ -1,0 +1,92 @@
+"""What this machine can compute on, and in which precisions. torch is asked only where a GPU may be."""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+from pathlib import Path
+
+from shardmill.errors import InputError
+
+PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
+BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+
+
+def check_device(device: str) -> None:
+    """Raise InputError unless this machine has `device`."""
+    if device in ("auto", "cpu"):
+        return
+    if device == "mps":
+        if not has_mps():
+            raise InputError("device is 'mps', but torch finds no Apple GPU here: use 'auto' or 'cpu'.")
+    elif not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
+        raise InputError(f"device '{device}' is unknown: use auto, cpu, cuda, cuda:N or mps.")
+    elif int(match[1] or 0) >= (count := cuda_count()):
+        found = f"only {count} CUDA GPU(s)" if count else "no CUDA GPU"
+        raise InputError(f"device is '{device}', but torch finds {found} here: use 'auto' or 'cpu'.")
+
+
+def pick_device(device: str, precision: str) -> str:
+    """`auto` is CUDA, then MPS, then the CPU, where alone int8 runs."""
+    check_device(device)
+    if precision == "int8" and device not in ("auto", "cpu"):
+        raise InputError(
+            f"precision 'int8' runs on the CPU only: use 'auto' or 'fp16' with device '{device}'."
+        )
+    if device != "auto":
+        return device
+    if precision == "int8":
+        return "cpu"
+    return "cuda" if cuda_count() else "mps" if has_mps() else "cpu"
+
+
+def fast_precisions(device: str) -> tuple[str, ...]:
+    """The reduced precisions that a concrete device has hardware for, fastest first."""
+    if device == "cpu":
+        return ("int8", "bf16") if BF16_FLAGS & cpu_flags() else ("int8",)
+    if device == "mps":
+        return ("fp16",)
+    import torch
+
+    return ("fp16", "bf16") if torch.cuda.is_bf16_supported(including_emulation=False) else ("fp16",)
+
+
+def cuda_count() -> int:
+    if not _has_gpu_driver():
+        return 0
+    import torch
+
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _has_gpu_driver() -> bool:
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return Path("/dev/kfd").exists()  # AMD's ROCm, which torch also calls CUDA
+    return True
+
+
+def has_mps() -> bool:
+    if platform.system() != "Darwin":
+        return False
+    import torch
+
+    return torch.backends.mps.is_available()
+
+
+def cpu_flags() -> set[str]:
+    """Empty outside Linux, where no CPU path then counts on bf16."""
+    info = Path("/proc/cpuinfo")
+    line = (
+        re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE) if info.exists() else None
+    )
+    return set(line[1].split()) if line else set()
+
+
+def core_count() -> int:
+    """Ray and batch schedulers state a task's share of the cores in OMP_NUM_THREADS."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    share = os.environ.get("OMP_NUM_THREADS", "")
+    return min(cores, int(share)) if share.isdecimal() and int(share) else cores

@@ -1,0 +1,148 @@
+"""From a model's name to its files, without importing torch."""
+
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardmill.embed import hub
+from shardmill.errors import InputError
+
+CONFIG = "config.json"
+PREPROCESSOR = "preprocessor_config.json"
+USUAL_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
+IMAGE_MODEL_KEYS = {"architecture", "num_channels", "vision_config", "image_size", "image_mean"}
+
+Finder = Callable[[str], Path | None]
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    name: str
+    revision: str
+    config: dict[str, Any]  # timm's has `architecture`, transformers' has `model_type`; a bare file has none
+    preprocessor: dict[str, Any]
+    weights: tuple[Path, ...]
+
+
+def check_model(model: str) -> None:
+    """Raise InputError unless `model` names an image model that can be had. Downloads no weights."""
+    if _is_local(model):
+        _local_files(model)
+    else:
+        _hub_description(model, None)
+
+
+def model_identity(model: str) -> str:
+    """A hub model's name, or the hash of a local model's content."""
+    return _local_files(model).revision if _is_local(model) else model
+
+
+def current_revision(model: str) -> str:
+    return _local_files(model).revision if _is_local(model) else _hub_description(model, None)[0]
+
+
+def locate(model: str, revision: str) -> ModelFiles:
+    """The files of exactly that revision, downloaded if need be."""
+    if _is_local(model):
+        files = _local_files(model)
+        if files.revision != revision:
+            raise InputError(f"Model '{model}' changed while it was in use: run again.")
+        return files
+    _, config, preprocessor = _hub_description(model, revision)
+    cached_first = sorted(USUAL_WEIGHTS, key=lambda name: not hub.is_cached(model, name, revision))
+    weights = _weights(model, cached_first, lambda name: hub.fetch(model, name, revision))
+    return ModelFiles(model, revision, config, preprocessor, weights)
+
+
+def _is_local(model: str) -> bool:
+    if model and Path(model).expanduser().exists():
+        return True
+    if model.startswith((".", "/", "~")) or model.endswith(WEIGHT_SUFFIXES) or model.count("/") > 1:
+        raise InputError(
+            f"Model '{model}' does not exist: name a local weights file or folder, or a hub model."
+        )
+    return False
+
+
+def _hub_description(model: str, revision: str | None) -> tuple[str, dict[str, Any], dict[str, Any]]:
+    path = hub.fetch(model, CONFIG, revision)
+    if path is None:
+        raise InputError(f"Model '{model}' has no {CONFIG}: name a timm or transformers image model.")
+    commit = path.parent.name
+    return commit, *_description(model, lambda name: hub.fetch(model, name, commit))
+
+
+def _local_files(model: str) -> ModelFiles:
+    path = Path(model).expanduser()
+    folder = path if path.is_dir() else path.parent
+
+    def find(name: str) -> Path | None:
+        return folder / name if (folder / name).is_file() else None
+
+    # A config.json beside a checkpoint is often a training run's, and says nothing of the architecture.
+    described = {"architecture", "model_type"} & _read_json(find(CONFIG)).keys()
+    config, preprocessor = _description(model, find) if described else ({}, {})
+    if path.is_dir():
+        present = sorted(file.name for file in folder.iterdir() if file.name.endswith(WEIGHT_SUFFIXES))
+        weights = _weights(model, [*USUAL_WEIGHTS, *(present if len(present) == 1 else [])], find)
+    else:
+        weights = (path,)
+    try:
+        hashes = [
+            _file_hash(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in weights
+        ]
+    except OSError as error:
+        raise InputError(f"Model '{model}' can't be read: {error.strerror}.") from error
+    content = json.dumps([config, preprocessor, hashes], sort_keys=True)
+    return ModelFiles(model, hashlib.sha256(content.encode()).hexdigest(), config, preprocessor, weights)
+
+
+def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, Any]]:
+    config = _read_json(find(CONFIG))
+    if "architecture" in config:
+        return config, {}
+    preprocessor = _read_json(find(PREPROCESSOR))
+    if "model_type" not in config or not IMAGE_MODEL_KEYS & {*config, *preprocessor}:
+        raise InputError(
+            f"Model '{model}' is not a timm or transformers image model: use one such as facebook/dinov2-small."
+        )
+    return config, preprocessor
+
+
+def _weights(model: str, names: list[str], find: Finder) -> tuple[Path, ...]:
+    for name in names:
+        if (path := find(name)) is None:
+            continue
+        if not name.endswith(".index.json"):
+            return (path,)
+        shards = [find(shard) for shard in sorted(set(_read_json(path).get("weight_map", {}).values()))]
+        if shards and None not in shards:
+            return tuple(filter(None, shards))
+    raise InputError(f"Model '{model}' has no complete {USUAL_WEIGHTS[0]}: name the weights file itself.")
+
+
+def _read_json(path: Path | None) -> dict[str, Any]:
+    if path is None:
+        return {}
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can't be read as JSON ({error}): mend or delete it.") from error
+    return content if isinstance(content, dict) else {}
+
+
+@functools.cache
+def _file_hash(path: Path, size: int, mtime: int) -> str:
+    """`size` and `mtime` are there to make a changed file miss the memo."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
