@@ -28,6 +28,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _own_machine_cache(tmp_path_factory):
+    os.environ["SHARDMILL_CACHE"] = str(tmp_path_factory.mktemp("machine-cache"))
+    os.environ.pop("SHARDMILL_STORE", None)
+
+
 def _folder_from(variable):
     folder = os.environ.get(variable)
     if not folder or not Path(folder).is_dir():

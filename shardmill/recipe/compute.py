@@ -11,4 +11,8 @@ class Compute(Options):
     workers: int | None = Field(None, ge=1)
     """Parts in progress at once on one machine. By default, one a core."""
     part_size: int = Field(1000, ge=1)
-    """Images in one task of ingest or embed."""
+    """The most images in one task of ingest or embed."""
+    ray: str | None = None
+    """The address of a Ray cluster to spread the tasks over, such as auto or ray://head:10001."""
+    gpu_deployment: str | None = Field(None, title="GPU deployment")
+    """The deployment, as flow/name, that runs embed and neighbors on a GPU pool. `shardmill deploy` sets it."""

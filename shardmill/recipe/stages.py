@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from shardmill.recipe.base import Location, Options, Size
+from shardmill.recipe.base import Location, NameOrLocation, Options, Size
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 
@@ -44,7 +44,7 @@ class OwnFeatures(Options):
 class Embed(Options):
     """How each image becomes a vector."""
 
-    model: str = DEFAULT_MODEL
+    model: NameOrLocation = DEFAULT_MODEL
     """A timm or transformers model on the Hugging Face hub, or a local weights file or folder."""
     size: int = Field(224, ge=14, le=2048)
     """The whole picture is resized to this many pixels a side."""

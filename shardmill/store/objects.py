@@ -7,15 +7,17 @@ import shutil
 import tempfile
 import uuid
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from filelock import FileLock
 
 from shardmill.store import files
 
 SCRATCH = "cache/scratch"
+_LOCK = ".lock"
 
 
 class ObjectInfo(NamedTuple):
@@ -52,10 +54,11 @@ class Store:
         except (FileNotFoundError, NotADirectoryError):
             return None
 
-    def sha256(self, path: str) -> str:
+    def measure(self, path: str) -> dict[str, Any]:
+        """The `sha256` and `bytes` of what is stored."""
         fs, target = files.filesystem(self.uri(path))
         with fs.open(target, "rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
 
     def list(self, folder: str) -> dict[str, ObjectInfo]:
         """Every object under a folder, at any depth, by its path in the store."""
@@ -70,16 +73,19 @@ class Store:
         }
 
     def write(self, path: str, content: bytes | Path) -> None:
-        """Store bytes or a scratch file, over whatever is there."""
+        """Store bytes, or move a scratch file in, over whatever is there."""
         self._put(path, content, replace=True)
 
     def create(self, path: str, content: bytes | Path) -> bool:
-        """Store bytes or a scratch file unless the object exists. Says whether this call made it."""
+        """Store bytes or a scratch file unless the object exists. Says whether this call made it.
+
+        The scratch file is still there if it was not stored.
+        """
         try:
             self._put(path, content, replace=False)
-        except OSError as error:
+        except OSError:
             # S3 servers disagree about the error for a lost conditional write.
-            if isinstance(error, FileExistsError) or (not self.is_local and files.exists(self.uri(path))):
+            if files.exists(self.uri(path)):
                 return False
             raise
         return True
@@ -90,7 +96,7 @@ class Store:
             return self.create(path, content)
         fs, target = files.filesystem(self.uri(path))
         if self.is_local:
-            with FileLock(Path(target).with_name(f".{Path(target).name}.lock")):
+            with self._lock():
                 if unchanged := self.read(path) == expected:
                     self.write(path, content)
                 return unchanged
@@ -107,9 +113,19 @@ class Store:
 
     def delete(self, *paths: str) -> None:
         fs, root = files.filesystem(self.url)
-        for path in paths:
+
+        def remove(path: str) -> None:
             with contextlib.suppress(FileNotFoundError):
                 fs.rm_file(f"{root}/{path}")
+
+        with ThreadPoolExecutor(1 if self.is_local else 16) as pool:
+            list(pool.map(remove, paths))
+
+    def remove_empty_folders(self, *folders: str) -> None:
+        for folder in folders if self.is_local else ():
+            for path, _, _ in os.walk(self.uri(folder), topdown=False):
+                with contextlib.suppress(OSError):
+                    os.rmdir(path)
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -144,17 +160,23 @@ class Store:
             if replace:
                 os.replace(staged, target)
             else:
-                _rename_if_absent(staged, target)
+                self._rename_if_absent(staged, target)
+        except FileExistsError:
+            if isinstance(content, Path):
+                shutil.move(staged, content)
+            raise
         finally:
             staged.unlink(missing_ok=True)
 
+    def _rename_if_absent(self, staged: Path, target: Path) -> None:
+        try:
+            os.link(staged, target)
+        except OSError:
+            # Either the target exists, or this disk (exFAT, SMB) has no hard links.
+            with self._lock():
+                if target.exists():
+                    raise FileExistsError(target) from None
+                os.rename(staged, target)
 
-def _rename_if_absent(staged: Path, target: Path) -> None:
-    try:
-        os.link(staged, target)
-    except OSError:
-        # Either the target exists, or this disk (exFAT, SMB) has no hard links.
-        with FileLock(staged.with_name("rename.lock")):
-            if target.exists():
-                raise FileExistsError(target) from None
-            os.rename(staged, target)
+    def _lock(self) -> FileLock:
+        return FileLock(self.uri(_LOCK))

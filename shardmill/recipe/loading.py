@@ -1,0 +1,101 @@
+"""From YAML, a mapping and `--set` overrides to a recipe whose paths are all absolute."""
+
+import os
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from shardmill.errors import InputError
+from shardmill.recipe.base import Anchor
+from shardmill.recipe.messages import explain
+from shardmill.recipe.model import Recipe
+from shardmill.store import files
+
+DEFAULT_STORE = "shardmill-store"
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the model to convert, so that classes named 007 or no keep their names."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        keys = [key.value for key, _ in node.value if isinstance(key, yaml.ScalarNode)]
+        if len(set(keys)) < len(keys):
+            twice = next(key for place, key in enumerate(keys) if key in keys[:place])
+            raise yaml.MarkedYAMLError(problem=f"{twice} is given twice", problem_mark=node.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+_TextLoader.yaml_implicit_resolvers = {
+    first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+    for first, resolvers in yaml.SafeLoader.yaml_implicit_resolvers.items()
+}
+
+
+def read_recipe(uri: str, overrides: Sequence[str] = (), store: str | None = None) -> Recipe:
+    uri = files.absolute(uri)
+    given = _parse(files.read_text(uri), uri)
+    if not isinstance(given, dict):
+        raise InputError(
+            f"{uri} is not a recipe, which needs a name and sources; `shardmill init` writes one."
+        )
+    return make_recipe(given, overrides, store, origin=uri)
+
+
+def make_recipe(
+    given: Mapping[str, Any],
+    overrides: Sequence[str] = (),
+    store: str | None = None,
+    origin: str | None = None,
+) -> Recipe:
+    """Validate a recipe, and settle its store. `origin` is the file that it came from."""
+    document: Any = dict(given)
+    typed = set()
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals or not key.strip():
+            raise InputError(
+                f"--set {override} needs the form dotted.key=value, such as select.per_class=100."
+            )
+        structured = text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "null", "~")
+        value = _parse(text, f"--set {key}") if structured else text.strip()
+        document = _with_value(document, key.strip().split("."), value, key)
+        typed.add(str(value))
+    try:
+        anchor = Anchor(origin and origin.rsplit("/", 1)[0], frozenset(typed))
+        recipe = Recipe.model_validate(document, context=anchor)
+    except ValidationError as error:
+        problem = f"{origin or 'The recipe'}: {explain(error)}"
+        raise InputError(problem if problem.endswith("?") else f"{problem}.") from None
+    recipe.store = files.absolute(store or recipe.store or os.environ.get("SHARDMILL_STORE") or DEFAULT_STORE)
+    return recipe
+
+
+def _parse(text: str, origin: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError, KeyError, AttributeError) as error:
+        raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
+
+
+def _with_value(node: Any, steps: list[str], value: Any, key: str) -> Any:
+    if not steps:
+        return value
+    step, rest = steps[0], steps[1:]
+    if isinstance(node, list):
+        if not step.isdecimal() or int(step) > len(node):
+            raise InputError(f"--set {key}: {step!r} must be a place in a list, from 0 to {len(node)}.")
+        place = int(step)
+        old = node[place] if place < len(node) else None
+        return [*node[:place], _with_value(old, rest, value, key), *node[place + 1 :]]
+    if node is None and step.isdecimal():
+        return _with_value([], steps, value, key)
+    node = node if isinstance(node, dict) else {}
+    inner = node.get(
+        step, [{"format": "webdataset"}] if key.startswith("outputs.") and step == "outputs" else None
+    )
+    return {**node, step: _with_value(inner, rest, value, key)}

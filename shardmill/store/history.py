@@ -1,0 +1,91 @@
+"""A dataset's versions in a store: which is latest, which are pinned, and what each one leans on."""
+
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardmill.errors import DamagedError
+from shardmill.store.objects import Store
+from shardmill.store.versions import LATEST, MANIFEST, Version, parse_manifest
+
+DATASETS = "datasets"
+ORIGINALS = "originals"
+RECORDS = "records"
+PINS = "pins"
+
+
+class Record(NamedTuple):
+    """When a run that reached a version listed its sources, and the cache and originals that it used."""
+
+    listed_at: float
+    uses: list[str]
+
+
+@dataclass(frozen=True)
+class History:
+    store: Store
+    name: str
+
+    def folder(self, version: str) -> str:
+        return f"{DATASETS}/{self.name}/{version}"
+
+    def record_path(self, version: str) -> str:
+        return f"{RECORDS}/{self.name}/{version}.json"
+
+    def pin_path(self, version: str) -> str:
+        return f"{PINS}/{self.name}/{version}"
+
+    def latest(self) -> str | None:
+        return _text(self.store.read(self.folder(LATEST)))
+
+    def open(self, version: str | None) -> Version | None:
+        """The version, if it has a whole manifest."""
+        if version is None:
+            return None
+        path = f"{self.folder(version)}/{MANIFEST}"
+        try:
+            manifest = parse_manifest(self.store.read(path) or b"", self.store.uri(path))
+        except DamagedError:
+            return None
+        return Version(self.store.uri(self.folder(version)), manifest)
+
+    def record(self, version: str | None) -> Record | None:
+        try:
+            stored = json.loads((version and self.store.read(self.record_path(version))) or b"")
+            return Record(float(stored["listed_at"]), list(stored["uses"]))
+        except (ValueError, KeyError, TypeError):
+            return None
+
+    def save_record(self, version: str, listed_at: float, uses: Iterable[str]) -> None:
+        earlier = self.record(version) or Record(0, [])
+        originals = (path for path in earlier.uses if path.startswith(f"{ORIGINALS}/"))
+        record = Record(max(listed_at, earlier.listed_at), sorted({*uses, *originals}))
+        self.store.write(self.record_path(version), json.dumps(record._asdict()).encode())
+
+    def advance(self, version: str) -> bool:
+        """Point `latest` at a whole version, unless it names a newer listing. Says whether it moved there."""
+        path, wanted, moved = self.folder(LATEST), version, False
+        while (current := _text(content := self.store.read(path))) != wanted:
+            if self._supersedes(current, wanted):
+                return False
+            if self.store.swap(path, content, f"{wanted}\n".encode()):
+                moved = wanted == version
+                # Another run may have reached the displaced version meanwhile, from a newer listing.
+                if current and self._supersedes(current, wanted):
+                    wanted = current
+        return moved
+
+    def _supersedes(self, version: str | None, other: str) -> bool:
+        ours, theirs = self.record(version), self.record(other)
+        return bool(ours and theirs and ours.listed_at > theirs.listed_at and self.open(version))
+
+
+def history_of(version: Version) -> History:
+    """The history that a version's folder is part of."""
+    return History(Store(version.uri.rsplit("/", 3)[0]), version.name)
+
+
+def _text(content: bytes | None) -> str | None:
+    text = (content or b"").decode(errors="replace").strip()
+    return text if text.isalnum() else None
