@@ -1,25 +1,115 @@
 """The one decoder: any supported image's bytes to the upright RGB picture that a viewer shows."""
 
-import io
+from typing import NamedTuple
 
-from PIL import Image, ImageOps
+from PIL import Image
 
-from shardmill.errors import InputError
+from shardmill.images import jpeg
+from shardmill.images.colors import is_deep, rescale_transparent_color, to_rgb
+from shardmill.images.containers import exif_orientation, png_chunks
+from shardmill.images.limits import ImageError
+from shardmill.images.plugins import identify, opened
+
+_TURNS = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+# The readers of these formats report the displayed size and turn the picture themselves.
+_TURNED_BY_READER = ("tiff", "heif")
+_ORIENTATION_TAG = 0x0112
+_PNG_PICTURE_CHUNKS = (b"IHDR", b"PLTE", b"tRNS", b"IDAT", b"IEND")
+_PNG_BITS_AT = 24
 
 
-class ImageError(InputError):
-    """Bytes that give no picture. The message is the reason that a failed sample records."""
+class Probe(NamedTuple):
+    format: str  # by content, in lower case
+    width: int  # as displayed
+    height: int
+    orientation: int  # EXIF's 1 to 8
+    plain: bool  # whether stock Pillow's `Image.open(...).convert("RGB")` shows what `decode` does
 
 
 def decode(data: bytes, *, at_least: tuple[int, int] | None = None) -> Image.Image:
-    """Decode to 8-bit RGB, as displayed.
+    """Decode to 8-bit RGB, as displayed. Raises ImageError.
 
     With `at_least` (width, height), the picture may come at a reduced scale no smaller than that.
     """
+    return decode_and_probe(data, at_least=at_least)[0]
+
+
+def probe(data: bytes) -> Probe:
+    """What the header says. A picture that may have transparent pixels counts as not plain."""
+    format = identify(data)
+    if format == "jpeg":
+        return _probe_jpeg(jpeg.read_header(data))
+    with opened(data, format) as image:
+        found = _probe_opened(image, data, format)
+        return found._replace(plain=found.plain and not (is_deep(image) or image.has_transparency_data))
+
+
+def decode_and_probe(data: bytes, *, at_least: tuple[int, int] | None = None) -> tuple[Image.Image, Probe]:
+    """Both at the cost of one. Here a picture whose alpha channel turns out opaque is plain."""
+    format = identify(data)
+    if format == "jpeg":
+        header = jpeg.read_header(data)
+        found = _probe_jpeg(header)
+        width, height = at_least or (found.width, found.height)
+        shrink = min(found.width // max(width, 1), found.height // max(height, 1))
+        picture = jpeg.read_pixels(data, header, shrink)
+    else:
+        picture, found = _read_png(data) if format == "png" else _read(data, format)
+    if found.orientation != 1 and format not in _TURNED_BY_READER:
+        picture = picture.transpose(_TURNS[found.orientation])
+    return picture, found
+
+
+def _displayed(format: str, size: tuple[int, int], orientation: int) -> Probe:
+    width, height = size[::-1] if orientation > 4 else size
+    return Probe(format, width, height, orientation, plain=orientation == 1)
+
+
+def _probe_jpeg(header: jpeg.JpegHeader) -> Probe:
+    return _displayed("jpeg", (header.width, header.height), header.orientation)
+
+
+def _probe_opened(image: Image.Image, data: bytes, format: str) -> Probe:
+    if format in _TURNED_BY_READER:
+        stated = image.info.get("original_orientation") or getattr(image, "tag_v2", {}).get(_ORIENTATION_TAG)
+        return Probe(format, *image.size, stated if stated in _TURNS else 1, plain=format != "heif")
+    if format == "png":
+        # Pillow finds EXIF that follows the pixels only by decoding them.
+        exif = next((data[start + 8 : end] for name, start, end in png_chunks(data) if name == b"eXIf"), b"")
+    else:
+        exif = image.info.get("exif") or b""
+    return _displayed(format, image.size, exif_orientation(exif))
+
+
+def _read(data: bytes, format: str) -> tuple[Image.Image, Probe]:
+    with opened(data, format) as image:
+        found = _probe_opened(image, data, format)
+        image.load()
+        if format == "png":
+            rescale_transparent_color(image, data[_PNG_BITS_AT])
+        picture, plain = to_rgb(image)
+        # The same pixels without the file, so that no metadata can be applied or saved again.
+        picture = picture._new(picture.im)
+        picture.info = {}
+        return picture, found._replace(plain=found.plain and plain)
+
+
+def _read_png(data: bytes) -> tuple[Image.Image, Probe]:
     try:
-        with Image.open(io.BytesIO(data)) as image:
-            if at_least:
-                image.draft("RGB", (max(at_least), max(at_least)))
-            return ImageOps.exif_transpose(image).convert("RGB")
-    except (OSError, ValueError, SyntaxError) as error:
-        raise ImageError(f"does not decode: {error}") from error
+        return _read(data, "png")
+    except ImageError:
+        # Pillow refuses a good picture for a long or damaged comment, profile or EXIF block.
+        chunks = list(png_chunks(data))
+        bare = b"".join([data[:8], *(data[a:b] for name, a, b in chunks if name in _PNG_PICTURE_CHUNKS)])
+        if len(bare) == len(data):
+            raise
+    picture, _ = _read(bare, "png")
+    return picture, _probe_opened(picture, data, "png")._replace(plain=False)
