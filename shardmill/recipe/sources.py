@@ -22,6 +22,8 @@ class FolderSource(SourceOptions):
     """Images in one sub-folder a class, or in one flat folder without labels."""
 
     kind: Literal["folder"] = "folder"
+    label: str | None = Field(None, min_length=1)
+    """One class for all of its images, in place of the sub-folders' names."""
 
 
 class TableColumns(Options):

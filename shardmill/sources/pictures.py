@@ -1,0 +1,72 @@
+"""Which of a tree's files are images. Only files whose names don't say are looked into."""
+
+import re
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.sources.entries import from_table
+from shardmill.store.locators import Locator, read_locators
+
+IMAGE_SUFFIXES = (
+    *("jpg", "jpeg", "png", "webp", "gif", "bmp", "tif", "tiff", "heic", "heif", "avif"),
+    *("jpe", "jfif", "jif", "mpo", "apng", "dib", "hif", "jp2", "j2k", "jpx", "jpf"),
+    *("ppm", "pgm", "pbm", "pnm", "tga", "pcx", "ico", "psd", "qoi", "sgi", "dds"),
+)
+# Camera raws and video thumbnails are here because they start as TIFF or JPEG files do.
+_OTHER_SUFFIXES = (
+    *(
+        "txt",
+        "md",
+        "csv",
+        "tsv",
+        "json",
+        "jsonl",
+        "xml",
+        "yaml",
+        "yml",
+        "html",
+        "pdf",
+        "parquet",
+        "npy",
+        "npz",
+    ),
+    *("mov", "mp4", "m4v", "avi", "mkv", "3gp", "aae", "xmp", "thm", "lrv", "zip", "tar", "gz", "py", "cls"),
+    *("dng", "cr2", "cr3", "nef", "arw", "orf", "rw2", "raf", "pef", "srw"),
+    *("part", "crdownload", "tmp", "bak"),
+)
+_starts_as_image = re.compile(
+    rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*|....ftyp(hei[cx]|mif1|avif)",
+    re.DOTALL,
+).match
+_HEAD_BYTES = 16
+_PEEKS = 64
+
+
+def suffixes(keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Each name's last suffix in lower case, or an empty string."""
+    found = pc.struct_field(pc.extract_regex(keys, r"\.(?P<suffix>[A-Za-z][A-Za-z0-9]{0,9}|3gp)$"), "suffix")
+    return pc.ascii_lower(found.fill_null(""))
+
+
+def are_images(entries: pa.Table) -> np.ndarray:
+    """A mask over a table of entries."""
+    endings = suffixes(entries["key"])
+    chosen = np.array(pc.is_in(endings, pa.array(IMAGE_SUFFIXES)), bool)
+    unknown = pc.invert(pc.is_in(endings, pa.array(IMAGE_SUFFIXES + _OTHER_SUFFIXES)))
+    doubtful = pa.table({"row": np.arange(len(entries)), "ending": endings, "key": entries["key"]})
+    doubtful = doubtful.filter(pc.and_(unknown, entries["uri"].is_valid())).sort_by("key")
+    for group in doubtful.group_by("ending", use_threads=False).aggregate([("row", "list")])["row_list"]:
+        rows = np.asarray(group.values)
+        # A few files speak for a large group, so that S3 is not asked about each.
+        peeked = rows[:: -(-len(rows) // _PEEKS)]
+        heads = read_locators(
+            Locator(entry.locator.uri, entry.offset or 0, min(entry.length or 0, _HEAD_BYTES))
+            for entry in from_table(entries.take(peeked))
+        )
+        verdicts = np.array([isinstance(head, bytes) and bool(_starts_as_image(head)) for head in heads])
+        chosen[rows] = verdicts.any()
+        if len(peeked) == len(rows):
+            chosen[rows] = verdicts
+    return chosen
