@@ -21,6 +21,8 @@ class Dataset:
     classes: list[str]
     # COCO's category records in their JSON order, where the source had them.
     categories: list[dict[str, Any]]
+    # Whether any sample has boxes or masks.
+    has_objects: bool = False
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,5 @@
+"""Published datasets, loaded into PyTorch."""
+
+from shardmill.loaders.prefetch import Prefetcher
+
+__all__ = ["Prefetcher"]

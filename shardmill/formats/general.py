@@ -1,0 +1,181 @@
+"""What the general formats share: the plan, a stream of samples to store, the index and `_info.json`."""
+
+import io
+import json
+import mmap
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import ShardmillError
+from shardmill.formats.base import Part, Rows, Writer
+from shardmill.formats.index import FEATURES_PLACE, IMAGE_PLACE, INDEX, Place
+from shardmill.formats.names import safe_names
+from shardmill.formats.pictures import EXTENSIONS, stored_images, stored_objects, stored_shapes
+from shardmill.formats.records import record_layout, records, to_json
+from shardmill.formats.sharding import cut_shards
+from shardmill.recipe.outputs import ImageOutput, ShardedOutput
+from shardmill.samples.features import FeatureSpec
+from shardmill.store.tables import to_parquet
+
+OptionsT = TypeVar("OptionsT", bound=ImageOutput)
+
+# Where an image is, and its features if the output carries them.
+Places = tuple[Place, Place | None]
+
+_FEATURES = "features"
+_VECTORS_AT_ONCE = 4096
+
+
+@dataclass(frozen=True)
+class Sample:
+    """`key` is the id, with a suffix on the further copies of an oversampled image."""
+
+    key: str
+    image: bytes
+    label: int
+    record: dict[str, Any]
+    vector: np.ndarray | None
+
+    def members(self, details: dict[str, Any]) -> dict[str, bytes]:
+        """The sample as WebDataset's files, by extension. The image is first."""
+        members = {details["extension"]: self.image}
+        if details["layout"]["labelled"]:
+            members["cls"] = str(self.label).encode()
+        members["json"] = to_json(self.record).encode()
+        if "captions" in self.record:
+            members["txt"] = self.record["captions"][0].encode()
+        if self.vector is not None:
+            np.save(npy := io.BytesIO(), self.vector)
+            members["npy"] = npy.getvalue()
+        return members
+
+
+class GeneralWriter(Writer[OptionsT]):
+    """A format for any dataset. A subclass says only how one shard is stored."""
+
+    suffix: str
+    # What a sample adds to a shard beside its image.
+    overhead = 256
+
+    @staticmethod
+    def features(options: OptionsT, main: FeatureSpec) -> Mapping[str, FeatureSpec]:
+        return {_FEATURES: main} if options.features else {}
+
+    def store(
+        self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path
+    ) -> list[Places]:
+        """Write the shard at `path`, and say where each sample went."""
+        raise NotImplementedError
+
+    def plan(self, samples: pa.Table) -> list[Part]:
+        if not len(samples):
+            return []
+        shapes = stored_shapes(samples, self.options)
+        formats = shapes["format"].unique().to_pylist()
+        shared = {
+            "extension": EXTENSIONS.get(formats[0], "jpg") if len(formats) == 1 else "jpg",
+            "layout": record_layout(samples, self.dataset.has_objects),
+        }
+        size = (self.options if isinstance(self.options, ShardedOutput) else ShardedOutput()).shard_size
+        shards = list(cut_shards(samples, shapes["bytes"].to_numpy() + self.overhead, size))
+        stems = safe_names((split for split, *_ in shards), words_only=True)
+        parts = []
+        for split, number, rows, copies in shards:
+            name = f"{stems[split]}-{number:06d}"
+            own = {"name": name, "stem": stems[split], "copies": copies.tolist() if copies.any() else None}
+            parts.append(Part(name, rows, shared | own))
+        return parts
+
+    def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
+        ids = rows.samples["id"].to_pylist()
+        copies = details["copies"] or [0] * len(ids)
+        keys = [f"{id}-{copy}" if copy else id for id, copy in zip(ids, copies, strict=True)]
+        labels = pc.index_in(rows.samples["label"], pa.array(self.dataset.classes, pa.string())).fill_null(-1)
+        shapes = stored_shapes(rows.samples, self.options)
+        objects = stored_objects(rows, self.options)
+        fields = zip(
+            keys,
+            stored_images(rows, self.options),
+            labels.to_pylist(),
+            records(details["layout"], rows.samples, shapes, objects),
+            self._vectors(rows),
+            strict=True,
+        )
+        shard = details["name"] + self.suffix
+        places = self.store(details, rows, (Sample(*values) for values in fields), folder / shard)
+
+        columns = {"key": keys, "id": ids, "split": rows.samples["split"], "label": labels}
+        columns |= {"width": shapes["width"], "height": shapes["height"], "shard": [shard] * len(ids)}
+        images, vectors = zip(*places, strict=True)
+        for schema, found in ((IMAGE_PLACE, images), (FEATURES_PLACE, vectors)):
+            if found[0] is not None:
+                for field, values in zip(schema, zip(*found, strict=True), strict=True):
+                    columns[field.name] = pa.array(values, field.type)
+        return pa.table(columns)
+
+    def finish(self, written: list[pa.Table], folder: Path) -> None:
+        splits: dict[str, dict[str, Any]] = {}
+        for part in written:
+            name = part["split"][0].as_py()
+            split = splits.setdefault(
+                name, {"name": name, "num_samples": 0, "filenames": [], "shard_lengths": []}
+            )
+            split["num_samples"] += len(part)
+            split["filenames"].append(part["shard"][0].as_py())
+            split["shard_lengths"].append(len(part))
+        info = {"name": self.dataset.name, "classes": self.dataset.classes, "splits": splits}
+        self.describe(info, folder)
+        if written:
+            (folder / INDEX).write_bytes(to_parquet(pa.concat_tables(written)))
+
+    def describe(self, info: dict[str, Any], folder: Path) -> None:
+        """Write `_info.json`, which timm reads."""
+        (folder / "_info.json").write_bytes(json.dumps(info, indent=1).encode())
+
+    def _vectors(self, rows: Rows) -> Iterator[np.ndarray | None]:
+        count = len(rows.samples)
+        if not self.options.features:
+            yield from [None] * count
+            return
+        for start in range(0, count, _VECTORS_AT_ONCE):
+            block = slice(start, min(start + _VECTORS_AT_ONCE, count))
+            yield from np.ascontiguousarray(rows.vectors(_FEATURES, block), "<f4")
+
+
+@contextmanager
+def mapped(path: Path) -> Iterator[mmap.mmap]:
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
+        yield whole
+
+
+def place_in(whole: mmap.mmap, data: bytes, file: str, start: int) -> Place:
+    """Where another library put `data`, given a point shortly before it."""
+    # Looking for the whole of a long value would cost more in preparation than in searching.
+    while (offset := whole.find(data[:64], start)) >= 0:
+        if whole[offset : offset + len(data)] == data:
+            return Place.of(data, file, offset)
+        start = offset + 1
+    raise ShardmillError(f"{file} does not hold a sample in one piece, so it can't be indexed.")
+
+
+def write_dataset_card(info: dict[str, Any], folder: Path) -> None:
+    """The README.md from which `datasets.load_dataset(folder)` learns the splits, whatever their names."""
+    stems = [split["filenames"][0].rsplit("-", 1)[0] for split in info["splits"].values()]
+    lines = ["---", "configs:", "- config_name: default", "  data_files:"]
+    for stem in stems:
+        lines += [f'  - split: "{stem}"', f'    path: "{stem}-*"']
+    lines += [
+        "---",
+        f"# {info['name']}",
+        "",
+        "Written by shardmill. `_info.json` lists the classes and shards.",
+        "",
+    ]
+    (folder / "README.md").write_bytes("\n".join(lines).encode())

@@ -1,0 +1,122 @@
+"""Parquet shards with Image and ClassLabel columns, as `datasets.load_dataset` opens them."""
+
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.formats.base import Rows
+from shardmill.formats.general import GeneralWriter, Places, Sample, mapped, place_in, write_dataset_card
+from shardmill.formats.index import Place
+from shardmill.formats.pictures import EXTENSIONS, stored_objects
+from shardmill.formats.records import objects_by_id
+from shardmill.recipe.outputs import HuggingFaceOutput
+from shardmill.samples.schema import OBJECTS
+
+_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
+_OBJECTS = pa.list_(pa.struct([field for field in OBJECTS if field.name != "id"]))
+_IMAGE_LEAF, _FEATURES_LEAF = "image.bytes", "features.list.element"
+# A reader holds a whole row group.
+_GROUP_BYTES = 16 << 20
+_GROUP_ROWS = 1000
+
+
+class HuggingFaceWriter(GeneralWriter[HuggingFaceOutput]):
+    suffix = ".parquet"
+
+    def store(
+        self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path
+    ) -> list[Places]:
+        tables = self._row_groups(details["layout"], rows, samples)
+        first = next(tables)
+        features: dict[str, Any] = {"image": {"_type": "Image"}}
+        if "label" in first.column_names:
+            features["label"] = {"names": self.dataset.classes, "_type": "ClassLabel"}
+        schema = first.schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})})
+        # Plain, uncompressed values in pages that end with a row: the index points straight at them.
+        with pq.ParquetWriter(
+            path,
+            schema,
+            compression="none",
+            use_dictionary=False,
+            write_statistics=["id"],
+            write_page_index=True,
+        ) as writer:
+            writer.write_table(first)
+            for table in tables:
+                writer.write_table(table)
+        return list(_places(path))
+
+    def describe(self, info: dict[str, Any], folder: Path) -> None:
+        super().describe(info, folder)
+        write_dataset_card(info, folder)
+
+    def _row_groups(
+        self, layout: dict[str, Any], rows: Rows, samples: Iterator[Sample]
+    ) -> Iterator[pa.Table]:
+        objects = objects_by_id(stored_objects(rows, self.options))
+        start = 0
+        for group in _groups(samples):
+            own = rows.samples.slice(start, len(group))
+            start += len(group)
+            images = [
+                {
+                    "bytes": one.image,
+                    "path": f"{one.key}.{EXTENSIONS.get(one.record['format'], one.record['format'])}",
+                }
+                for one in group
+            ]
+            columns = {"image": pa.array(images, _IMAGE)}
+            if layout["labelled"]:
+                columns["label"] = pa.array([one.label for one in group], pa.int64())
+            columns["id"] = own["id"]
+            for side in ("width", "height"):
+                columns[side] = pa.array([one.record[side] for one in group], pa.int32())
+            columns |= {name: own[name].fill_null([]) for name in layout["lists"]}
+            if layout["group"]:
+                columns["group"] = own["group"]
+            if layout["objects"]:
+                columns["objects"] = pa.array([objects[one.record["id"]] for one in group], _OBJECTS)
+            if self.options.features:
+                columns["features"] = pa.array([one.vector for one in group], pa.list_(pa.float32()))
+            columns |= {name: own[column] for column, name, _ in layout["columns"]}
+            yield pa.table(columns).combine_chunks()
+
+
+def _groups(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
+    group, size = [], 0
+    for sample in samples:
+        group.append(sample)
+        size += len(sample.image)
+        if size >= _GROUP_BYTES or len(group) == _GROUP_ROWS:
+            yield group
+            group, size = [], 0
+    if group:
+        yield group
+
+
+def _places(path: Path) -> Iterator[Places]:
+    with pq.ParquetFile(path) as file, mapped(path) as whole:
+
+        def find(values: list[bytes], start: int) -> Iterator[Place]:
+            for value in values:
+                yield (place := place_in(whole, value, path.name, start))
+                start = place.offset + place.length
+
+        for number in range(file.num_row_groups):
+            group = file.metadata.row_group(number)
+            starts = {
+                leaf.path_in_schema: leaf.data_page_offset
+                for leaf in map(group.column, range(group.num_columns))
+            }
+            table = file.read_row_group(number, ["image", "features"])
+            images = find(table["image"].combine_chunks().field("bytes").to_pylist(), starts[_IMAGE_LEAF])
+            if _FEATURES_LEAF in starts:
+                vectors = [np.asarray(vector, "<f4").tobytes() for vector in table["features"].to_numpy()]
+                yield from zip(images, find(vectors, starts[_FEATURES_LEAF]), strict=True)
+            else:
+                yield from ((image, None) for image in images)

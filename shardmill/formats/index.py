@@ -1,0 +1,86 @@
+"""`_index.parquet`, by which every general format is read.
+
+Tar, HDF5, LMDB and Parquet all keep an image's bytes in one piece. The index says where, so one ranged read
+serves each of them, on a disk or on S3, with no handle that a fork could break.
+"""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import DamagedError, InputError
+from shardmill.store.locators import Locator, read_locators
+from shardmill.store.versions import Version
+
+INDEX = "_index.parquet"
+
+_PLACE = [("file", pa.string()), ("offset", pa.int64()), ("length", pa.int64()), ("crc32", pa.uint32())]
+IMAGE_PLACE = pa.schema(_PLACE)
+# Little-endian float32 values. Only an output that carries features has these columns.
+FEATURES_PLACE = pa.schema([(f"features_{name}", kind) for name, kind in _PLACE])
+
+
+class Place(NamedTuple):
+    """Where some bytes are in a file of the output, and their checksum."""
+
+    file: str
+    offset: int
+    length: int
+    crc32: int
+
+    @classmethod
+    def of(cls, data: bytes, file: str, offset: int) -> "Place":
+        return cls(file, offset, len(data), zlib.crc32(data))
+
+
+def indexed_format(version: Version, format: str | None = None) -> str:
+    """The output to read: the one that is named, else the version's first with an index."""
+    files = version.manifest["files"]
+    indexed = [name for name in version.outputs if f"{name}/{INDEX}" in files]
+    if not indexed:
+        raise InputError(
+            f"{version.uri} has no output that can be loaded; add webdataset, hdf5, lmdb, huggingface or "
+            "folder to the recipe's outputs."
+        )
+    if format is not None and format not in indexed:
+        raise InputError(f"{version.uri} can't be loaded as {format!r}; choose one of {', '.join(indexed)}.")
+    return format or indexed[0]
+
+
+def read_index(version: Version, format: str) -> pa.Table:
+    return version.table(f"{format}/{INDEX}")
+
+
+def checked(data: bytes | OSError, crc32: int, uri: str, id: str) -> bytes:
+    """The bytes that were read for a sample, if they are the ones that were written."""
+    if isinstance(data, OSError):
+        raise DamagedError(uri, f"can't be read at sample {id} ({data}); run the recipe again to rebuild it.")
+    if zlib.crc32(data) != crc32:
+        raise DamagedError(
+            uri, f"is corrupt at sample {id}; delete it and run the recipe again to rebuild it."
+        )
+    return data
+
+
+def read_kept(version: Version, ids: Iterable[str]) -> Iterator[bytes]:
+    """The stored images of kept samples, in the order of `ids`, from the first output with an index."""
+    format = indexed_format(version)
+    index = read_index(version, format)
+    wanted = pa.array(ids, pa.string())
+    rows = pc.index_in(wanted, index["id"].combine_chunks())
+    if rows.null_count:
+        missing = wanted.filter(rows.is_null())[0]
+        raise InputError(
+            f"{version.uri} keeps no sample {missing}; samples.parquet lists those that it does."
+        )
+    found = index.take(rows).to_pylist()
+    locators = [
+        Locator(version.file_uri(f"{format}/{row['file']}"), row["offset"], row["length"]) for row in found
+    ]
+    return (
+        checked(data, row["crc32"], locator.uri, row["id"])
+        for row, locator, data in zip(found, locators, read_locators(locators), strict=True)
+    )

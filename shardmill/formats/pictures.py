@@ -1,0 +1,72 @@
+"""The images that an output stores: as they came, unless its options or a reader's limits say otherwise."""
+
+import itertools
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import images
+from shardmill.formats.base import Rows
+from shardmill.recipe.outputs import ImageOutput
+from shardmill.samples.objects import scale_objects
+
+EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
+_PHOTO_FORMATS = ["jpeg", "mpo", "heif", "heic", "avif"]
+_ENCODED_BYTES_PER_PIXEL = {"jpeg": 0.45, "webp": 0.35, "png": 1.7}
+_ENCODED_AT_ONCE = 32
+
+
+def stored_shapes(samples: pa.Table, options: ImageOutput) -> pa.Table:
+    """Each stored image's `width`, `height` and `format`, whether it is `encoded` anew, and about its `bytes`."""
+    width, height = (samples[side].to_numpy() for side in ("width", "height"))
+    shorter = np.minimum(width, height)
+    scale = np.minimum(1, options.resize / shorter) if options.resize else np.ones(len(samples))
+    width, height = (np.rint(side * scale).astype(np.int32) for side in (width, height))
+    encoded = (scale < 1) | ~samples["plain"].to_numpy() | bool(options.encode)
+
+    came_as = samples["format"]
+    if options.encode:
+        target = pa.scalar("jpeg" if options.encode == "jpg" else options.encode)
+    else:
+        lossless = pc.if_else(pc.equal(came_as, "webp"), "webp", "png")
+        target = pc.if_else(pc.is_in(came_as, pa.array(_PHOTO_FORMATS)), "jpeg", lossless)
+    formats = pc.if_else(encoded, target, came_as)
+
+    size = samples["bytes"].to_numpy().astype(np.float64)
+    for name, rate in _ENCODED_BYTES_PER_PIXEL.items():
+        size = np.where(encoded & pc.equal(formats, name).to_numpy(), rate * width * height, size)
+    return pa.table({"width": width, "height": height, "format": formats, "encoded": encoded, "bytes": size})
+
+
+def stored_images(rows: Rows, options: ImageOutput) -> Iterator[bytes]:
+    """The bytes to store for each of the rows, in order."""
+    shapes = stored_shapes(rows.samples, options)
+    if not options.strip_metadata and not pc.any(shapes["encoded"]).as_py():
+        yield from rows.images()
+        return
+
+    def convert(data: bytes, shape: dict[str, Any]) -> bytes:
+        if shape["encoded"]:
+            size = shape["width"], shape["height"]
+            return images.reencode(data, size=size, format=shape["format"], quality=options.quality)
+        return images.strip_metadata(data) if options.strip_metadata else data
+
+    pending = zip(rows.images(), shapes.to_pylist(), strict=True)
+    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+        while batch := list(itertools.islice(pending, _ENCODED_AT_ONCE)):
+            yield from pool.map(lambda pair: convert(*pair), batch)
+
+
+def stored_objects(rows: Rows, options: ImageOutput) -> pa.Table:
+    """The rows' objects, in the pixels of the stored images."""
+    if not options.resize or not len(rows.objects):
+        return rows.objects
+    _, first = np.unique(rows.samples["id"].to_numpy(), return_index=True)
+    samples = rows.samples.take(first)
+    shapes = stored_shapes(samples, options)
+    return scale_objects(rows.objects, samples, shapes["width"].to_numpy(), shapes["height"].to_numpy())

@@ -1,0 +1,20 @@
+"""Each format's writer, imported only when it is asked for."""
+
+from pkgutil import resolve_name
+
+from shardmill.errors import InputError
+from shardmill.formats.base import Writer
+
+WRITERS = {
+    "webdataset": "shardmill.formats.webdataset:WebDatasetWriter",
+    "hdf5": "shardmill.formats.hdf5:Hdf5Writer",
+    "lmdb": "shardmill.formats.lmdb:LmdbWriter",
+    "huggingface": "shardmill.formats.huggingface:HuggingFaceWriter",
+    "folder": "shardmill.formats.folder:FolderWriter",
+}
+
+
+def writer_class(format: str) -> type[Writer]:
+    if format not in WRITERS:
+        raise InputError(f"There is no output format {format!r}; choose one of {', '.join(WRITERS)}.")
+    return resolve_name(WRITERS[format])
