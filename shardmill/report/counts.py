@@ -1,0 +1,119 @@
+"""The report's numbers: the way from listed to kept, the classes, and the reasons."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.report.columns import equals, found, list_items, numbers, places
+from shardmill.samples.schema import STATUSES, TRAIN
+
+_OTHER_SPLITS = 3
+_REASONS = 12
+_EXAMPLES = 8
+# Reasons that differ only in a place, a quoted name or a number are one reason. An HTTP status stays.
+_PARTICULARS = r"""(HTTP \d+)|\S*[/\\]\S*|'[^']*'|"[^"]*"|0x[0-9a-f]+|\d[\d.,]*"""
+
+
+@dataclass(frozen=True)
+class Step:
+    status: str
+    dropped: int
+    # Kept in spite of the finding.
+    flagged: int
+    left: int
+
+
+def steps(samples: pa.Table) -> list[Step]:
+    """The checks that dropped or flagged anything, in the order in which they run."""
+    kept = equals(samples, "status", "kept")
+    left = len(samples)
+    way = []
+    for status in STATUSES[1:]:
+        dropped = int(equals(samples, "status", status).sum())
+        flagged = int((found(samples, status) & kept).sum())
+        left -= dropped
+        if dropped or flagged:
+            way.append(Step(status, dropped, flagged, left))
+    return way
+
+
+def kept_by_split(samples: pa.Table) -> dict[str, int]:
+    """Train comes first, then the others from largest to smallest."""
+    counts = pc.value_counts(samples["split"].filter(equals(samples, "status", "kept"))).to_pylist()
+    counts.sort(key=lambda entry: (entry["values"] != TRAIN, -entry["counts"]))
+    return {entry["values"]: entry["counts"] for entry in counts}
+
+
+@dataclass(frozen=True)
+class ClassCounts:
+    """One split's classes, largest first. `after` counts an oversampled image each time it is written."""
+
+    split: str
+    names: list[str]
+    before: np.ndarray
+    after: np.ndarray
+    # What the other splits keep of each class.
+    others: dict[str, np.ndarray]
+    unlabelled: int
+
+
+def class_counts(samples: pa.Table, classes: list[str]) -> ClassCounts:
+    single = places(samples["label"], classes)
+    several_rows, several = list_items(samples, "labels")
+    wanted = single[several_rows] < 0
+    rows = np.concatenate([np.arange(len(samples)), several_rows[wanted]])
+    labels = np.concatenate([single, places(several, classes)[wanted]])
+    rows, labels = rows[labels >= 0], labels[labels >= 0]
+
+    kept = equals(samples, "status", "kept")
+    written = kept * np.maximum(numbers(samples, "repeat", 1), 1)
+
+    def count(split: str, weights: np.ndarray) -> np.ndarray:
+        in_split = weights * equals(samples, "split", split)
+        return np.bincount(labels, in_split[rows], len(classes)).astype(np.int64)
+
+    split, *others = list(kept_by_split(samples)) or [TRAIN]
+    before, after = count(split, np.ones(len(samples))), count(split, written)
+    order = np.lexsort((-after, -before))
+    return ClassCounts(
+        split,
+        [classes[place] for place in order],
+        before[order],
+        after[order],
+        {other: count(other, written)[order] for other in others[:_OTHER_SPLITS]},
+        int(kept.sum() - kept[np.bincount(rows, minlength=len(samples)) > 0].sum()),
+    )
+
+
+@dataclass(frozen=True)
+class Reason:
+    """`text` is that of the first sample, and `varies` says whether the others' details differ."""
+
+    text: str
+    varies: bool
+    count: int
+    rows: list[int]
+
+
+def reasons(samples: pa.Table, status: str) -> list[Reason]:
+    """The commonest reasons for a status, each with its first few samples."""
+    chosen = equals(samples, "status", status)
+    rows = np.flatnonzero(chosen)
+    if not len(rows):
+        return []
+    texts = samples["reason"].filter(chosen).fill_null("no reason given").combine_chunks().dictionary_encode()
+    text_numbers = np.asarray(texts.indices)
+    kinds = pc.replace_substring_regex(texts.dictionary, _PARTICULARS, r"\1").dictionary_encode()
+    kind_of_row = np.asarray(kinds.indices)[text_numbers]
+    sizes = np.bincount(kind_of_row)
+    commonest = []
+    for kind in np.argsort(-sizes, kind="stable")[:_REASONS]:
+        members = np.flatnonzero(kind_of_row == kind)
+        own = text_numbers[members]
+        text = texts.dictionary[int(own[0])].as_py()
+        commonest.append(
+            Reason(text, bool((own != own[0]).any()), len(members), rows[members[:_EXAMPLES]].tolist())
+        )
+    return commonest

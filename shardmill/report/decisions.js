@@ -1,0 +1,139 @@
+"use strict";
+// The reader's marks, and the file that `audit.decisions` reads.
+const data = JSON.parse(document.getElementById("data").textContent);
+
+function element(tag, properties, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children);
+  return made;
+}
+
+(() => {
+  const CHOICES = { keep: "Keep", drop: "Drop", relabel: "Relabel" };
+  const FORMULA = /^[=+\-@\t\r]/;
+  const cards = [...document.querySelectorAll(".card[data-id]")];
+  const bar = document.getElementById("decisions");
+  const dialog = document.querySelector("dialog");
+  const field = dialog.querySelector("input");
+  // Ids are stable between versions, so marks are kept by the dataset's name.
+  const storageKey = `shardmill decisions ${data.name}`;
+  const decisions = new Map(stored());
+
+  function stored() {
+    try {
+      return JSON.parse(localStorage.getItem(storageKey));
+    } catch {
+      return null;
+    }
+  }
+
+  function show() {
+    for (const card of cards) {
+      const { decision, label } = decisions.get(card.dataset.id) ?? {};
+      if (decision) card.dataset.decision = decision;
+      else delete card.dataset.decision;
+      card.querySelector("output").textContent = decision === "relabel" ? `→ ${label}` : "";
+      for (const button of card.querySelectorAll("button")) {
+        button.setAttribute("aria-pressed", button.value === decision);
+      }
+    }
+    bar.hidden = !decisions.size;
+    bar.querySelector("output").textContent = `${decisions.size} decision${decisions.size === 1 ? "" : "s"}`;
+  }
+
+  function save() {
+    show();
+    try {
+      localStorage.setItem(storageKey, JSON.stringify([...decisions]));
+    } catch {
+      // Without storage, marks last as long as the page is open.
+    }
+  }
+
+  function choose(card, decision) {
+    const id = card.dataset.id;
+    if (decisions.get(id)?.decision === decision) decisions.delete(id);
+    else if (decision === "relabel") return askForLabel(card);
+    else decisions.set(id, { decision, label: "" });
+    save();
+  }
+
+  function askForLabel(card) {
+    const names = document.getElementById("class-names");
+    if (!names.children.length) {
+      for (const value of data.classes) names.append(element("option", { value }));
+    }
+    field.value = card.dataset.suggested ?? "";
+    field.setCustomValidity("");
+    dialog.querySelector("form").onsubmit = ({ submitter }) => {
+      if (submitter.value !== "relabel") return;
+      decisions.set(card.dataset.id, { decision: "relabel", label: field.value });
+      save();
+    };
+    dialog.showModal();
+    field.select();
+  }
+
+  function cell(text) {
+    const inert = FORMULA.test(text) ? `'${text}` : text;
+    return /[",;\t\r\n]/.test(inert) ? `"${inert.replaceAll('"', '""')}"` : inert;
+  }
+
+  function download() {
+    const rows = [...decisions].map(([id, { decision, label }]) => [id, decision, label]);
+    const lines = [["id", "decision", "label"], ...rows].map((row) => row.map(cell).join(",") + "\r\n");
+    // Without the byte order mark, Excel misreads UTF-8.
+    const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
+    element("a", { href, download: "decisions.csv" }).click();
+  }
+
+  function parse(text) {
+    const separator = text.match(/[,;\t]/)?.[0] ?? ",";
+    const cells = new RegExp(`(?:"((?:[^"]|"")*)"|([^${separator}\\r\\n]*))(${separator}|\\r?\\n|\\r|$)`, "g");
+    const rows = [[]];
+    for (const [, quoted, bare, end] of text.matchAll(cells)) {
+      rows.at(-1).push(quoted?.replaceAll('""', '"') ?? bare);
+      if (end !== separator) rows.push([]);
+    }
+    return rows.filter((row) => row.some(Boolean));
+  }
+
+  function addEarlier(text) {
+    const [header = [], ...rows] = parse(text);
+    const columns = ["id", "decision", "label"].map((name) =>
+      header.findIndex((title) => title.trim().toLowerCase() === name));
+    if (columns[0] < 0 || columns[1] < 0) return "That file has no id and decision columns.";
+    const earlier = new Map();
+    for (const [place, row] of rows.entries()) {
+      const [id, word, written] = columns.map((column) => row[column] ?? "");
+      const decision = word.trim().toLowerCase();
+      if (!Object.hasOwn(CHOICES, decision)) return `Row ${place + 2} is not keep, drop or relabel; nothing was added.`;
+      const label = written[0] === "'" && FORMULA.test(written.slice(1)) ? written.slice(1) : written;
+      earlier.set(id.trim(), { decision, label });
+    }
+    for (const [id, mark] of earlier) if (!decisions.has(id)) decisions.set(id, mark);
+    save();
+    return `Read ${earlier.size}. Where both decide on an image, this page's mark stays.`;
+  }
+
+  for (const card of cards) {
+    const buttons = Object.entries(CHOICES).map(([value, text]) =>
+      element("button", { value, onclick: () => choose(card, value) }, text));
+    card.querySelector("figcaption").append(element("output"));
+    card.append(element("div", { className: "choices" }, ...buttons));
+  }
+  field.oninput = () => {
+    const unknown = data.allClasses && data.classes.length && !data.classes.includes(field.value);
+    field.setCustomValidity(unknown ? "Choose one of the dataset's classes." : "");
+  };
+  document.getElementById("download").onclick = download;
+  document.getElementById("clear").onclick = () => {
+    if (!confirm("Clear all decisions?")) return;
+    decisions.clear();
+    save();
+  };
+  document.getElementById("earlier").onchange = async ({ target: { files: [file] } }) => {
+    if (file) document.getElementById("loaded").textContent = addEarlier(await file.text());
+  };
+  show();
+})();

@@ -1,0 +1,140 @@
+"""Which of the audit's findings the report shows. Samples are named by their rows in the table."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.report.columns import equals, found, numbers, pick, places, rows_of_images
+from shardmill.samples.changes import compare
+from shardmill.samples.schema import TRAIN
+
+_GROUPS = 60
+_COPIES = 4
+_SUSPECTS = 72
+_NEIGHBORS = 4
+_CHANGES = 12
+
+
+@dataclass(frozen=True)
+class Group:
+    """A sample, if there is one to lead, and the ones to show beside it. `more` are left out."""
+
+    lead: int | None
+    beside: list[int]
+    more: int = 0
+
+    @property
+    def rows(self) -> list[int]:
+        return self.beside if self.lead is None else [self.lead, *self.beside]
+
+
+@dataclass(frozen=True)
+class Findings:
+    groups: list[Group]
+    # How many groups there are, shown or not.
+    total: int
+
+
+def duplicates(samples: pa.Table) -> Findings:
+    """Copies beside the sample that they match: the largest groups, then the least certain."""
+    rows = np.flatnonzero(found(samples, "duplicate"))
+    originals = _matches(samples, rows)
+    # Copies that name each other, or that lead a group, need no group of their own as well.
+    match_of = np.full(len(samples) + 1, -1)
+    match_of[rows] = originals
+    mutual = (originals >= 0) & (match_of[originals] == rows)
+    wanted = ~(mutual & (rows < originals))
+    rows, originals = rows[wanted], originals[wanted]
+    # With no match named, as for a placeholder, identical files form a group.
+    keys = np.where(originals >= 0, originals, -2 - numbers(samples, "image", -1)[rows])
+    scores = numbers(samples, "duplicate_score", 1)[rows]
+    order = np.lexsort((scores, keys))
+    leads, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
+    weakest = scores[order][starts]
+    largest = np.lexsort((weakest, -sizes))[: _GROUPS // 2]
+    largest = largest[sizes[largest] > 1]
+    doubtful = np.argsort(weakest, kind="stable")
+    shown = np.concatenate([largest, doubtful[~np.isin(doubtful, largest)]])[:_GROUPS]
+    groups = [
+        Group(
+            int(leads[group]) if leads[group] >= 0 else None,
+            rows[order[starts[group] : starts[group] + min(sizes[group], _COPIES)]].tolist(),
+            max(int(sizes[group]) - _COPIES, 0),
+        )
+        for group in shown
+    ]
+    return Findings(groups, len(leads))
+
+
+def leaks(samples: pa.Table) -> Findings:
+    """Each training copy beside its evaluation image, spread from the least certain match to the most."""
+    leaking = equals(samples, "status", "leak") | (found(samples, "leak") & equals(samples, "split", TRAIN))
+    rows = np.flatnonzero(leaking)
+    by_score = rows[np.argsort(numbers(samples, "duplicate_score", 1)[rows], kind="stable")]
+    shown = by_score[np.linspace(0, len(rows) - 1, min(len(rows), _GROUPS)).astype(int)]
+    pairs = zip(_matches(samples, shown).tolist(), shown.tolist(), strict=True)
+    return Findings([Group(match if match >= 0 else None, [row]) for match, row in pairs], len(rows))
+
+
+def suspect_labels(samples: pa.Table, neighbor_indices: np.ndarray | None) -> Findings:
+    """The most suspect labels, each beside its nearest images."""
+    rows, total = _highest(samples, "mislabeled", "label_score")
+    if neighbor_indices is None or not total:
+        return Findings([Group(row, []) for row in rows], total)
+    images, row_of = numbers(samples, "image", -1), rows_of_images(samples)
+    # A sample's own copies would only repeat it.
+    telling = ~(equals(samples, "status", "duplicate") | equals(samples, "status", "leak"))
+    groups = []
+    for row in rows:
+        near = np.asarray(neighbor_indices[images[row]])
+        near = row_of[near[(near >= 0) & (near < len(row_of))]]
+        groups.append(Group(row, near[(near >= 0) & telling[near]][:_NEIGHBORS].tolist()))
+    return Findings(groups, total)
+
+
+def outliers(samples: pa.Table) -> Findings:
+    rows, total = _highest(samples, "outlier", "outlier_score")
+    return Findings([Group(row, []) for row in rows], total)
+
+
+@dataclass(frozen=True)
+class Change:
+    """One kind of change. An example is a row of `compare`'s table, with its `row` here if it is listed."""
+
+    kind: str
+    count: int
+    examples: list[dict]
+
+
+def changes(old: pa.Table, samples: pa.Table) -> list[Change]:
+    kinds = []
+    for kind, table in compare(old, samples)._asdict().items():
+        first = table.slice(0, _CHANGES)
+        rows = _rows_with_ids(samples, first["id"]).tolist()
+        examples = [
+            example | {"row": row if row >= 0 else None}
+            for example, row in zip(first.to_pylist(), rows, strict=True)
+        ]
+        kinds.append(Change(kind, len(table), examples))
+    return kinds
+
+
+def _highest(samples: pa.Table, finding: str, score: str) -> tuple[list[int], int]:
+    rows = np.flatnonzero(found(samples, finding))
+    order = np.argsort(-numbers(samples, score, 0)[rows], kind="stable")
+    return rows[order[:_SUSPECTS]].tolist(), len(rows)
+
+
+def _matches(samples: pa.Table, rows: np.ndarray) -> np.ndarray:
+    return _rows_with_ids(samples, pick(samples.select(["duplicate_of"]), rows)["duplicate_of"])
+
+
+def _rows_with_ids(samples: pa.Table, ids: pa.ChunkedArray) -> np.ndarray:
+    """The row of each id, or −1. It hashes the ids asked for, which are far fewer than the table's."""
+    if not len(ids):
+        return np.empty(0, np.int64)
+    asked = places(samples["id"], ids)
+    rows = np.full(len(ids), -1)
+    rows[asked[asked >= 0]] = np.flatnonzero(asked >= 0)
+    return rows[places(ids, ids)]

@@ -1,0 +1,26 @@
+"""What a report is made from."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+
+# Gives a small JPEG for each of some ingested rows of the sample table, in order.
+Previews = Callable[[pa.Table], Iterator[bytes]]
+
+
+@dataclass(frozen=True)
+class ReportInputs:
+    """`features` and `neighbor_indices` have a row for each value of the samples' `image` column."""
+
+    name: str
+    version: str
+    samples: pa.Table
+    classes: list[str]
+    notes: list[str]
+    features: np.ndarray | None
+    neighbor_indices: np.ndarray | None
+    previews: Previews
+    # The last version's name and its samples.parquet.
+    previous: tuple[str, pa.Table] | None
