@@ -1,0 +1,152 @@
+"""From matching images to rows: which copy stays, which leak, and which disagree about their labels."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.audit.links import Links, Partners, best_of, partners
+from shardmill.audit.matches import Matcher
+from shardmill.audit.rows import Rows
+from shardmill.recipe.curation import Audit
+from shardmill.samples.codes import combine
+
+# Two labels on one picture are a disagreement. From this many on, it shows none of them.
+PLACEHOLDER_LABELS = 3
+
+
+@dataclass(frozen=True)
+class Copies:
+    """Each array has an item for every row. Those that name another row hold −1 for none."""
+
+    family: np.ndarray  # shared by rows that a chain of copies joins
+    score: np.ndarray
+    duplicate_of: np.ndarray
+    conflict_with: np.ndarray
+    leak_with: np.ndarray
+    placeholder: np.ndarray
+
+
+def find_copies(rows: Rows, matcher: Matcher, options: Audit) -> Copies:
+    family = matcher.links().families()[rows.image]
+    related = np.flatnonzero(rows.live)
+    related = related[np.bincount(family[related])[family[related]] > 1]
+    rank = _ranks(rows, related)
+    kind = _kinds(rows, family, rank, related)
+    _compare_with_best(rows, matcher, family, kind, rank, related)
+    links = matcher.links()
+    anywhere = rows.image.astype(np.int64)
+    in_split = rows.split.astype(np.int64) << 32 | anywhere
+    duplicate_of, conflict_with, leak_with = np.full((3, len(rows)), -1)
+    placeholder = np.zeros(len(rows), bool)
+
+    if options.leaks != "ignore":
+        leak_with[related] = _across_splits(rows, links, rank, related, related)
+    if options.duplicates != "ignore":
+        own = related[~rows.avoid[related]]
+        placeholder[own] = _placeholders(rows, links, in_split, rank, own)
+        own = own[~placeholder[own]]
+        if options.leaks == "drop":
+            own = own[~rows.train[own] | (leak_with[own] < 0)]
+        keeper = _keepers(links, kind << 32 | anywhere, rank, own)
+        duplicate_of[own] = np.where(keeper == own, -1, keeper)
+        # Rows that stay and still match must differ in label or group.
+        staying = own[keeper == own]
+        conflict_with[staying] = _copy(partners(links, in_split, rank, staying, staying))
+    if options.leaks != "ignore":
+        staying = related[duplicate_of[related] < 0]
+        better = _across_splits(rows, links, rank, related, staying)
+        leak_with[related] = np.where(better >= 0, better, leak_with[related])
+    return Copies(family, _scores(rows, links, rank), duplicate_of, conflict_with, leak_with, placeholder)
+
+
+def _copy(found: Partners) -> np.ndarray:
+    return np.where(found.sure, found.row, -1)
+
+
+def _ranks(rows: Rows, related: np.ndarray) -> np.ndarray:
+    """The best copy has the lowest rank: labelled, then most pixels, then least compressed, then first."""
+    keys = (-rows.size[related], -rows.pixels[related], rows.group[related] < 0, rows.annotation[related] < 0)
+    rank = np.zeros(len(rows), np.int64)
+    rank[related[np.lexsort(keys)]] = np.arange(len(related))
+    return rank
+
+
+def _kinds(rows: Rows, family: np.ndarray, rank: np.ndarray, related: np.ndarray) -> np.ndarray:
+    """A number for each split, label and group: a copy can stand in only for one of its own kind."""
+    best = best_of(combine(family[related], rows.split[related]), rank, related)
+    # A missing label or group disagrees with nothing.
+    filled = [
+        np.where(codes[related] < 0, codes[best], codes[related]) for codes in (rows.annotation, rows.group)
+    ]
+    kind = np.zeros(len(rows), np.int64)
+    kind[related] = combine(rows.split[related], *filled)
+    return kind
+
+
+def _compare_with_best(
+    rows: Rows, matcher: Matcher, family: np.ndarray, kind: np.ndarray, rank: np.ndarray, related: np.ndarray
+) -> None:
+    """A row goes only for a row that it matches directly, and in a large family few are neighbours."""
+    own = family[related]
+    train = rows.train[related]
+    bests = [best_of(combine(own, codes[related]), rank, related) for codes in (kind, rows.split)]
+    for side in (train, ~train):
+        cost = np.zeros(len(rows), np.int64)
+        cost[related] = rank[related] + len(rows) * side
+        bests.append(best_of(own, cost, related))
+    matcher.compare(np.tile(rows.image[related], len(bests)), rows.image[np.concatenate(bests)])
+
+
+def _keepers(links: Links, place: np.ndarray, rank: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """The row that stays in place of each. Best first, a row that stays takes all of its free copies."""
+    places, spot = np.unique(place[rows], return_inverse=True)
+    best = np.empty(len(places), np.int64)
+    best[spot] = best_of(spot, rank, rows)
+    taker, taken, link = links.joined(places, places)
+    downhill = links.sure[link] & (rank[best[taker]] < rank[best[taken]])
+    taker, taken = taker[downhill], taken[downhill]
+    order = np.argsort(rank[best[taker]], kind="stable")
+    # Each step hangs on the ones before it. There is one for each pair of edited copies, not for each row.
+    owner = list(range(len(places)))
+    for better, worse in zip(taker[order].tolist(), taken[order].tolist(), strict=True):
+        if owner[better] == better and owner[worse] == worse:
+            owner[worse] = better
+    return best[np.array(owner, np.int64)[spot]]
+
+
+def _placeholders(
+    rows: Rows, links: Links, place: np.ndarray, rank: np.ndarray, own: np.ndarray
+) -> np.ndarray:
+    keeper = _keepers(links, place, rank, own)
+    labelled = rows.annotation[own] >= 0
+    pairs = np.unique(keeper[labelled] << 32 | rows.annotation[own][labelled])
+    found = np.bincount(pairs >> 32, minlength=len(rows))[keeper] >= PLACEHOLDER_LABELS
+    return np.isin(rows.image[own], rows.image[own[found]])
+
+
+def _across_splits(
+    rows: Rows, links: Links, rank: np.ndarray, askers: np.ndarray, among: np.ndarray
+) -> np.ndarray:
+    """Each row's best copy in another split. An evaluation row names one in train if it has one."""
+    place = rows.image.astype(np.int64)
+    found = np.full(len(askers), -1)
+    train = rows.train[askers]
+    for asking, others in ((train, ~rows.train[among]), (~train, rows.train[among])):
+        found[asking] = _copy(partners(links, place, rank, askers[asking], among[others]))
+    held_out = among[~rows.train[among]]
+    for split in np.unique(rows.split[held_out]):
+        asking = (found < 0) & ~train & (rows.split[askers] == split)
+        others = held_out[rows.split[held_out] != split]
+        found[asking] = _copy(partners(links, place, rank, askers[asking], others))
+    return found
+
+
+def _scores(rows: Rows, links: Links, rank: np.ndarray) -> np.ndarray:
+    """A training row's score is for its best match anywhere, and any other's for its best match in train."""
+    score = np.zeros(len(rows), np.float32)
+    place = rows.image.astype(np.int64)
+    live, train = np.flatnonzero(rows.live), np.flatnonzero(rows.train)
+    held_out = np.flatnonzero(rows.live & ~rows.train)
+    score[train] = partners(links, place, rank, train, live).score
+    score[held_out] = partners(links, place, rank, held_out, train if len(train) else live).score
+    return score

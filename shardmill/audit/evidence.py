@@ -1,0 +1,30 @@
+"""What the audit is given, and what it gives back."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+if TYPE_CHECKING:
+    from shardmill.knn import Neighbors
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """What is known of the distinct images, by the numbers in the table's `image` column."""
+
+    features: np.ndarray
+    graph: "Neighbors"
+    metric: str
+    # Row i holds the nearest training images of evaluation_images[i].
+    to_train: "Neighbors"
+    evaluation_images: np.ndarray
+    grays: Callable[[np.ndarray], np.ndarray]
+    previews: Callable[[np.ndarray], Iterator[bytes]]
+
+
+class Findings(NamedTuple):
+    samples: pa.Table
+    notes: list[str]

@@ -1,0 +1,69 @@
+"""Whole-table arithmetic on columns of the sample table, for the stages that judge and choose rows."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+Column = pa.Array | pa.ChunkedArray
+
+# How the reason starts of a sample that a reviewer kept. Filters leave such a sample alone.
+KEPT_BY_REVIEW = "Kept by a reviewer"
+
+
+def encode(column: Column) -> tuple[np.ndarray, pa.Array]:
+    """Each value's number, −1 for null, and the values in order of first appearance."""
+    values = pc.unique(column).drop_null()
+    return pc.index_in(column, value_set=values).fill_null(-1).to_numpy(), values
+
+
+def equals(column: Column, value: str) -> np.ndarray:
+    return pc.equal(column, value).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def combine(*codes: np.ndarray) -> np.ndarray:
+    """A number from 0 for each combination of codes, which are −1 or more."""
+    combined = np.zeros(len(codes[0]), np.int64)
+    for code in codes:
+        combined = encode(pa.array(combined * (int(code.max(initial=0)) + 2) + code))[0].astype(np.int64)
+    return combined
+
+
+def leaders(groups: np.ndarray, cost: np.ndarray) -> np.ndarray:
+    """For each item, the item of its group that costs least, or the first of those."""
+    order = np.lexsort((cost, groups))
+    starts = np.flatnonzero(np.diff(groups[order], prepend=-2))
+    found = np.empty(len(groups), np.int64)
+    found[order] = np.repeat(order[starts], np.diff(starts, append=len(order)))
+    return found
+
+
+def members(groups: np.ndarray, count: int) -> list[np.ndarray]:
+    """The items of each of the groups numbered 0 to count − 1, in order."""
+    order = np.argsort(groups, kind="stable")
+    return np.split(order, np.searchsorted(groups[order], np.arange(count + 1)))[1:-1]
+
+
+def replace(column: Column, rows: np.ndarray, values: Column | str | None) -> pa.Array:
+    """The column with one value, or a value for each, in these rows, which ascend."""
+    mask = np.zeros(len(column), bool)
+    mask[rows] = True
+    if values is None or isinstance(values, str):
+        return pc.if_else(mask, pa.scalar(values, column.type), column)
+    return pc.replace_with_mask(whole(column), pa.array(mask), whole(values).cast(column.type))
+
+
+def whole(column: Column) -> pa.Array:
+    return column.combine_chunks() if isinstance(column, pa.ChunkedArray) else column
+
+
+def sentence(*parts: Column | np.ndarray | str) -> Column:
+    """A text for each row, from fixed words and columns."""
+    texts = [part if isinstance(part, str) else pc.cast(part, pa.string()) for part in parts]
+    return pc.binary_join_element_wise(*texts, "", null_handling="replace")
+
+
+def some(names: Sequence[str], most: int = 8) -> str:
+    """Names for a note, cut short when there are many."""
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")

@@ -1,0 +1,9 @@
+"""The first samples, in the order of the sources."""
+
+import numpy as np
+
+from shardmill.select.pool import Pool
+
+
+def choose(pool: Pool, count: int) -> np.ndarray:
+    return np.arange(count)

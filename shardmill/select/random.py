@@ -1,0 +1,9 @@
+"""A seeded draw. A larger draw holds the smaller, and new samples displace few of the chosen."""
+
+import numpy as np
+
+from shardmill.select.pool import Pool
+
+
+def choose(pool: Pool, count: int) -> np.ndarray:
+    return np.argsort(pool.lots, kind="stable")[:count]
