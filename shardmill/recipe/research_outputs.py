@@ -1,20 +1,69 @@
 """The options of the outputs that other code bases defined."""
 
-from typing import Literal
+from typing import Literal, Self
 
-from shardmill.recipe.base import Options
+from pydantic import Field, model_validator
+
+from shardmill.recipe.base import NameOrLocation, Options
+
+Extractor = Literal["classification", "selfsupervised"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+# torchvision's weights, which the original IC-GAN uses.
+ICGAN_MODEL = "timm/resnet50.tv_in1k"
+CAPTIONING_MODEL = "timm/resnet101.tv_in1k"
 
 
 class IcganOutput(Options):
     """IC-GAN's images, features and neighbours files."""
 
     format: Literal["icgan"] = "icgan"
+    which_dataset: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")
+    """Names the files: imagenet, imagenet_lt, coco (not cropped) or any other. By default, the recipe's name."""
+    resolution: int = Field(128, ge=1, le=4096)
+    """The side of each stored image, in pixels."""
+    feature_extractor: Extractor = "classification"
+    """How the model was trained. It is part of the file names."""
+    backbone_feature_extractor: Literal["resnet50"] = "resnet50"
+    """Part of the file names."""
+    model: NameOrLocation | None = None
+    """A ResNet-50 on the hub or in a weights file. For classification, timm/resnet50.tv_in1k by default."""
+    precision: Precision = "fp32"
+    """The model's arithmetic. Only fp32 gives the original's values."""
+    feature_augmentation: bool = True
+    """Also store the features of the mirrored images."""
+    k_nn: int | None = Field(None, ge=1)
+    """Neighbours of each image, within its split. By default 50 for ImageNet, otherwise 5."""
+    chunk_size: int = Field(500, ge=1)
+    """Rows in each HDF5 chunk."""
+    compression: bool = False
+    """Compress with LZF, which makes reading single rows much slower."""
+
+    @model_validator(mode="after")
+    def _has_a_model(self) -> Self:
+        if self.feature_extractor == "selfsupervised" and not self.model:
+            raise ValueError(
+                "a selfsupervised extractor needs `model`: SwAV's swav_800ep_pretrain.pth.tar, or a hub name"
+            )
+        return self
 
 
 class CaptioningOutput(Options):
     """ImageCaptioning.pytorch's vocabulary, labels and feature stores."""
 
     format: Literal["captioning"] = "captioning"
+    model: NameOrLocation = CAPTIONING_MODEL
+    """The ResNet that gives the grid features, on the hub or in a weights file."""
+    precision: Precision = "fp32"
+    """The model's arithmetic. Only fp32 gives the original's values."""
+    max_length: int = Field(16, ge=1)
+    """Longer captions are cut to this many words."""
+    word_count_threshold: int = Field(5, ge=0)
+    """Words that occur at most this often become UNK."""
+    att_size: int = Field(14, ge=1, le=64)
+    """The side of the grid of attention features."""
+    features: Literal["dir", "lmdb", "h5", "none"] = "dir"
+    """How the features are stored. With none, no model runs: bring your own stores."""
 
 
 class CifarBinOutput(Options):

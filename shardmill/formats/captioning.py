@@ -1,0 +1,108 @@
+"""The captioning output: a vocabulary, labels, and the fc and att stores of grid features."""
+
+import io
+import os
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+import pyarrow as pa
+
+from shardmill.formats.base import Part, Rows, Writer
+from shardmill.formats.captioning_labels import caption_tokens, image_ids, write_labels
+from shardmill.formats.lmdbdict_file import write_lmdbdict
+from shardmill.knn.arrays import blocks
+from shardmill.recipe.research_outputs import CaptioningOutput
+from shardmill.samples.features import FeatureSpec
+
+_GRID = "grid"
+_IMAGES_A_PART = 2000
+# A ResNet's 14 by 14 grid is 1.6 MB an image.
+_IMAGES_AT_ONCE = 32
+
+
+class CaptioningWriter(Writer[CaptioningOutput]):
+    @staticmethod
+    def features(options: CaptioningOutput, main: FeatureSpec) -> Mapping[str, FeatureSpec]:
+        if options.features == "none":
+            return {}
+        spec = FeatureSpec(
+            options.model, preprocessing="native", grid=options.att_size, precision=options.precision
+        )
+        return {_GRID: spec}
+
+    def plan(self, samples: pa.Table) -> list[Part]:
+        if not len(samples):
+            return []
+        caption_tokens(samples)
+        ids, rows = image_ids(samples), np.arange(len(samples))
+        parts = [Part("labels", rows)]
+        if self.options.features != "none":
+            # Only a directory can be written in pieces.
+            size = _IMAGES_A_PART if self.options.features == "dir" else len(rows)
+            for number, block in enumerate(blocks(len(rows), size)):
+                parts.append(Part(f"features-{number:06d}", rows[block], {"ids": ids[block].tolist()}))
+        return parts
+
+    def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
+        name, options = self.dataset.name, self.options
+        if "ids" in details:
+            self._write_features([str(id) for id in details["ids"]], rows, folder)
+        else:
+            order = np.repeat(np.arange(len(rows.samples)), rows.samples["repeat"].to_numpy())
+            paths = folder / f"{name}.json", folder / f"{name}_label.h5"
+            write_labels(rows.samples, order, *paths, options.max_length, options.word_count_threshold)
+        return pa.table({"images": [len(rows.samples)]})
+
+    def _write_features(self, keys: list[str], rows: Rows, folder: Path) -> None:
+        side, kind = self.options.att_size, self.options.features
+        channels = rows.vectors(_GRID, slice(0, 1)).shape[1] // (1 + side * side)
+        with tempfile.TemporaryFile(dir=folder) as file:
+            # The means wait here, so that the grids are read once.
+            means = np.memmap(file, np.float32, "w+", shape=(len(keys), channels))
+
+            def grids() -> Iterator[np.ndarray]:
+                for block in blocks(len(keys), _IMAGES_AT_ONCE):
+                    vectors = rows.vectors(_GRID, block)
+                    means[block] = vectors[:, :channels]
+                    yield from vectors[:, channels:].reshape(-1, side, side, channels)
+
+            write_store(folder / f"{self.dataset.name}_att", kind, ".npz", keys, grids())
+            write_store(folder / f"{self.dataset.name}_fc", kind, ".npy", keys, np.asarray(means))
+
+
+def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterable[np.ndarray]) -> None:
+    """Write a directory, `<stem>.lmdb` or `<stem>.h5`. The first two hold files of type `ext`."""
+    if kind == "h5":
+        with h5py.File(f"{stem}.h5", "w") as file:
+            for key, array in zip(keys, arrays, strict=True):
+                file.create_dataset(key, data=array, track_times=False)
+        return
+    entries = zip(keys, _on_threads(_to_npy if ext == ".npy" else _to_npz, iter(arrays)), strict=True)
+    if kind == "lmdb":
+        write_lmdbdict(Path(f"{stem}.lmdb"), entries)
+        return
+    stem.mkdir()
+    for key, data in entries:
+        (stem / f"{key}{ext}").write_bytes(data)
+
+
+def _on_threads(encode: Callable[[np.ndarray], bytes], arrays: Iterator[np.ndarray]) -> Iterator[bytes]:
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        while some := list(islice(arrays, _IMAGES_AT_ONCE)):
+            yield from pool.map(encode, some)
+
+
+def _to_npy(array: np.ndarray) -> bytes:
+    np.save(file := io.BytesIO(), array)
+    return file.getvalue()
+
+
+def _to_npz(array: np.ndarray) -> bytes:
+    np.savez_compressed(file := io.BytesIO(), feat=array)
+    return file.getvalue()

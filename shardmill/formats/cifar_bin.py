@@ -1,0 +1,80 @@
+"""CIFAR-10's binary layout: for each image a label byte, then red, green and blue planes of 32 by 32."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from PIL import Image, ImageOps
+
+from shardmill.errors import InputError
+from shardmill.formats.base import Part, Rows, Writer
+from shardmill.formats.names import safe_names
+from shardmill.images import decode
+from shardmill.recipe.research_outputs import CifarBinOutput
+
+SIDE = 32
+RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, SIDE, SIDE))])
+MAX_CLASSES = 256
+
+
+def to_records(labels: np.ndarray | int, planes: np.ndarray) -> np.ndarray:
+    """Records from labels and uint8 pictures of shape (n, 3, 32, 32)."""
+    records = np.empty(len(planes), RECORD)
+    records["label"], records["planes"] = labels, planes
+    return records
+
+
+def open_records(path: Path, name: str) -> np.ndarray:
+    """The file's records, memory-mapped. Errors call it `name`."""
+    size = path.stat().st_size
+    if not size or size % RECORD.itemsize:
+        raise InputError(
+            f"{name} is cut off or is not CIFAR's binary layout: its {size:,} bytes are not one or more "
+            f"records of {RECORD.itemsize:,}; write it again."
+        )
+    return np.memmap(path, RECORD, "r")
+
+
+class CifarBinWriter(Writer[CifarBinOutput]):
+    """`<split>_data.bin`, class by class, in source order within a class."""
+
+    def plan(self, samples: pa.Table) -> list[Part]:
+        if len(self.dataset.classes) > MAX_CLASSES:
+            raise InputError(
+                f"The cifar_bin output has one byte for a label, so it holds at most {MAX_CLASSES} classes, "
+                f"and there are {len(self.dataset.classes)}; use fewer classes or another format."
+            )
+        labels = self._labels(samples)
+        if (unlabelled := np.flatnonzero(labels < 0)).size:
+            raise InputError(
+                f"The cifar_bin output needs one label for each image, and {samples['source'][unlabelled[0]]} "
+                f"is the first of {len(unlabelled):,} without; label them or use another format."
+            )
+        order = np.argsort(labels, kind="stable")
+        order = np.repeat(order, samples["repeat"].to_numpy()[order])
+        stems = safe_names(sorted(samples["split"].unique().to_pylist()))
+        return [
+            Part(
+                stem, order[pc.equal(samples["split"], split).to_numpy()[order]], {"file": f"{stem}_data.bin"}
+            )
+            for split, stem in stems.items()
+        ]
+
+    def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
+        with (folder / details["file"]).open("wb") as file:
+            for data, label in zip(rows.images(), self._labels(rows.samples), strict=True):
+                file.write(to_records(label, _planes(data)[None]).tobytes())
+        return pa.table({"file": [details["file"]]})
+
+    def _labels(self, samples: pa.Table) -> np.ndarray:
+        classes = pa.array(self.dataset.classes, pa.string())
+        return pc.index_in(samples["label"], classes).fill_null(-1).to_numpy()
+
+
+def _planes(data: bytes) -> np.ndarray:
+    picture = decode(data, at_least=(4 * SIDE, 4 * SIDE))
+    if picture.size != (SIDE, SIDE):
+        picture = ImageOps.fit(picture, (SIDE, SIDE), Image.Resampling.BICUBIC)
+    return np.asarray(picture).transpose(2, 0, 1)
