@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.report.columns import equals, found, list_items, numbers, places
-from shardmill.samples.schema import STATUSES, TRAIN
+from shardmill.samples.schema import AVOID, STATUSES, TRAIN
 
 _OTHER_SPLITS = 3
 _REASONS = 12
@@ -32,7 +32,9 @@ def steps(samples: pa.Table) -> list[Step]:
     way = []
     for status in STATUSES[1:]:
         dropped = int(equals(samples, "status", status).sum())
-        flagged = int((found(samples, status) & kept).sum())
+        # An evaluation image is flagged only as the other half of a leak.
+        counted = equals(samples, "split", TRAIN) if status == "leak" else True
+        flagged = int((found(samples, status) & kept & counted).sum())
         left -= dropped
         if dropped or flagged:
             way.append(Step(status, dropped, flagged, left))
@@ -99,7 +101,7 @@ class Reason:
 
 def reasons(samples: pa.Table, status: str) -> list[Reason]:
     """The commonest reasons for a status, each with its first few samples."""
-    chosen = equals(samples, "status", status)
+    chosen = equals(samples, "status", status) & ~equals(samples, "split", AVOID)
     rows = np.flatnonzero(chosen)
     if not len(rows):
         return []

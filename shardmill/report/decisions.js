@@ -10,7 +10,8 @@ function element(tag, properties, ...children) {
 
 (() => {
   const CHOICES = { keep: "Keep", drop: "Drop", relabel: "Relabel" };
-  const FORMULA = /^[=+\-@\t\r]/;
+  // Apostrophes count too, so that a reader can always take exactly one away.
+  const FORMULA = /^'*(\s*[=+\-@]|[\t\r])/;
   const cards = [...document.querySelectorAll(".card[data-id]")];
   const bar = document.getElementById("decisions");
   const dialog = document.querySelector("dialog");
