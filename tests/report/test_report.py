@@ -1,0 +1,168 @@
+import io
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from shardmill.report import class_chart, counts, duplicates_sheet, findings, render_report
+from shardmill.report.featuremap import lay_out
+from shardmill.samples.schema import STATUSES
+from support.pictures import encoded
+from support.reports import previews, report_inputs, sample_table
+
+
+def copy_of(number, score=0.9, status="duplicate", flag="duplicate"):
+    return {"status": status, "flags": [flag], "duplicate_of": f"s{number}", "duplicate_score": score}
+
+
+def shown(found):
+    return [(group.lead, group.beside, group.more) for group in found.groups]
+
+
+ROW = st.fixed_dictionaries(
+    {
+        "status": st.sampled_from(STATUSES),
+        "split": st.sampled_from(["train", "val", "avoid"]),
+        "label": st.sampled_from(["cat", "dog", None]),
+        "flags": st.lists(st.sampled_from(STATUSES[3:7]), unique=True),
+        "duplicate_of": st.sampled_from([None, "s0", "s1", "s2", "elsewhere"]),
+    }
+)
+
+
+@given(st.lists(ROW, max_size=8), st.integers(0, 3))
+def test_any_table_gives_a_page_whose_steps_add_up(rows, k):
+    samples = sample_table([row | {"flags": []} if row["status"] == "failed" else row for row in rows])
+    graph = {"features": np.eye(8), "neighbor_indices": np.tile(np.arange(k), (8, 1))}
+    page = render_report(report_inputs(samples, **graph, previous=("v1", samples.slice(1))))
+    own = [row["status"] for row in rows if row["split"] != "avoid"]
+    assert f"<b>{own.count('kept')}</b> of {len(own)} image" in page
+    assert sum(map(int, re.findall(r"<td>−(\d+)</td>", page))) == len(own) - own.count("kept")
+
+
+def test_the_same_inputs_give_the_same_page_however_the_table_is_chunked():
+    samples = sample_table([{}] * 30 + [copy_of(0), {"flags": ["outlier"]}, {"status": "failed"}])
+    features = np.random.default_rng(0).normal(size=(32, 6)).astype(np.float16)
+    chunked = pa.Table.from_batches(samples.to_batches(7))
+    assert render_report(report_inputs(samples, features=features)) == render_report(
+        report_inputs(chunked, features=features)
+    )
+
+
+def test_duplicates_come_largest_group_first_then_least_certain():
+    rows = [{}, {}, {}, copy_of(0, 0.99), copy_of(1, 0.7), *[copy_of(2)] * 6]
+    assert shown(findings.duplicates(sample_table(rows))) == [(2, [5, 6, 7, 8], 2), (1, [4], 0), (0, [3], 0)]
+
+
+def test_a_conflict_is_one_group_and_so_is_a_placeholder():
+    placeholder = {"status": "filtered", "flags": ["duplicate"], "image": 2}
+    rows = [copy_of(1, status="kept"), copy_of(0, status="kept"), placeholder, placeholder]
+    assert shown(findings.duplicates(sample_table(rows))) == [(None, [2, 3], 0), (0, [1], 0)]
+
+
+@pytest.mark.parametrize("status", ["leak", "kept"])
+def test_a_leak_counts_once_though_both_rows_name_it(status):
+    rows = [
+        copy_of(1, status=status, flag="leak"),
+        copy_of(0, status="kept", flag="leak") | {"split": "test"},
+    ]
+    assert shown(findings.leaks(sample_table(rows))) == [(1, [0], 0)]
+    (step,) = counts.steps(sample_table(rows))
+    assert (step.dropped, step.flagged) == ((1, 0) if status == "leak" else (0, 1))
+
+
+def test_a_suspect_label_stands_beside_its_neighbours_and_not_its_copies():
+    suspect = {"flags": ["mislabeled"]}
+    rows = [{"status": "failed"}, suspect | {"image": 0, "label_score": 0.6}, copy_of(1) | {"image": 1}]
+    rows += [{"image": 2}, suspect | {"image": 3, "label_score": 0.9}]
+    near = np.array([[1, 3, 2], [0, 2, 3], [0, 1, 3], [2, 1, 0]])
+    assert shown(findings.suspect_labels(sample_table(rows), near)) == [(4, [3, 1], 0), (1, [4, 3], 0)]
+
+
+def test_classes_count_repeats_several_labels_and_other_splits():
+    rows = [{"repeat": 3}, {"label": None, "labels": ["cat", "dog"]}, {"label": None}, {"split": "val"}]
+    rows += [{"label": "dog", "status": "unselected"}] * 2
+    found = counts.class_counts(sample_table(rows), ["cat", "dog", "eel"])
+    assert (found.names, found.before.tolist(), found.after.tolist()) == (
+        ["dog", "cat", "eel"],
+        [3, 2, 0],
+        [1, 4, 0],
+    )
+    assert (found.others["val"].tolist(), found.unlabelled) == ([0, 1, 0], 1)
+
+
+def test_failures_that_differ_only_in_details_share_a_reason():
+    texts = ["HTTP 404", "cut off after 10 bytes", "HTTP 500", "cut off after 2,048 bytes", "HTTP 404"]
+    texts += ["no file /a/b.jpg", "no file /a/c.jpg", "no file /d.png"]
+    found = counts.reasons(sample_table([{"status": "failed", "reason": text} for text in texts]), "failed")
+    assert [(reason.rows, reason.varies) for reason in found] == [
+        ([5, 6, 7], True),
+        ([0, 4], False),
+        ([1, 3], True),
+        ([2], False),
+    ]
+
+
+def test_the_map_separates_clusters_that_no_plane_can():
+    rng = np.random.default_rng(0)
+    cluster = np.arange(600) % 20
+    at = lay_out((np.eye(32)[cluster] + rng.normal(0, 0.08, (600, 32))).astype(np.float32))
+    apart = np.linalg.norm(at[:, None] - at, axis=2) + np.eye(600)
+    assert (cluster[apart.argmin(axis=1)] == cluster).mean() > 0.95
+
+
+@pytest.mark.parametrize("features", [np.zeros((5, 4)), np.arange(5.0)[:, None], np.eye(5) * 1e30])
+def test_the_map_stays_in_its_frame_for_awkward_features(features):
+    at = lay_out(features.astype(np.float32))
+    assert ((at >= 0) & (at <= 1)).all()
+
+
+def test_every_section_full_of_long_text_and_noise_stays_under_15_mb():
+    long = '"' * 300
+    classes = [f"{long}{number}" for number in range(1000)]
+    rows = [{"split": "val"}] * 100 + [copy_of(number % 100) for number in range(600)]
+    rows += [copy_of(number, status="leak", flag="leak") for number in range(100)]
+    rows += [{"flags": ["mislabeled"], "suggested_label": long[:200]}] * 100 + [{"flags": ["outlier"]}] * 100
+    rows += [
+        {"status": s, "reason": long + "x" * (n % 20)} for n in range(200) for s in ("failed", "filtered")
+    ]
+    rows += [{}] * (4000 - len(rows))
+    text = {"key": long, "source": long, "captions": [long], "reason": long}
+    samples = sample_table([text | {"label": classes[n % 1000]} | row for n, row in enumerate(rows)])
+    rng = np.random.default_rng(0)
+    noise = encoded(Image.fromarray(rng.integers(0, 256, (96, 96, 3), np.uint8)), quality=90)
+    inputs = report_inputs(
+        samples,
+        classes=classes,
+        notes=[long * 9] * 99,
+        features=rng.normal(size=(4000, 2)),
+        neighbor_indices=rng.integers(1400, 4000, (4000, 8)),
+        previews=lambda rows: iter([noise] * len(rows)),
+        previous=("v1", sample_table([{"split": "test", "sha256": "old"}] * 200)),
+    )
+    page = render_report(inputs)
+    assert page.count("data:image/jpeg") > 1200
+    assert len(page.encode()) < 15e6
+
+
+def test_pictures_for_the_ui_are_small():
+    classes = [f"class {number}" for number in range(500)]
+    samples = sample_table([{"label": name} for name in classes] + [copy_of(number) for number in range(50)])
+    for data, format in (
+        (class_chart(samples, classes), "PNG"),
+        (duplicates_sheet(samples, previews), "JPEG"),
+    ):
+        assert Image.open(io.BytesIO(data)).format == format
+        assert len(data) < 100_000
+    assert duplicates_sheet(samples.slice(0, 500), previews) is None
+
+
+def test_the_report_imports_no_model_library():
+    script = "import sys, shardmill.report; assert not {'torch', 'sklearn', 'prefect'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", script], check=True)
