@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardmill.errors import InputError
 
@@ -21,6 +22,13 @@ def blocks(count: int, size: int) -> Iterator[slice]:
 def row_blocks(count: int, width: int, values: int = _BLOCK_VALUES) -> Iterator[slice]:
     """Slices of `count` rows, each of about `values` values."""
     return blocks(count, max(1, values // width))
+
+
+def aligned_empty(shape: tuple[int, int], dtype: DTypeLike) -> np.ndarray:
+    """An array that starts on a cache line, since a vector load that straddles two costs double."""
+    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    memory = np.empty(size + 64, np.uint8)
+    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def as_matrix(x: Any, name: str) -> np.ndarray:

@@ -1,20 +1,69 @@
-"""Chooses how a job is searched."""
+"""Chooses how and where a job is searched. Small jobs load neither numba nor torch."""
+
+import ctypes
+import re
+import sys
 
 from shardmill.errors import InputError
 from shardmill.knn import plain, points
 from shardmill.knn.job import Job, Progress
 from shardmill.knn.points import Measure
 
+# Roughly what loading the compiled kernels costs, in values that NumPy could measure meanwhile.
+PLAIN_WORK = 1 << 26
+# Below this many multiplications, the CPU is done before torch has started a GPU.
+GPU_WORK = 1 << 39
+
 
 def check_device(device: str) -> None:
-    if device not in ("auto", "cpu"):
-        raise InputError(f"The device {device} needs a CUDA GPU, and none was found; use cpu or auto.")
+    if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
+        raise InputError(f"The device {device!r} is unknown; use auto, cpu, cuda or cuda:N.")
+    if device.startswith("cuda") and not _gpus(device):
+        raise InputError(f"The device {device} names a CUDA GPU that this machine lacks; use cpu or auto.")
 
 
 def measure_for(values: int) -> Measure:
-    return points.measure
+    """Both give the same bits; the compiled one is worth loading for many values, and worth using once loaded."""
+    if values <= PLAIN_WORK // 8 and "shardmill.knn.cascade" not in sys.modules:
+        return points.measure
+    from shardmill.knn import rows
+
+    return rows.measure
 
 
 def improve(job: Job, device: str, progress: Progress | None = None) -> None:
-    if len(job.query_rows) and len(job.base_rows):
-        plain.improve(job, points.measure, progress or (lambda _: None))
+    """Make `job.found` exact."""
+    report = progress or (lambda _: None)
+    askers, rows, width = len(job.query_rows), len(job.base_rows), job.base.width
+    if askers and rows:
+        plain_work = (askers * min(job.k, rows) + rows + askers) * (width + 64) + askers * rows * (
+            width + 256
+        ) // 128
+        if plain_work <= PLAIN_WORK and not device.startswith("cuda"):
+            plain.improve(job, points.measure, report)
+        else:
+            from shardmill.knn import cascade
+
+            on_cpu = device == "cpu" or (device == "auto" and askers * rows * width < GPU_WORK)
+            cascade.improve(job, cascade.backend(width, [] if on_cpu else _gpus(device)), report)
+    report(1.0)
+
+
+def _gpus(device: str) -> list[str]:
+    if "torch" not in sys.modules and not _has_cuda_driver():
+        return []
+    import torch
+
+    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    return [
+        name for name in (f"cuda:{number}" for number in range(count)) if device in ("auto", "cuda", name)
+    ]
+
+
+def _has_cuda_driver() -> bool:
+    """Answers at once, where importing torch to ask it takes seconds."""
+    try:
+        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+    except OSError:
+        return False
+    return True

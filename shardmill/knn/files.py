@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import BinaryIO
 
 import h5py
@@ -44,12 +45,10 @@ def search_file(
 ) -> FileSearch:
     """Search a file of features, and write the answer to `out`: by default `<features>.neighbors.h5`."""
     features = Path(features)
-    x = open_features(features, dataset)
-    asked = None
-    if queries is not None:
-        # One name serves both files, unless only the features' file has a use for it.
-        shares_name = h5py.is_hdf5(queries) and dataset is not None and _has_dataset(Path(queries), dataset)
-        asked = open_features(queries, dataset if shares_name else None)
+    # One name serves both files. It is an error only if neither has a use for it.
+    in_queries = queries is not None and _has_dataset(queries, dataset)
+    x = open_features(features, None if in_queries and not _has_dataset(features, dataset) else dataset)
+    asked = None if queries is None else open_features(queries, dataset if in_queries else None)
     out = Path(out) if out is not None else features.with_suffix(".neighbors.h5")
     if out.exists() and any(out.samefile(source) for source in (features, queries) if source is not None):
         raise InputError(f"{out} is also an input; choose another file to write to.")
@@ -72,7 +71,7 @@ def open_features(path: Path | str, dataset: str | None = None) -> np.ndarray:
         array = np.lib.format.open_memmap(path, mode="r")
     except InputError:
         raise
-    except (OSError, ValueError, EOFError) as error:
+    except (OSError, ValueError, EOFError, SyntaxError, TokenError) as error:
         raise InputError(f"{path} can't be read as a .npy or HDF5 file of numbers ({error}).") from error
     if dataset is not None:
         raise InputError(f"{path} is a .npy file, which has no dataset {dataset!r}; leave the name out.")
@@ -96,23 +95,18 @@ def write_neighbors(
 def _open_hdf5(path: Path, name: str | None) -> np.ndarray:
     with h5py.File(path, "r") as file:
         dataset = _choose_dataset(file, path, name)
-        offset = dataset.id.get_offset()
+        offset = dataset.id.get_offset() if dataset.id.get_storage_size() and dataset.ndim == 2 else None
         stored_as_is = dataset.id.get_type() == h5py.h5t.py_create(dataset.dtype)
         # An external link leads to another file, so the offset is into that one.
-        if (
-            offset is not None
-            and stored_as_is
-            and dataset.dtype.kind in "biuf"
-            and dataset.id.get_storage_size()
-        ):
+        if offset is not None and stored_as_is and dataset.dtype.kind in "biuf":
             dataset = np.memmap(dataset.file.filename, dataset.dtype, "r", offset, dataset.shape)
         return as_matrix(dataset, str(path))
 
 
-def _has_dataset(path: Path, name: str) -> bool:
+def _has_dataset(path: Path | str, name: str | None) -> bool:
     try:
         with h5py.File(path, "r") as file:
-            return name in file
+            return bool(name) and name in file
     except OSError:
         return False
 

@@ -11,7 +11,7 @@ BASE_TILE = 4096
 _TILE_VALUES = 1 << 23
 # Clipping never moves two points apart, so it keeps a lower bound valid and its squares finite.
 _CLIP = 2.0**400
-_UNDERFLOW = 2.0**-300
+_UNDERFLOW = 2.0**-280
 
 
 def improve(job: Job, measure: Measure, progress: Progress) -> None:

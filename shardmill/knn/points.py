@@ -85,8 +85,12 @@ def checked_points(data: np.ndarray, rows: np.ndarray, metric: str, name: str, m
     weights = np.ones(len(data))
     origin = Points(np.zeros((1, data.shape[1])), np.ones(1), cosine=False)
     lengths = measure(origin, np.zeros_like(rows), Points(data, weights, cosine=False), rows)
-    _refuse(rows[~np.isfinite(lengths)], name, "NaN or infinity", "remove or repair them")
-    _refuse(rows[lengths > _LONGEST], name, f"a length above the limit of {_LONGEST}", "scale them down")
+    wild = rows[~(lengths <= _LONGEST)]
+    finite = np.ones(len(wild), bool)
+    for block in row_blocks(len(wild), data.shape[1]):
+        finite[block] = np.isfinite(data[wild[block]]).all(axis=1)
+    _refuse(wild[~finite], name, "NaN or infinity", "remove or repair them")
+    _refuse(wild, name, f"a length above the limit of {_LONGEST}", "scale them down")
     if metric == "cosine":
         _refuse(
             rows[lengths < _SHORTEST], name, "a zero vector, which has no cosine,", "remove them or use l2"

@@ -1,0 +1,132 @@
+"""The int8 matrix product, register-blocked, for each instruction set that has a fast one.
+
+Codes are packed as [panel][chunk][step][row of the panel][4 bytes]. A step is four coordinates, so one
+vector holds a step of several rows, and one instruction multiplies them all by a broadcast step of
+another row. x86 wants that broadcast operand unsigned, so it is given an offset; step 0 of each chunk
+holds the sums that cancel it, and the accumulators start from there.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from llvmlite import ir
+
+from shardmill.knn.jit import F64, I8, I16, I32, I64, POINTER, Routine, host_features, splat
+
+# The rows of one call's left operand: a whole number of panels in every instruction set.
+STRIP = 48
+UNROLL = 4
+
+
+def _multiply_pairs(code: Routine, sums: Any, left: Any, right: Any) -> Any:
+    bytes_ = ir.VectorType(I8, 32)
+    operands = code.bitcast(left, bytes_), code.bitcast(right, bytes_)
+    total = code.add(sums, code.instruction("llvm.x86.avx2.pmadd.ub.sw", sums.type, *operands))
+    # An empty statement that pins the sum in a register. Without it LLVM regroups the additions, and spills.
+    return code.asm(ir.FunctionType(sums.type, [sums.type]), "", "=x,0", [total], side_effect=True)
+
+
+def _vpdpbusd(code: Routine, sums: Any, left: Any, right: Any) -> Any:
+    return code.instruction(f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, left, right)
+
+
+def _sdot(code: Routine, sums: Any, left: Any, right: Any) -> Any:
+    operands = (code.bitcast(operand, ir.VectorType(I8, 16)) for operand in (left, right))
+    return code.instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    """A register tile of `rows` by `vectors` vectors of `lanes` columns, and the codes that it can take.
+
+    `narrow` sums are two int16 a column, which may wrap on the way: the quantiser keeps the norm of each
+    one's share of a chunk under 181, so by Cauchy–Schwarz the total is in range, and exact.
+    """
+
+    name: str
+    needs: frozenset[str]
+    step: Callable[[Routine, Any, Any, Any], Any]
+    lanes: int
+    vectors: int
+    rows: int
+    offset: int
+    largest_code: int = 127
+    chunk_width: int = 256
+    narrow: bool = False
+
+    @property
+    def panel(self) -> int:
+        return self.lanes * self.vectors
+
+
+# Fastest first. AVX2's codes stop at 90, so that vpmaddubsw's 2 × (90 + 90) × 90 can't saturate.
+INSTRUCTION_SETS = (
+    InstructionSet("avx512-vnni", frozenset({"avx512vnni", "avx512bw"}), _vpdpbusd, 16, 3, 8, 128),
+    InstructionSet("avx-vnni", frozenset({"avxvnni"}), _vpdpbusd, 8, 3, 4, 128),
+    InstructionSet("avx2", frozenset({"avx2"}), _multiply_pairs, 8, 2, 4, 90, 90, 96, narrow=True),
+    InstructionSet("neon-dotprod", frozenset({"dotprod"}), _sdot, 4, 4, 4, 0),
+)
+
+
+def best_instruction_set() -> InstructionSet | None:
+    return next((isa for isa in INSTRUCTION_SETS if isa.needs <= host_features()), None)
+
+
+@cache
+def compiled_product(isa: InstructionSet) -> int:
+    return product(isa).compile()
+
+
+def product(isa: InstructionSet) -> Routine:
+    """(left strip, right panels, their count, chunks, steps a chunk, int32 out, bytes an out row)."""
+    code = Routine(POINTER, POINTER, I64, I64, I64, POINTER, I64)
+    left, right, panels, chunks, steps, out, out_stride = code.function.args
+    chunk_bytes = code.mul(code.add(steps, I64(1)), I64(4 * isa.panel))
+    panel_bytes = code.mul(chunks, chunk_bytes)
+    groups = isa.panel // isa.rows
+    ahead = isa.chunk_width * isa.panel * isa.rows // STRIP
+    # The chunk loop is outside the rows, so both operands stay in L1 however wide the vectors are.
+    with code.loop(panels) as panel, code.loop(chunks) as chunk:
+        columns = code.at(code.at(right, panel, panel_bytes), chunk, chunk_bytes)
+        with code.loop(I64(STRIP // isa.panel)) as left_panel, code.loop(I64(groups)) as group:
+            rows = code.at(code.at(left, left_panel, panel_bytes), chunk, chunk_bytes)
+            turn = code.add(code.mul(left_panel, I64(groups)), group)
+            code.prefetch(code.at(code.at(columns, chunk_bytes), turn, ahead), ahead)
+            sums = _chunk_sums(code, isa, code.at(rows, group, 4 * isa.rows), columns, steps)
+            corner = code.at(code.at(out, panel, 4 * isa.panel), code.mul(turn, I64(isa.rows)), out_stride)
+            lines = [code.at(corner, row, out_stride) for row in range(isa.rows)]
+            places = [code.at(line, vector, 4 * isa.lanes) for line in lines for vector in range(isa.vectors)]
+            with code.if_else(code.icmp_signed("==", chunk, I64(0))) as (first, later):
+                with first:
+                    for total, place in zip(sums, places, strict=True):
+                        code.write(total, place)
+                with later:
+                    for total, place in zip(sums, places, strict=True):
+                        code.write(code.add(total, code.read(total.type, place)), place)
+    code.ret(F64(0))
+    return code
+
+
+def _chunk_sums(code: Routine, isa: InstructionSet, rows: Any, columns: Any, steps: Any) -> list[Any]:
+    words = ir.VectorType(I32, isa.lanes)
+    accumulator = ir.VectorType(I16, 2 * isa.lanes) if isa.narrow else words
+    step_bytes = 4 * isa.panel
+
+    def vectors(kind: Any, pointer: Any) -> list[Any]:
+        return [code.read(kind, code.at(pointer, vector, 4 * isa.lanes)) for vector in range(isa.vectors)]
+
+    sums = vectors(accumulator, columns) * isa.rows
+    with code.loop(code.udiv(steps, I64(UNROLL)), sums) as turn:
+        left, right = (code.at(pointer, turn, UNROLL * step_bytes) for pointer in (rows, columns))
+        for step in range(1, UNROLL + 1):
+            loaded = vectors(words, code.at(right, step, step_bytes))
+            for row in range(isa.rows):
+                word = splat(code, code.read(I32, code.at(left, step * step_bytes + 4 * row)), isa.lanes)
+                for place, vector in enumerate(loaded, row * isa.vectors):
+                    sums[place] = isa.step(code, sums[place], word, vector)
+    if isa.narrow:
+        ones = accumulator([1] * accumulator.count)
+        return [code.instruction("llvm.x86.avx2.pmadd.wd", words, total, ones) for total in sums]
+    return sums
