@@ -1,8 +1,10 @@
 """One vector an image, from a hub model or local weights. Importing this imports no model library."""
 
 from shardmill.embed.devices import check_device
-from shardmill.embed.embedder import VERSION, Embedder, Resolved, can_run, load, quicker_setting, resolve
+from shardmill.embed.embedder import Embedder, load, quicker_setting
+from shardmill.embed.engines import VERSION
 from shardmill.embed.files import check_model, model_identity
+from shardmill.embed.precision import Resolved, can_run, resolve
 
 __all__ = [
     "VERSION",

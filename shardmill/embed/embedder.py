@@ -1,37 +1,25 @@
-"""Settling what a spec means on this machine, and turning images into vectors."""
+"""Turning images into vectors."""
 
-import dataclasses
 import functools
-import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
-from PIL import Image
 
-from shardmill.embed.devices import fast_precisions, pick_device
-from shardmill.embed.engines import Engine, open_engine
-from shardmill.embed.files import current_revision
-from shardmill.embed.pictures import fit, prepare
-from shardmill.errors import InputError
+from shardmill.embed.devices import pick_device
+from shardmill.embed.engines import Engine, Model
+from shardmill.embed.pictures import prepare
+from shardmill.embed.precision import Resolved, engine_for
 from shardmill.samples.features import FeatureSpec
 
-VERSION = 1
-
-_loading = threading.RLock()
-
-
-@dataclass(frozen=True)
-class Resolved:
-    """What a spec leaves open. Vectors are comparable only if this is equal too."""
-
-    revision: str
-    precision: str
-    dim: int
+# A quarter of the pixels of 224, and a whole number of patches of 14 or 16.
+QUICK_SIZE = 112
 
 
 @dataclass(frozen=True)
 class Embedder:
+    """Uses every core or GPU by itself. Calls from several threads share them."""
+
     spec: FeatureSpec
     resolved: Resolved
     engine: Engine
@@ -52,41 +40,19 @@ class Embedder:
         return np.fromiter(rows(), np.dtype((np.float32, (self.resolved.dim,))))
 
 
-def resolve(spec: FeatureSpec, device: str) -> Resolved:
-    revision = current_revision(spec.model)
-    precision = "fp32" if spec.precision in ("auto", "int8") else spec.precision
-    engine = _engine(spec, revision, precision, pick_device(device, precision))
-    (row,) = engine.rows(functools.partial(fit, spec=spec), [Image.new("RGB", (64, 64))])
-    return Resolved(revision, precision, np.size(row))
-
-
-def can_run(resolved: Resolved, device: str) -> bool:
-    """Whether `device` has the hardware to add vectors to those of an earlier run."""
-    concrete = pick_device(device, resolved.precision if device == "auto" else "fp32")
-    return resolved.precision in ("fp32", *fast_precisions(concrete))
-
-
 def load(spec: FeatureSpec, resolved: Resolved, device: str) -> Embedder:
     """The model loads once a process, and specs that differ only in `flip` share it."""
-    engine = _engine(spec, resolved.revision, resolved.precision, pick_device(device, resolved.precision))
-    return Embedder(spec, resolved, engine)
+    model = Model.of(spec, resolved.revision)
+    return Embedder(
+        spec, resolved, engine_for(model, resolved.precision, pick_device(device, resolved.precision))
+    )
 
 
 def quicker_setting(spec: FeatureSpec) -> str | None:
     """A `--set` that would embed markedly faster, if there is one."""
     if spec.preprocessing != "whole":
         return None
-    return "--set embed.size=112" if spec.size >= 160 else None
-
-
-_open_once = functools.cache(open_engine)
-
-
-def _engine(spec: FeatureSpec, revision: str, precision: str, device: str) -> Engine:
-    with _loading:
-        engine = _open_once(
-            dataclasses.replace(spec, flip=False, precision="auto"), revision, precision, device
-        )
-    if engine is None:
-        raise InputError(f"Model '{spec.model}' has no {precision} form: use precision 'auto'.")
-    return engine
+    changes = ["--set embed.precision=auto"] if spec.precision == "fp32" else []
+    if spec.size**2 >= 2 * QUICK_SIZE**2:
+        changes.append(f"--set embed.size={QUICK_SIZE}")
+    return " ".join(changes) or None

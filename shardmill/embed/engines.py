@@ -1,23 +1,34 @@
-"""The choice of what runs a model, for a precision on a device."""
+"""What runs a model: ONNX Runtime for fp32 and int8 on a CPU, and torch for the rest."""
 
+import dataclasses
 import functools
+import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from importlib import metadata
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
 from shardmill.embed.files import locate
+from shardmill.embed.machine_cache import cached
+from shardmill.embed.probes import calibration_pixels, trial_pixels
+from shardmill.embed.sessions import Session
 from shardmill.embed.threads import map_on_cores
 from shardmill.samples.features import FeatureSpec
 
+if TYPE_CHECKING:
+    from shardmill.embed.networks import Network
+
+# Raise it when the same spec, revision and precision come to give other vectors.
+VERSION = 1
+
 Item = TypeVar("Item")
+Pixels = np.ndarray | None
 
 
 class Engine(Protocol):
-    def rows(
-        self, prepare: Callable[[Item], np.ndarray | None], items: Iterable[Item]
-    ) -> Iterator[np.ndarray | None]:
+    def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
         """A row for each item in order, or None where `prepare` gives no pixels."""
 
 
@@ -27,9 +38,7 @@ class CoreEngine:
 
     infer: Callable[[np.ndarray], np.ndarray]
 
-    def rows(
-        self, prepare: Callable[[Item], np.ndarray | None], items: Iterable[Item]
-    ) -> Iterator[np.ndarray | None]:
+    def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
         def row(item: Item) -> np.ndarray | None:
             pixels = prepare(item)
             return None if pixels is None else self.infer(pixels)
@@ -37,14 +46,78 @@ class CoreEngine:
         return map_on_cores(row, items)
 
 
-def open_engine(spec: FeatureSpec, revision: str, precision: str, device: str) -> Engine | None:
-    """None if the model has no form in that precision."""
-    if precision == "int8":
-        return None
-    from shardmill.embed.networks import build_network
-    from shardmill.embed.torch_engines import gpu_engine, infer_on_this_core
+@dataclass(frozen=True)
+class Model:
+    """A spec pinned to a revision, without what the network never sees."""
 
-    network = build_network(locate(spec.model, revision), spec)
-    if device != "cpu":
-        return gpu_engine(network, device, precision)
-    return CoreEngine(functools.partial(infer_on_this_core, network.place(device, precision)))
+    spec: FeatureSpec
+    revision: str
+
+    @classmethod
+    def of(cls, spec: FeatureSpec, revision: str) -> "Model":
+        return cls(dataclasses.replace(spec, flip=False, precision="auto"), revision)
+
+    def key(self, *more: object) -> list[object]:
+        """For the machine's cache. The revision stands for the name, so a moved model is not exported again."""
+        shape = dataclasses.astuple(dataclasses.replace(self.spec, model=""))
+        return [VERSION, self.revision, shape, _library_versions(), *more]
+
+    def open(self, precision: str, device: str) -> Engine | None:
+        """A new engine, or None if the model has no form in that precision."""
+        if device == "cpu" and precision in ("fp32", "int8") and self.spec.preprocessing != "native":
+            graph = self._float_graph() if precision == "fp32" else self._int8_graph()
+            if graph:
+                return CoreEngine(Session(graph))
+        if precision == "int8":
+            return None
+        from shardmill.embed.torch_engines import gpu_engine, infer_on_this_core
+
+        if device != "cpu":
+            return gpu_engine(self._network(), device, precision)
+        return CoreEngine(functools.partial(infer_on_this_core, self._network().place(device, precision)))
+
+    def _network(self) -> "Network":
+        files = locate(self.spec.model, self.revision)
+        from shardmill.embed.networks import build_network
+
+        return build_network(files, self.spec)
+
+    def _float_graph(self) -> bytes:
+        def build() -> bytes:
+            from shardmill.embed.export import export
+
+            return export(self._network(), trial_pixels(self.spec, 1)[0])
+
+        return cached("onnx", self.key("fp32"), build)
+
+    def _int8_graph(self) -> bytes:
+        def build() -> bytes:
+            from shardmill.embed.graph import Graph
+            from shardmill.embed.int8_convs import quantize_convs
+            from shardmill.embed.int8_linears import quantize_linears
+
+            if not (exported := self._float_graph()):
+                return b""
+            graph, pixels = Graph(exported), calibration_pixels(self.spec)
+            return (
+                graph.serialize() if quantize_linears(graph, pixels) or quantize_convs(graph, pixels) else b""
+            )
+
+        return cached("onnx", self.key("int8"), build)
+
+
+_open_once = functools.cache(Model.open)
+_opening = threading.Lock()
+
+
+def shared_engine(model: Model, precision: str, device: str) -> Engine | None:
+    """`Model.open`, once a process."""
+    with _opening:
+        return _open_once(model, precision, device)
+
+
+@functools.cache
+def _library_versions() -> tuple[str, ...]:
+    """A model that didn't export gets another try after an upgrade."""
+    names = ("torch", "timm", "transformers", "onnxruntime")
+    return tuple(found.version for name in names for found in metadata.distributions(name=name))

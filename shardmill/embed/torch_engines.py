@@ -7,17 +7,15 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
 
 import numpy as np
 import torch
 
+from shardmill.embed.engines import Item, Pixels
 from shardmill.embed.networks import Network
 from shardmill.embed.threads import map_ahead, map_on_cores
 from shardmill.errors import ShardmillError
 
-Item = TypeVar("Item")
-Pixels = np.ndarray | None
 
 BATCH = 128
 

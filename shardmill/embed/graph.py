@@ -1,0 +1,97 @@
+"""An ONNX graph that is easy to rewrite: add new nodes, and `serialize` keeps those that the output needs."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper, numpy_helper
+
+Node = Any  # onnx.NodeProto
+
+RUNTIME_DOMAIN = "com.microsoft"
+RUNTIME_OPERATORS = {"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "QLinearAdd"}
+
+
+class Graph:
+    def __init__(self, serialized: bytes) -> None:
+        model = onnx.shape_inference.infer_shapes(onnx.load_from_string(serialized))
+        graph = model.graph
+        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        self.shapes = {
+            value.name: tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
+            for value in graph.value_info
+        }
+        self.nodes: list[Node] = list(graph.node)
+        self.producers: dict[str, Node] = {name: node for node in self.nodes for name in node.output}
+        self.output: str = graph.output[0].name
+        self._inputs = list(graph.input)
+        self._opset = next(opset.version for opset in model.opset_import if not opset.domain)
+        self._ir_version = model.ir_version
+        self._names = {*self.constants, *self.producers}
+
+    def readers(self, name: str) -> list[Node]:
+        """Of the nodes that the graph came with."""
+        return [node for node in self.nodes if name in node.input]
+
+    def sole_reader(self, name: str, operator: str) -> Node | None:
+        readers = self.readers(name)
+        return readers[0] if len(readers) == 1 and readers[0].op_type == operator else None
+
+    def add(
+        self, operator: str, inputs: Sequence[Any], attributes: Sequence[Any] = (), *, output: str = ""
+    ) -> str:
+        """A node over names or arrays. With `output`, it takes the place of that value's producer."""
+        names = [value if isinstance(value, str) else self._constant(value) for value in inputs]
+        output = output or self._fresh_name()
+        domain = RUNTIME_DOMAIN if operator in RUNTIME_OPERATORS else None
+        node = helper.make_node(operator, names, [output], name=output, domain=domain)
+        node.attribute.extend(attributes)
+        self.producers[output] = node
+        return output
+
+    def add_several(self, operator: str, inputs: Sequence[str], *, outputs: int) -> list[str]:
+        names = [self._fresh_name() for _ in range(outputs)]
+        self.producers.update(dict.fromkeys(names, helper.make_node(operator, inputs, names, name=names[0])))
+        return names
+
+    def _constant(self, value: Any) -> str:
+        name = self._fresh_name()
+        self.constants[name] = np.asarray(value)
+        return name
+
+    def _fresh_name(self) -> str:
+        number = len(self._names)
+        while f"t{number}" in self._names:
+            number += 1
+        self._names.add(f"t{number}")
+        return f"t{number}"
+
+    def serialize(self, outputs: Sequence[str] = ()) -> bytes:
+        """The part of the graph that computes `outputs`, by default its own."""
+        outputs = outputs or [self.output]
+        nodes: list[Node] = []
+        seen: dict[str, None] = {}
+        stack: list[Any] = list(outputs)
+        while stack:
+            top = stack.pop()
+            if not isinstance(top, str):
+                nodes.append(top)
+            elif top not in seen:
+                seen[top] = None
+                if node := self.producers.get(top):
+                    seen.update(dict.fromkeys(node.output))
+                    stack += [node, *node.input]
+        graph = helper.make_graph(
+            nodes,
+            "features",
+            self._inputs,
+            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
+            [numpy_helper.from_array(self.constants[name], name) for name in seen if name in self.constants],
+        )
+        opsets = [helper.make_opsetid("", self._opset), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
+        return helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version).SerializeToString()
+
+
+def attribute(node: Node, name: str, default: Any = None) -> Any:
+    return next((helper.get_attribute_value(item) for item in node.attribute if item.name == name), default)

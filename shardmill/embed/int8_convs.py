@@ -1,0 +1,135 @@
+"""int8 for convolutional networks: fixed scales, and activations that stay in uint8 from layer to layer."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.embed.calibration import Ranges, observe, quantize_weights
+from shardmill.embed.graph import Graph, Node, attribute
+
+# Drawn pictures excite early layers as photographs do, but not the late ones, which respond to objects.
+# So with depth, each channel's own range counts for less, and the whole range gets up to this much headroom.
+DEEPEST_HEADROOM = 0.75
+LEAST_GAIN = 0.2
+
+
+@dataclass(frozen=True)
+class Coding:
+    """value = (code - zero) * scale * gain[channel]. Only the weights on either side know of the gains."""
+
+    scale: np.float32
+    zero: np.uint8
+    gains: np.ndarray
+
+    @property
+    def steps(self) -> np.ndarray:
+        return self.scale * self.gains
+
+
+def quantize_convs(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
+    """Rewrite the graph in place. False if it has nothing to quantise."""
+    layers = _layers(graph)
+    if not layers:
+        return False
+    names = list(dict.fromkeys(name for node, result in layers for name in (*_operands(node), result)))
+    ranges = observe(graph, names, 1, pictures)
+    codings: dict[str, Coding] = {}
+    for group in _summed_together(layers, names):
+        depth = max(map(names.index, group)) / len(names)
+        codings |= _codings({name: ranges[name] for name in group}, depth)
+
+    coded: dict[str, str] = {}
+
+    def operand(name: str) -> list[object]:
+        coding = codings[name]
+        if name not in coded:
+            levelled = graph.add("Mul", [name, 1 / coding.gains[:, None, None]])
+            coded[name] = graph.add("QuantizeLinear", [levelled, coding.scale, coding.zero])
+        return [coded[name], coding.scale, coding.zero]
+
+    for node, result in layers:
+        coding = codings[result]
+        inputs = [part for name in _operands(node) for part in operand(name)]
+        if node.op_type == "Add":
+            coded[result] = graph.add("QLinearAdd", [*inputs, coding.scale, coding.zero])
+        else:
+            source = node.input[0]
+            weights, scales, bias = _conv_constants(graph, node, codings[source], coding, ranges[source].mean)
+            inputs += [weights, scales, np.zeros(len(scales), np.int8), coding.scale, coding.zero, bias]
+            coded[result] = graph.add("QLinearConv", inputs, node.attribute)
+        # For any reader that stays in floating point. The others never reach these nodes.
+        levelled = graph.add("DequantizeLinear", [coded[result], coding.scale, coding.zero])
+        graph.add("Mul", [levelled, coding.gains[:, None, None]], output=result)
+    return True
+
+
+def _layers(graph: Graph) -> list[tuple[Node, str]]:
+    """The nodes to quantise, each with the value that it ends in: clipping to uint8 does a following ReLU."""
+
+    def is_conv(node: Node) -> bool:
+        return node.op_type == "Conv" and all(name in graph.constants for name in node.input[1:])
+
+    def is_sum(node: Node) -> bool:
+        shapes = {graph.shapes.get(name) for name in (*node.input, *node.output)}
+        return node.op_type == "Add" and len(shapes) == 1
+
+    nodes = [
+        node
+        for node in graph.nodes
+        if len(graph.shapes.get(node.output[0], ())) == 4 and (is_conv(node) or is_sum(node))
+    ]
+    # The stem and first block stay in floating point: on smooth pictures their signal is too faint to round.
+    first = next((index for index, node in enumerate(nodes) if is_sum(node)), 0) + 1
+    return [(node, (graph.sole_reader(node.output[0], "Relu") or node).output[0]) for node in nodes[first:]]
+
+
+def _codings(group: dict[str, Ranges], depth: float) -> dict[str, Coding]:
+    reach = np.max([np.maximum(seen.high, -seen.low) for seen in group.values()], axis=0)
+    usual = max(np.median(reach), reach.max() / 255, 1e-12)
+    gains = np.maximum(reach / usual, LEAST_GAIN) ** (1 - depth)
+    headroom = 1 + DEEPEST_HEADROOM * depth**3
+    codings = {}
+    for name, seen in group.items():
+        low = headroom * min((seen.low / gains).min(), 0)
+        high = headroom * max((seen.high / gains).max(), 1e-6)
+        scale = (high - low) / 255
+        codings[name] = Coding(np.float32(scale), np.uint8(round(-low / scale)), gains)
+    return codings
+
+
+def _operands(node: Node) -> list[str]:
+    return list(node.input) if node.op_type == "Add" else [node.input[0]]
+
+
+def _summed_together(layers: list[tuple[Node, str]], names: list[str]) -> set[frozenset[str]]:
+    """Values that meet in a sum must share their channels' gains."""
+    groups = {name: frozenset([name]) for name in names}
+    for node, result in layers:
+        if node.op_type == "Add":
+            merged = groups[result].union(*(groups[name] for name in node.input))
+            groups.update(dict.fromkeys(merged, merged))
+    return set(groups.values())
+
+
+def _conv_constants(
+    graph: Graph, node: Node, source: Coding, result: Coding, mean: np.ndarray
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """int8 weights, their scales and the int32 bias."""
+    weights = graph.constants[node.input[1]]
+    bias = graph.constants[node.input[2]] if len(node.input) > 2 else np.zeros(len(weights), np.float32)
+    groups = attribute(node, "group", 1)
+
+    def per_weight(channels: np.ndarray) -> np.ndarray:
+        return np.repeat(channels.reshape(groups, -1), len(weights) // groups, axis=0)[:, :, None, None]
+
+    weights = weights * per_weight(source.gains) / result.gains[:, None, None, None]
+    codes, scales = quantize_weights(weights)
+    # Rounded weights shift each output's mean, and the bias can take that back.
+    lost = weights - codes * scales[:, None, None, None]
+    bias = bias / result.gains + (lost * per_weight(mean / source.gains)).sum((1, 2, 3))
+    # A dead filter's weights are too small to carry its bias in an int32.
+    least = np.abs(bias) / source.scale / 2**30
+    codes[scales < least] = 0
+    scales = np.maximum(scales, least)
+    return codes, scales, np.rint(bias / source.scale / scales).astype(np.int32)

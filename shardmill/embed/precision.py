@@ -1,0 +1,80 @@
+"""Settling what a spec leaves open, by fixed rules and never by a timing."""
+
+import json
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardmill.embed.devices import PRECISIONS, fast_precisions, pick_device
+from shardmill.embed.engines import Engine, Model, shared_engine
+from shardmill.embed.files import current_revision
+from shardmill.embed.machine_cache import cached
+from shardmill.embed.probes import trial_pixels
+from shardmill.errors import InputError
+from shardmill.samples.features import FeatureSpec
+
+# The promise is a mean cosine of 0.99 on the user's pictures, which may fare a little worse than the probes.
+LEAST_COSINE = 0.992
+
+
+@dataclass(frozen=True)
+class Resolved:
+    """Vectors of one spec are comparable only if this is equal too."""
+
+    revision: str
+    precision: str
+    dim: int
+
+
+def resolve(spec: FeatureSpec, device: str) -> Resolved:
+    """Pin the model's revision and the precision. The first call on a machine downloads and tries the model."""
+    if spec.precision not in PRECISIONS:
+        raise InputError(f"precision '{spec.precision}' is unknown: use one of {', '.join(PRECISIONS)}.")
+    device = pick_device(device, spec.precision)
+    model = Model.of(spec, current_revision(spec.model))
+    if spec.precision != "auto":
+        candidates: tuple[str, ...] = (spec.precision,)
+    elif spec.preprocessing == "whole":
+        candidates = (*fast_precisions(device), "fp32")
+    else:  # these reproduce another code base's features, value for value
+        candidates = ("fp32",)
+    verdict = cached(
+        "json", model.key(device, candidates), lambda: _first_faithful(model, candidates, device)
+    )
+    return Resolved(model.revision, *json.loads(verdict))
+
+
+def can_run(resolved: Resolved, device: str) -> bool:
+    """Whether `device` has the hardware to add vectors to those of an earlier run."""
+    concrete = pick_device(device, resolved.precision if device == "auto" else "fp32")
+    return resolved.precision in ("fp32", *fast_precisions(concrete))
+
+
+def engine_for(model: Model, precision: str, device: str) -> Engine:
+    if engine := shared_engine(model, precision, device):
+        return engine
+    raise InputError(f"Model '{model.spec.model}' has no {precision} form here: use precision 'auto'.")
+
+
+def _first_faithful(model: Model, candidates: tuple[str, ...], device: str) -> bytes:
+    """JSON of the precision and the rows' length. The last candidate is taken untested."""
+    *trials, last = candidates
+    if trials:
+        probes = trial_pixels(model.spec)
+        reference = _vectors(model.open("fp32", device), probes)
+        for precision in trials:
+            if _mean_cosine(reference, _vectors(model.open(precision, device), probes)) >= LEAST_COSINE:
+                return json.dumps([precision, reference.shape[1]]).encode()
+    row = _vectors(engine_for(model, last, device), trial_pixels(model.spec, 1))
+    return json.dumps([last, row.size]).encode()
+
+
+def _vectors(engine: Engine | None, probes: list[np.ndarray]) -> np.ndarray:
+    """NaN, which passes no test, if the model has no such engine."""
+    return np.array(list(engine.rows(np.asarray, probes)) if engine else [[np.nan]], np.float64)
+
+
+def _mean_cosine(first: np.ndarray, second: np.ndarray) -> float:
+    with np.errstate(all="ignore"):
+        lengths = np.linalg.norm(first, axis=1) * np.linalg.norm(second, axis=1)
+        return float(np.mean((first * second).sum(1) / lengths))

@@ -1,0 +1,47 @@
+"""ONNX Runtime on the caller's thread alone. Many threads may share a session."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+INPUT = "pictures"
+
+
+class Session:
+    def __init__(self, graph: bytes) -> None:
+        self._session = _open(graph, _options())
+
+    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, {INPUT: pixels[None]})
+
+    def __call__(self, pixels: np.ndarray) -> np.ndarray:
+        return self.outputs(pixels)[0][0]
+
+
+def fold_constants(graph: bytes) -> bytes:
+    """The graph with shapes and position embeddings worked out, still free of anything tied to this CPU."""
+    options = _options()
+    options.graph_optimization_level = type(options.graph_optimization_level).ORT_ENABLE_BASIC
+    with tempfile.TemporaryDirectory() as folder:
+        options.optimized_model_filepath = os.path.join(folder, "folded.onnx")
+        _open(graph, options, without=["MatMulAddFusion"])
+        return Path(options.optimized_model_filepath).read_bytes()
+
+
+def _options() -> Any:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = 1
+    options.log_severity_level = 4
+    return options
+
+
+def _open(graph: bytes, options: Any, without: list[str] | None = None) -> Any:
+    import onnxruntime
+
+    return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"], disabled_optimizers=without)
