@@ -47,9 +47,14 @@ def probe(data: bytes) -> Probe:
     format = identify(data)
     if format == "jpeg":
         return _probe_jpeg(jpeg.read_header(data))
-    with opened(data, format) as image:
-        found = _probe_opened(image, data, format)
-        return found._replace(plain=found.plain and not (is_deep(image) or image.has_transparency_data))
+    try:
+        with opened(data, format) as image:
+            found = _probe_opened(image, data, format)
+            return found._replace(plain=found.plain and not (is_deep(image) or image.has_transparency_data))
+    except ImageError:
+        if not (bare := _bare_png(data, format)):
+            raise
+    return _displayed(format, probe(bare)[1:3], _png_orientation(data))._replace(plain=False)
 
 
 def decode_and_probe(data: bytes, *, at_least: tuple[int, int] | None = None) -> tuple[Image.Image, Probe]:
@@ -62,7 +67,7 @@ def decode_and_probe(data: bytes, *, at_least: tuple[int, int] | None = None) ->
         shrink = min(found.width // max(width, 1), found.height // max(height, 1))
         picture = jpeg.read_pixels(data, header, shrink)
     else:
-        picture, found = _read_png(data) if format == "png" else _read(data, format)
+        picture, found = _read(data, format)
     if found.orientation != 1 and format not in _TURNED_BY_READER:
         picture = picture.transpose(_TURNS[found.orientation])
     return picture, found
@@ -82,34 +87,39 @@ def _probe_opened(image: Image.Image, data: bytes, format: str) -> Probe:
         stated = image.info.get("original_orientation") or getattr(image, "tag_v2", {}).get(_ORIENTATION_TAG)
         return Probe(format, *image.size, stated if stated in _TURNS else 1, plain=format != "heif")
     if format == "png":
-        # Pillow finds EXIF that follows the pixels only by decoding them.
-        exif = next((data[start + 8 : end] for name, start, end in png_chunks(data) if name == b"eXIf"), b"")
-    else:
-        exif = image.info.get("exif") or b""
-    return _displayed(format, image.size, exif_orientation(exif))
+        return _displayed(format, image.size, _png_orientation(data))
+    return _displayed(format, image.size, exif_orientation(image.info.get("exif") or b""))
 
 
 def _read(data: bytes, format: str) -> tuple[Image.Image, Probe]:
-    with opened(data, format) as image:
-        found = _probe_opened(image, data, format)
-        image.load()
-        if format == "png":
-            rescale_transparent_color(image, data[_PNG_BITS_AT])
-        picture, plain = to_rgb(image)
-        # The same pixels without the file, so that no metadata can be applied or saved again.
-        picture = picture._new(picture.im)
-        picture.info = {}
-        return picture, found._replace(plain=found.plain and plain)
-
-
-def _read_png(data: bytes) -> tuple[Image.Image, Probe]:
     try:
-        return _read(data, "png")
+        with opened(data, format) as image:
+            found = _probe_opened(image, data, format)
+            image.load()
+            if format == "png":
+                rescale_transparent_color(image, data[_PNG_BITS_AT])
+            picture, plain = to_rgb(image)
     except ImageError:
-        # Pillow refuses a good picture for a long or damaged comment, profile or EXIF block.
-        chunks = list(png_chunks(data))
-        bare = b"".join([data[:8], *(data[a:b] for name, a, b in chunks if name in _PNG_PICTURE_CHUNKS)])
-        if len(bare) == len(data):
+        if not (bare := _bare_png(data, format)):
             raise
-    picture, _ = _read(bare, "png")
-    return picture, _probe_opened(picture, data, "png")._replace(plain=False)
+        picture, _ = _read(bare, format)
+        return picture, _displayed(format, picture.size, _png_orientation(data))._replace(plain=False)
+    # The same pixels without the file, so that no metadata can be applied or saved again.
+    picture = picture._new(picture.im)
+    picture.info = {}
+    return picture, found._replace(plain=found.plain and plain)
+
+
+def _png_orientation(data: bytes) -> int:
+    # Pillow finds EXIF that follows the pixels only by decoding them.
+    blocks = (data[start + 8 : end] for name, start, end in png_chunks(data) if name == b"eXIf")
+    return exif_orientation(next(blocks, b""))
+
+
+def _bare_png(data: bytes, format: str) -> bytes | None:
+    """A PNG without its extra chunks, if it has any. Pillow refuses a good picture for a long or bad one."""
+    if format != "png":
+        return None
+    kept = (data[start:end] for name, start, end in png_chunks(data) if name in _PNG_PICTURE_CHUNKS)
+    bare = b"".join([data[:8], *kept])
+    return bare if len(bare) < len(data) else None

@@ -32,7 +32,9 @@ def read_header(data: bytes) -> JpegHeader:
         elif marker == START_OF_SCAN and frame:
             kind, bits, height, width, components = frame
             if bits != 8 or components not in _MODES:
-                raise ImageError(f"does not decode: a JPEG of {components} {bits}-bit channels is not supported")
+                raise ImageError(
+                    f"does not decode: a JPEG of {components} {bits}-bit channels is not supported"
+                )
             check_pixels(width, height)
             return JpegHeader(width, height, components, orientation or 1, kind != _LOSSLESS_FRAME)
     raise ImageError("does not decode: the JPEG header is truncated or damaged")

@@ -3,14 +3,13 @@
 import importlib
 import io
 import re
-import threading
-import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from PIL import Image, ImageFile
 
 from shardmill.images.limits import ImageError, check_file_bytes, check_pixels
+from shardmill.images.quiet import no_libtiff_messages, no_warnings
 
 # Each format's first bytes, and its reader. Naming the class leaves Pillow's registry as it is.
 _FORMATS = {
@@ -29,17 +28,6 @@ _SIGNATURES = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), start) for name, (start, _) in _FORMATS.items()), re.DOTALL
 )
 _MARKUP = re.compile(rb"(?:\xef\xbb\xbf)?\s*<")
-
-_reading = threading.local()
-
-
-class _MatchesWhileReading(type):
-    def __subclasscheck__(cls, category: type) -> bool:
-        return getattr(_reading, "now", False)
-
-
-class _ReaderWarning(Warning, metaclass=_MatchesWhileReading):
-    """As a filter, any warning of a thread that is in `opened`. `catch_warnings` would hit every thread."""
 
 
 def identify(data: bytes) -> str:
@@ -60,13 +48,11 @@ def opened(data: bytes, format: str) -> Iterator[ImageFile.ImageFile]:
     """The image, not yet loaded. Inside the block, warnings are silent and any failure is an ImageError."""
     module, name = _FORMATS[format][1].rsplit(".", 1)
     reader = getattr(importlib.import_module(module), name)
-    if not warnings.filters or warnings.filters[0][2] is not _ReaderWarning:
-        warnings.simplefilter("ignore", _ReaderWarning)
-    _reading.now = True
     try:
-        image = reader(io.BytesIO(data))
-        check_pixels(*image.size)
-        yield image
+        with no_warnings(), no_libtiff_messages() if format == "tiff" else nullcontext():
+            image = reader(io.BytesIO(data))
+            check_pixels(*image.size)
+            yield image
     except (ImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:
@@ -75,5 +61,3 @@ def opened(data: bytes, format: str) -> Iterator[ImageFile.ImageFile]:
     except Exception as error:  # A reader can fail in any way on damaged bytes.
         detail = " ".join(str(error).split())[:120] or type(error).__name__
         raise ImageError(f"does not decode as {format.upper()}: {detail}") from error
-    finally:
-        _reading.now = False

@@ -48,6 +48,7 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     locators = pack_locators(known.fetched, store)
     work = {name: pc.if_else(known.is_download, values, samples[name]) for name, values in locators.items()}
     work |= {
+        "source": samples["source"],
         "key": known.key,
         "url": pc.if_else(known.is_download, samples["uri"], None),
         "sha256": known.fetched["sha256"],  # of the stored original, which the locator then points at
