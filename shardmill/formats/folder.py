@@ -1,4 +1,4 @@
-"""`<split>/<class>/<id>.<extension>`, for ImageFolder. A part's records and features lie beside the splits."""
+"""`<split>/<class>/<id>.<extension>` for ImageFolder, with records and features beside the splits."""
 
 from collections.abc import Iterator
 from pathlib import Path

@@ -11,7 +11,8 @@ from typing import NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.errors import DamagedError, InputError
+from shardmill.errors import DamagedError, InputError, ShardmillError
+from shardmill.store.files import redact
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.versions import Version
 
@@ -54,11 +55,17 @@ def read_index(version: Version, format: str) -> pa.Table:
     return version.table(f"{format}/{INDEX}")
 
 
+def intact(data: bytes, crc32: int) -> bool:
+    return bool(data) and zlib.crc32(data) == crc32
+
+
 def checked(data: bytes | OSError, crc32: int, uri: str, id: str) -> bytes:
     """The bytes that were read for a sample, if they are the ones that were written."""
+    if isinstance(data, FileNotFoundError):
+        raise DamagedError(uri, f"is missing, with sample {id}; run the recipe again to rebuild it.")
     if isinstance(data, OSError):
-        raise DamagedError(uri, f"can't be read at sample {id} ({data}); run the recipe again to rebuild it.")
-    if zlib.crc32(data) != crc32:
+        raise ShardmillError(redact(f"{uri} can't be read at sample {id}: {data}"))
+    if not intact(data, crc32):
         raise DamagedError(
             uri, f"is corrupt at sample {id}; delete it and run the recipe again to rebuild it."
         )

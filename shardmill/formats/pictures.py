@@ -22,7 +22,7 @@ _ENCODED_AT_ONCE = 32
 
 
 def stored_shapes(samples: pa.Table, options: ImageOutput) -> pa.Table:
-    """Each stored image's `width`, `height` and `format`, whether it is `encoded` anew, and about its `bytes`."""
+    """Each stored image's `width`, `height`, `format` and rough `bytes`, and whether it is `encoded` anew."""
     width, height = (samples[side].to_numpy() for side in ("width", "height"))
     shorter = np.minimum(width, height)
     scale = np.minimum(1, options.resize / shorter) if options.resize else np.ones(len(samples))

@@ -1,0 +1,107 @@
+"""From steps to batches: the job for each step, and the batch around its pixels."""
+
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from shardmill.loaders.catalog import Catalog
+from shardmill.loaders.order import Order, Step, hashed
+from shardmill.loaders.views import Augment, boxes_in_view, choose_views
+from shardmill.loaders.workers import Decoded, Job, Workers
+
+
+class Normaliser:
+    """uint8 NCHW pixels to `(pixels / 255 - mean) / std`. With `torch.uint8` they stay as they are."""
+
+    def __init__(self, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> None:
+        self.dtype = dtype
+        self._scale = (1 / (255 * np.array(std))).astype(np.float32).reshape(3, 1, 1)
+        self._shift = (-np.array(mean) / std).astype(np.float32).reshape(3, 1, 1)
+        self._on_device: list[torch.Tensor] = []
+
+    def from_slot(self, pixels: np.ndarray) -> torch.Tensor:
+        if self.dtype == torch.uint8:
+            return torch.from_numpy(pixels.copy())
+        # NumPy, because torch's threads would spin on the cores that the workers need.
+        batch = np.empty(pixels.shape, np.float32)
+        for source, target in zip(pixels, batch, strict=True):
+            # An image at a time stays in the CPU's cache through all three steps.
+            target[:] = source
+            target *= self._scale
+            target += self._shift
+        return torch.from_numpy(batch).to(self.dtype)
+
+    def on_device(self, pixels: torch.Tensor) -> torch.Tensor:
+        if self.dtype == torch.uint8:
+            return pixels
+        if not self._on_device:
+            self._on_device = [
+                torch.from_numpy(values).to(pixels.device) for values in (self._shift, self._scale)
+            ]
+        return torch.addcmul(self._on_device[0], pixels, self._on_device[1]).to(self.dtype)
+
+
+@dataclass(frozen=True)
+class Batcher:
+    """`normaliser` is applied on the CPU. Where a device will do that, it is one that keeps uint8."""
+
+    catalog: Catalog
+    workers: Workers
+    shape: tuple[int, int]
+    augment: Augment | None
+    normaliser: Normaliser
+
+    def batches(
+        self, order: Order, steps: Iterator[Step], seed: int, epoch: int
+    ) -> Iterator[tuple[dict[str, Any], int]]:
+        """Each step's batch, with the position at which the step ends."""
+        # The workers keep `jobs`. If it kept `self`, the cycle would let them outlive their loader.
+        catalog, shape, augment = self.catalog, self.shape, self.augment
+        under_way: deque[tuple[Step, np.ndarray, np.ndarray]] = deque()
+
+        def jobs() -> Iterator[Job]:
+            for step in steps:
+                rows = order.rows[step.positions]
+                seeds = hashed(order.copies[step.positions] << 40 | catalog.chosen[rows], seed, epoch, 0)
+                views = choose_views(catalog.sizes[rows].astype(np.int64), seeds, shape, augment)
+                under_way.append((step, rows, views))
+                features = catalog.records(rows, "features") if "features" in catalog.places else []
+                yield Job(
+                    catalog.records(rows),
+                    features,
+                    catalog.sizes[rows].tolist(),
+                    views.tolist(),
+                    seeds.tolist(),
+                )
+
+        for decoded in self.workers.run(jobs()):
+            step, rows, views = under_way.popleft()
+            yield self._batch(step, rows, views, decoded), step.end
+
+    def _batch(self, step: Step, rows: np.ndarray, views: np.ndarray, decoded: Decoded) -> dict[str, Any]:
+        catalog, pixels = self.catalog, decoded.pixels
+        batch = {
+            "image": decoded.own if pixels is None else self.normaliser.from_slot(pixels[: len(rows)]),
+            "label": torch.from_numpy(catalog.labels[rows]),
+            "id": catalog.ids.take(rows).to_pylist(),
+            "repeated": torch.full((len(rows),), step.repeated),
+            **catalog.notes(rows),
+        }
+        if "labels" in batch:
+            batch["labels"] = torch.from_numpy(np.stack(batch["labels"]))
+        if decoded.features is not None:
+            batch["features"] = torch.from_numpy(decoded.features)
+        if catalog.has_boxes:
+            batch["boxes"], batch["box_labels"] = [], []
+            for row, view in zip(rows, views, strict=True):
+                boxes, labels = catalog.boxes(row)
+                if pixels is not None:
+                    boxes, shown = boxes_in_view(boxes, view, self.shape)
+                    boxes, labels = boxes[shown], labels[shown]
+                batch["boxes"].append(torch.from_numpy(boxes))
+                batch["box_labels"].append(torch.from_numpy(labels))
+        return batch

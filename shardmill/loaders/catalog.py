@@ -1,0 +1,182 @@
+"""What a loader knows of a split without reading an image: its samples, where they lie, and their notes."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import InputError
+from shardmill.formats.index import indexed_format, read_index
+from shardmill.formats.sharding import copy_numbers
+from shardmill.loaders.reading import Piece, Record
+from shardmill.store.versions import OBJECTS, Version
+
+Where = pc.Expression | Mapping[str, Any]
+
+_BLOCK_BYTES = 4 << 20
+_FEWEST_BLOCKS = 64
+
+
+class Places(NamedTuple):
+    """For each row: the piece that holds its bytes, their offset in the file, their length and checksum."""
+
+    pieces: np.ndarray
+    offsets: np.ndarray
+    lengths: np.ndarray
+    crc32s: np.ndarray
+
+
+class Catalog:
+    """The chosen rows of one output's index. It holds arrays only, so a forked worker shares its memory."""
+
+    def __init__(self, version: Version, split: str, format: str | None, where: Where | None) -> None:
+        self.version = version
+        self.format = indexed_format(version, format)
+        index = read_index(version, self.format)
+        in_split = pc.equal(index["split"], split)
+        if not pc.any(in_split).as_py():
+            splits = ", ".join(index["split"].unique().to_pylist())
+            raise InputError(f"{version.uri} has no split {split!r}; choose one of {splits}.")
+        index = index.filter(in_split).combine_chunks()
+        # Blocks are cut before the filter, so that every filter finds the same pieces in the cache.
+        shards, blocks, places = self._lay_out(index)
+
+        self.chosen = np.arange(len(index)) if where is None else self._matching(index["id"], where)
+        index = index.select(["id", "label", "width", "height"]).take(self.chosen)
+        self.ids = index["id"].combine_chunks()
+        self.labels = index["label"].to_numpy().astype(np.int64)
+        self.sizes = np.stack([index["width"].to_numpy(), index["height"].to_numpy()], axis=1)
+        self.shards, self.blocks = shards[self.chosen], blocks[self.chosen]
+        self.places = {name: Places(*(column[self.chosen] for column in one)) for name, one in places.items()}
+        self._read_notes()
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @cached_property
+    def samples(self) -> pa.Table:
+        """The line of samples.parquet for each row."""
+        return self._by_row(self.version.table())
+
+    def fingerprint(self, weights: np.ndarray | None) -> str:
+        """Differs when the same seed would give another order."""
+        digest = hashlib.sha256(self.chosen.astype("<i8").tobytes() + self.blocks.astype("<i8").tobytes())
+        digest.update(b"" if weights is None else weights.astype("<f8").tobytes())
+        return digest.hexdigest()[:16]
+
+    def piece(self, number: int) -> Piece:
+        file, start, end = self._pieces[number].tolist()
+        name = self._files[file].as_py()
+        path = f"{self.format}/{name}"
+        return Piece(self.version.file_uri(path), self.version.manifest["files"][path]["sha256"], start, end)
+
+    def records(self, rows: np.ndarray, kind: str = "image") -> list[Record]:
+        numbers, *others = (column[rows].tolist() for column in self.places[kind])
+        pieces = {number: self.piece(number) for number in set(numbers)}
+        return list(map(Record, self.ids.take(rows).to_pylist(), map(pieces.get, numbers), *others))
+
+    def notes(self, rows: np.ndarray) -> dict[str, list[Any]]:
+        """The `captions` of the rows, and their multi-hot `labels`, where the dataset has them."""
+        notes = {
+            name: [texts or [] for texts in column.take(rows).to_pylist()]
+            for name, column in self._lists.items()
+        }
+        if "labels" in notes:
+            classes = np.array(self.version.classes, object)
+            notes["labels"] = [np.isin(classes, names).astype(np.float32) for names in notes["labels"]]
+        return notes
+
+    def boxes(self, row: int) -> tuple[np.ndarray, np.ndarray]:
+        """A row's boxes as left, top, right and bottom in the stored image's pixels, and their classes."""
+        first, last = self._box_spans[row]
+        return self._boxes[first:last] * np.tile(self._box_scales[row], 2), self._box_labels[
+            first:last
+        ].copy()
+
+    def _lay_out(self, index: pa.Table) -> tuple[np.ndarray, np.ndarray, dict[str, Places]]:
+        """Cut shards into blocks, and files into pieces that each start with a block's first image."""
+        prefixes = {"image": ""} | (
+            {"features": "features_"} if "features_file" in index.column_names else {}
+        )
+        names = pa.chunked_array([index[f"{prefix}file"].combine_chunks() for prefix in prefixes.values()])
+        self._files = names.unique()
+        listed = self.version.manifest["files"]
+        file_sizes = np.array([listed[f"{self.format}/{name}"]["bytes"] for name in self._files.to_pylist()])
+        bases = np.cumsum(file_sizes) - file_sizes
+        # An offset into all the files laid end to end.
+        spots = {
+            kind: bases[pc.index_in(index[f"{prefix}file"], self._files).to_numpy()]
+            + index[f"{prefix}offset"].to_numpy()
+            for kind, prefix in prefixes.items()
+        }
+
+        shards = index["shard"].combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
+        size = max(1, min(int(_BLOCK_BYTES / pc.mean(index["length"]).as_py()), len(index) // _FEWEST_BLOCKS))
+        by_place = np.argsort(spots["image"], kind="stable")
+        firsts = copy_numbers(np.bincount(shards)) % size == 0
+        blocks = np.empty(len(index), np.int64)
+        blocks[by_place] = np.cumsum(firsts) - 1
+
+        cuts = np.union1d(bases, spots["image"][by_place[firsts]])
+        files = np.searchsorted(bases, cuts, side="right") - 1
+        ends = np.append(cuts[1:], file_sizes.sum())
+        self._pieces = np.stack([files, cuts - bases[files], ends - bases[files]], axis=1)
+        places = {
+            kind: Places(
+                np.searchsorted(cuts, spots[kind], side="right") - 1,
+                *(index[prefix + name].to_numpy() for name in ("offset", "length", "crc32")),
+            )
+            for kind, prefix in prefixes.items()
+        }
+        return shards, blocks, places
+
+    def _matching(self, ids: pa.ChunkedArray, where: Where) -> np.ndarray:
+        table = self.version.table()
+        try:
+            if isinstance(where, Mapping):
+                for column, wanted in where.items():
+                    values = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
+                    table = table.filter(pc.field(column).isin(values))
+            else:
+                table = table.filter(where)
+        except (pa.ArrowException, TypeError) as error:
+            problem = str(error).split(" in id: ")[0].splitlines()[0]
+            raise InputError(
+                f"`where` does not fit samples.parquet ({problem}); its columns are {', '.join(table.column_names)}."
+            ) from error
+        chosen = np.flatnonzero(pc.is_in(ids, table["id"].combine_chunks()).to_numpy())
+        if not len(chosen):
+            raise InputError(f"No sample of this split of {self.version.uri} passes `where`; loosen it.")
+        return chosen
+
+    def _by_row(self, table: pa.Table) -> pa.Table:
+        return table.take(pc.index_in(self.ids, table["id"].combine_chunks()))
+
+    def _read_notes(self) -> None:
+        table = self.version.table(columns=["id", "labels", "captions", "width", "height"])
+        lists = [name for name in ("captions", "labels") if pc.max(pc.list_value_length(table[name])).as_py()]
+        self.has_boxes = OBJECTS in self.version.manifest["files"]
+        if lists or self.has_boxes:
+            table = self._by_row(table)
+        self._lists = {name: table[name].combine_chunks() for name in lists}
+        if not self.has_boxes:
+            return
+        objects = self.version.table(OBJECTS, ["id", "label", "bbox"])
+        objects = objects.filter(pc.equal(pc.list_value_length(objects["bbox"]), 4))
+        # An oversampled image has several rows; its objects are filed under the first.
+        owners = pc.index_in(objects["id"], self.ids).fill_null(-1).to_numpy()
+        by_owner = np.argsort(owners, kind="stable")
+        firsts = pc.index_in(self.ids, self.ids).to_numpy()
+        self._box_spans = np.stack(
+            [np.searchsorted(owners[by_owner], firsts, side) for side in ("left", "right")], 1
+        )
+        boxes = pc.list_flatten(objects["bbox"]).to_numpy().reshape(-1, 4)[by_owner]
+        self._boxes = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]).astype(np.float32)
+        labels = pc.index_in(objects["label"], pa.array(self.version.classes, pa.string())).fill_null(-1)
+        self._box_labels = labels.to_numpy().astype(np.int64)[by_owner]
+        shown = np.stack([table["width"].to_numpy(), table["height"].to_numpy()], axis=1)
+        self._box_scales = (self.sizes / shown).astype(np.float32)

@@ -1,0 +1,94 @@
+"""A published split as a map-style Dataset, for a DataLoader of the user's own."""
+
+import os
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch.utils.data import Dataset
+
+from shardmill.images import decode
+from shardmill.loaders.catalog import Catalog, Where
+from shardmill.loaders.ranks import agreed, follows_latest
+from shardmill.loaders.reading import Reader
+from shardmill.loaders.workers import Transform, decoding
+from shardmill.store.versions import open_version
+
+
+class ShardDataset(Dataset):
+    """The samples of a split, in their stored order.
+
+    An item is a dict of `image` (an RGB picture, or what `transform` makes of it), `label` and `id`, with
+    `captions`, `labels`, `boxes`, `box_labels` and `features` where the dataset has them.
+    The arguments are ShardLoader's.
+    """
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str],
+        split: str = "train",
+        *,
+        transform: Transform | None = None,
+        format: str | None = None,
+        where: Where | None = None,
+        cache_size: int | str = "20GB",
+    ) -> None:
+        version = open_version(uri)
+        if follows_latest(os.fspath(uri), version):
+            version = agreed(version)
+        self.transform = transform
+        self._catalog = Catalog(version, split, format, where)
+        self._reader = Reader(version.uri, cache_size)
+        # Random access would turn over a cache that can't hold the whole output.
+        output = f"{self._catalog.format}/"
+        size = sum(file["bytes"] for path, file in version.files.items() if path.startswith(output))
+        self._caches = self._reader.cache is not None and size <= self._reader.cache.limit
+
+    @property
+    def classes(self) -> list[str]:
+        return self._catalog.version.classes
+
+    @property
+    def version(self) -> str:
+        return self._catalog.version.version
+
+    @property
+    def samples(self) -> pa.Table:
+        """The line of samples.parquet for each item."""
+        return self._catalog.samples
+
+    def __len__(self) -> int:
+        return len(self._catalog)
+
+    def read(self, index: int) -> bytes:
+        """An item's image as it is stored."""
+        return self._read(self._rows(index), "image")
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        catalog, rows = self._catalog, self._rows(index)
+        (record,) = catalog.records(rows)
+        with decoding(record):
+            picture = decode(self._read(rows, "image"))
+        item = {
+            "image": self.transform(picture) if self.transform else picture,
+            "label": int(catalog.labels[rows[0]]),
+            "id": record.id,
+            **{name: values[0] for name, values in catalog.notes(rows).items()},
+        }
+        if "labels" in item:
+            item["labels"] = torch.from_numpy(item["labels"])
+        if "features" in catalog.places:
+            item["features"] = torch.frombuffer(bytearray(self._read(rows, "features")), dtype=torch.float32)
+        if catalog.has_boxes:
+            item["boxes"], item["box_labels"] = map(torch.from_numpy, catalog.boxes(rows[0]))
+        return item
+
+    def _rows(self, index: int) -> np.ndarray:
+        return np.array([range(len(self))[index]])
+
+    def _read(self, rows: np.ndarray, kind: str) -> bytes:
+        (record,) = self._catalog.records(rows, kind)
+        if self._caches:
+            self._reader.fetch(record.piece)
+        return self._reader.read(record)

@@ -1,0 +1,248 @@
+"""ShardLoader: its options, and its place in the epoch."""
+
+import contextlib
+import numbers
+import os
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from typing import Any
+
+import pyarrow as pa
+import torch
+
+from shardmill.errors import InputError, ShardmillError
+from shardmill.loaders import ranks
+from shardmill.loaders.batches import Batcher, Normaliser
+from shardmill.loaders.catalog import Catalog, Where
+from shardmill.loaders.order import epoch_order, step_count, steps
+from shardmill.loaders.prefetch import Prefetcher
+from shardmill.loaders.readahead import read_ahead
+from shardmill.loaders.reading import Reader
+from shardmill.loaders.views import Augment
+from shardmill.loaders.weights import Weights, row_weights
+from shardmill.loaders.workers import Transform, Workers
+from shardmill.samples.schema import TRAIN
+from shardmill.store.versions import Version, open_version
+
+
+class ShardLoader:
+    """Batches of a published dataset, in an order that resumes exactly on any number of ranks and workers.
+
+    A batch is a dict of `image` (normalised, NCHW), `label` (int64), `id` (strings) and `repeated` (bool),
+    with `captions`, `labels`, `boxes`, `box_labels` and `features` where the dataset has them.
+
+    Parameters
+    ----------
+    uri
+        A version's folder, or a dataset's folder for its latest version.
+    batch_size
+        For each rank.
+    image_size
+        A side, or a height and width.
+    shuffle, augment
+        None: on for the train split only.
+    rank, world_size
+        None: torch.distributed's, when iteration starts.
+    format
+        None: the dataset's first output that can be loaded.
+    transform
+        Takes each RGB picture, in place of cropping, resizing and normalising.
+    dtype
+        With `torch.uint8`, pixels are not normalised.
+    where
+        A filter on samples.parquet: values by column, or a pyarrow expression.
+    weights
+        "balanced", a column's name, a weight by class name, or one for each row of `samples`.
+    cache_size
+        Bounds this machine's cache of remote shards.
+    """
+
+    def __init__(
+        self,
+        uri: str | os.PathLike[str],
+        split: str = TRAIN,
+        batch_size: int = 64,
+        image_size: int | tuple[int, int] = 224,
+        seed: int = 0,
+        num_workers: int = 2,
+        shuffle: bool | None = None,
+        augment: bool | Augment | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        format: str | None = None,
+        *,
+        drop_last: bool = False,
+        transform: Transform | None = None,
+        dtype: torch.dtype = torch.float32,
+        mean: Sequence[float] = (0.485, 0.456, 0.406),
+        std: Sequence[float] = (0.229, 0.224, 0.225),
+        where: Where | None = None,
+        weights: Weights | None = None,
+        device: str | int | torch.device = "cpu",
+        cache_size: int | str = "20GB",
+        multiprocessing_context: Any = None,
+    ) -> None:
+        height, width = (
+            image_size if isinstance(image_size, Sequence) and len(image_size) == 2 else (image_size,) * 2
+        )
+        self._shape = _whole("image_size", height, 1), _whole("image_size", width, 1)
+        self.split, self.batch_size, self.seed = (
+            split,
+            _whole("batch_size", batch_size, 1),
+            _whole("seed", seed, 0),
+        )
+        self.mean, self.std = tuple(mean), tuple(std)
+        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
+            raise InputError(f"mean is {mean} and std is {std}; give three of each, with std above 0.")
+        if dtype != torch.uint8 and not getattr(dtype, "is_floating_point", False):
+            raise InputError(f"dtype is {dtype!r}; give torch.uint8, or one of torch's floating-point types.")
+        if world_size is not None:
+            ranks.rank_and_world(rank or 0, world_size)
+        self._ranks = rank, world_size
+        self._shuffle = split == TRAIN if shuffle is None else bool(shuffle)
+        augment = split == TRAIN if augment is None else augment
+        self._augment = augment if isinstance(augment, Augment) else Augment() if augment else None
+        self._drop_last, self._device = drop_last, torch.device(device)
+        self._normaliser = Normaliser(self.mean, self.std, dtype)
+        self._transforms = transform is not None
+        self._choice = format, where, weights
+
+        version = open_version(uri)
+        self._follows_latest = self._unsettled = ranks.follows_latest(os.fspath(uri), version)
+        self._open(ranks.agreed(version) if self._unsettled else version)
+        self._reader = Reader(version.uri, cache_size)
+        shape, count = (self.batch_size, 3, *self._shape), _whole("num_workers", num_workers, 0)
+        self._workers = Workers(self._reader, transform, shape, count, multiprocessing_context)
+        self._epoch = self._position = self._iterations = 0
+        self._started = self._epoch_was_set = False
+
+    @property
+    def classes(self) -> list[str]:
+        return self._catalog.version.classes
+
+    @property
+    def version(self) -> str:
+        return self._catalog.version.version
+
+    @property
+    def samples(self) -> pa.Table:
+        """The lines of samples.parquet that this loader draws from."""
+        return self._catalog.samples
+
+    @property
+    def epoch(self) -> int:
+        """The epoch under way or, after a whole loop, the next one."""
+        return self._epoch
+
+    def __len__(self) -> int:
+        """The steps of a whole epoch, which are the same on every rank."""
+        return self._steps_from(0)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next loop's epoch. Naming the epoch of a state that was just loaded keeps its place."""
+        if _whole("epoch", epoch, 0) != self._epoch or self._started:
+            self._move(int(epoch), 0)
+        self._epoch_was_set = True
+
+    def state_dict(self) -> dict[str, Any]:
+        """Small JSON, the same on every rank. It counts the batches received, not those being prepared."""
+        return self._identity() | {"epoch": self._epoch, "position": self._position}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Make the next loop go on from a state, which may come from any number of ranks and workers."""
+        if missing := [name for name in self.state_dict() if name not in state]:
+            raise InputError(f"The state has no {missing[0]}; give what ShardLoader.state_dict returned.")
+        before = self._catalog, self._weights, self._fingerprint
+        try:
+            if self._follows_latest and state["version"] != self.version:
+                # A version that is gone is refused below.
+                with contextlib.suppress(InputError):
+                    self._open(ranks.sibling(self._catalog.version, str(state["version"])))
+            for name, ours in self._identity().items():
+                if state[name] != ours:
+                    raise InputError(
+                        f"The state has {name} {state[name]!r}, but this loader has {ours!r}; "
+                        + _REMEDIES.get(name, f"give the loader the same {name}.")
+                    )
+            if _whole("The state's position", state["position"], 0) > len(self._catalog):
+                raise InputError(f"The state's position, {state['position']}, is past the epoch's end.")
+            self._move(_whole("The state's epoch", state["epoch"], 0), int(state["position"]))
+        except ShardmillError:
+            self._catalog, self._weights, self._fingerprint = before
+            raise
+        self._unsettled = False
+
+    def __iter__(self) -> Iterator[dict[str, Any]]:
+        rank, world_size = ranks.rank_and_world(*self._ranks)
+        if self._unsettled and (version := ranks.agreed(self._catalog.version)).version != self.version:
+            self._open(version)
+        # Lightning saves its checkpoint after an epoch's last batch, and never lets the loop end.
+        at_end = self._position and not self._steps_from(self._position) and not self._epoch_was_set
+        if self._started or at_end:
+            self._move(self._epoch + 1, 0)
+        self._iterations += 1
+        iteration = self._iterations
+        with contextlib.closing(self._batches(rank, world_size)) as batches:
+            while iteration == self._iterations:
+                batch, end = next(batches, (None, 0))
+                if batch is None:
+                    self._move(self._epoch + 1, 0)
+                    return
+                self._position, self._started = end, True
+                yield batch
+        raise ShardmillError(
+            "This loop's loader has begun another loop or epoch; use one loader for each loop."
+        )
+
+    def _batches(self, rank: int, world_size: int) -> Generator[tuple[dict[str, Any], int], None, None]:
+        catalog, seed, epoch = self._catalog, self.seed, self._epoch
+        order = epoch_order(
+            catalog.shards, catalog.blocks, self._weights, seed=seed, epoch=epoch, shuffle=self._shuffle
+        )
+        own = steps(
+            order,
+            self._position,
+            batch_size=self.batch_size,
+            rank=rank,
+            world_size=world_size,
+            drop_last=self._drop_last,
+        )
+        # uint8 crosses to a device four times as fast as float32.
+        on_device = self._device.type != "cpu" and not self._transforms
+        normaliser = Normaliser(self.mean, self.std, torch.uint8) if on_device else self._normaliser
+        batcher = Batcher(catalog, self._workers, self._shape, self._augment, normaliser)
+        with contextlib.closing(read_ahead(own, order, catalog, self._reader)) as fetched:
+            for batch, end in Prefetcher(batcher.batches(order, fetched, seed, epoch), self._device):
+                if on_device:
+                    batch["image"] = self._normaliser.on_device(batch["image"])
+                yield batch, end
+
+    def _open(self, version: Version) -> None:
+        format, where, weights = self._choice
+        catalog = Catalog(version, self.split, format, where)
+        self._weights = None if weights is None else row_weights(catalog, weights)
+        self._catalog, self._fingerprint = catalog, catalog.fingerprint(self._weights)
+
+    def _identity(self) -> dict[str, Any]:
+        chosen = {"version": self.version, "split": self.split, "format": self._catalog.format}
+        return chosen | {"seed": self.seed, "shuffle": self._shuffle, "selection": self._fingerprint}
+
+    def _move(self, epoch: int, position: int) -> None:
+        self._epoch, self._position = epoch, position
+        self._started = self._epoch_was_set = False
+        self._iterations += 1
+
+    def _steps_from(self, position: int) -> int:
+        global_batch = self.batch_size * ranks.rank_and_world(0, self._ranks[1])[1]
+        return step_count(len(self._catalog) - position, global_batch, self._drop_last)
+
+
+_REMEDIES = {
+    "version": "open that version, or the folder of a dataset that still has it.",
+    "selection": "give the loader the same `where` and `weights`.",
+}
+
+
+def _whole(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise InputError(f"{name} is {value!r}; give a whole number, {least} or more.")
+    return int(value)

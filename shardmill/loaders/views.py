@@ -1,0 +1,89 @@
+"""The part of a picture that a batch shows, chosen before decoding so that less is decoded."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch.nn.functional import interpolate
+
+from shardmill.errors import InputError
+from shardmill.images import decode
+from shardmill.loaders.order import hashed, uniform
+
+_TRIES = 10
+
+
+@dataclass(frozen=True)
+class Augment:
+    """A random resized crop as torchvision draws it, and a mirror image half of the time.
+
+    `scale` bounds the crop's share of the area, and `ratio` its width over its height.
+    """
+
+    scale: tuple[float, float] = (0.08, 1.0)
+    ratio: tuple[float, float] = (3 / 4, 4 / 3)
+    flip: bool = True
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in (("scale", self.scale), ("ratio", self.ratio)):
+            if not 0 < low <= high:
+                raise InputError(
+                    f"Augment's {name} is {(low, high)}; give two positive numbers, lowest first."
+                )
+
+
+def choose_views(
+    sizes: np.ndarray, seeds: np.ndarray, shape: tuple[int, int], augment: Augment | None
+) -> np.ndarray:
+    """For each picture's width and height: a view's left, top, width, height, and 1 if it is mirrored.
+
+    Without `augment` it is the largest centred part with the proportions of `shape` (height, width).
+    """
+    low, high = augment.ratio if augment else (shape[1] / shape[0],) * 2
+    ratio = np.clip(sizes[:, 0] / sizes[:, 1], low, high)
+    largest = np.stack([sizes[:, 1] * ratio, sizes[:, 0] / ratio], axis=1)
+    extent = np.clip(np.rint(largest), 1, sizes).astype(np.int64)
+    corner, flip = (sizes - extent) // 2, np.zeros(len(sizes), np.int64)
+    if augment:
+        chance = uniform(hashed(seeds[:, None] ^ hashed(np.arange(2 * _TRIES + 3))))
+        area = sizes.prod(1)[:, None] * np.interp(chance[:, :_TRIES], (0, 1), augment.scale)
+        ratios = np.exp(np.interp(chance[:, _TRIES:-3], (0, 1), np.log(augment.ratio)))
+        tries = np.rint(np.sqrt(np.stack([area * ratios, area / ratios], axis=2))).astype(np.int64)
+        fits = ((tries > 0) & (tries <= sizes[:, None])).all(2)
+        found = fits.any(1)[:, None]
+        extent = np.where(found, tries[np.arange(len(sizes)), fits.argmax(1)], extent)
+        corner = np.where(found, (chance[:, -3:-1] * (sizes - extent + 1)).astype(np.int64), corner)
+        flip = (chance[:, -1] < 0.5) & augment.flip
+    return np.column_stack([corner, extent, flip])
+
+
+def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> None:
+    """Decode a view of a picture into `out`: uint8, of shape (3, height, width)."""
+    left, top, width, height, flip = view
+    shrink = max(1, min(width // out.shape[2], height // out.shape[1]))
+    picture = decode(data, at_least=(max(1, size[0] // shrink), max(1, size[1] // shrink)))
+    scale = round(max(size) / max(picture.size))
+    box = left // scale, top // scale, math.ceil((left + width) / scale), math.ceil((top + height) / scale)
+    # Pillow keeps four bytes to a pixel, which is also what torch's vectorised uint8 resize works on.
+    pixels = np.frombuffer(bytearray(picture.crop(box).tobytes("raw", "RGBX")), np.uint8)
+    pixels = pixels.reshape(1, box[3] - box[1], box[2] - box[0], 4)
+    resized = interpolate(
+        torch.from_numpy(pixels).permute(0, 3, 1, 2), out.shape[1:], mode="bilinear", antialias=True
+    )
+    packed = np.ascontiguousarray(resized.permute(0, 2, 3, 1).numpy()).view("<u4")[0, :, :, 0]
+    if flip:
+        packed = packed[:, ::-1].copy()
+    # Narrowing whole pixels is twice as fast as gathering every fourth byte.
+    out[0], out[1], out[2] = packed, packed >> 8, packed >> 16
+
+
+def boxes_in_view(
+    boxes: np.ndarray, view: np.ndarray, shape: tuple[int, int]
+) -> tuple[np.ndarray, np.ndarray]:
+    """Boxes (left, top, right, bottom) in the pixels of a rendered view, and which of them it shows."""
+    limits = np.tile(shape[::-1], 2)
+    moved = np.clip((boxes - np.tile(view[:2], 2)) * limits / np.tile(view[2:4], 2), 0, limits)
+    if view[4]:
+        moved[:, [0, 2]] = shape[1] - moved[:, [2, 0]]
+    return moved.astype(np.float32), (moved[:, 2:] > moved[:, :2]).all(1)
