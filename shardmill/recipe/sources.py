@@ -6,6 +6,8 @@ from pydantic import Field
 
 from shardmill.recipe.base import Location, Options
 
+HUB_PREFIX = "hf://datasets/"
+
 
 class SourceOptions(Options):
     uri: Location = Field(min_length=1, title="URI")
@@ -14,6 +16,8 @@ class SourceOptions(Options):
     """Part of every sample's id. Give one when two sources hold the same relative paths."""
     split: str | None = None
     """The split of samples that don't name their own."""
+    only: list[str] | None = Field(None, min_length=1)
+    """List only these of the source's own splits, such as [test]."""
     sha256: str | None = Field(None, pattern="^[0-9a-fA-F]{64}$", title="SHA-256")
     """The hash that the file or archive must have."""
 
@@ -50,12 +54,16 @@ class TableSource(SourceOptions):
     root: Location | None = None
     """Where relative paths start. By default, the table's folder."""
     columns: TableColumns = TableColumns()
+    label_separator: str | None = Field(None, min_length=1)
+    """What stands between the labels of an image that has several, such as a semicolon."""
 
 
 class CifarSource(SourceOptions):
     """CIFAR-10 or CIFAR-100 batches, Python or binary."""
 
     kind: Literal["cifar"] = "cifar"
+    labels: Literal["fine", "coarse"] = "fine"
+    """CIFAR-100's 100 classes, or their 20 groups."""
 
 
 class CocoSource(SourceOptions):
@@ -86,10 +94,28 @@ class WebDatasetSource(SourceOptions):
     kind: Literal["webdataset"] = "webdataset"
 
 
+class HuggingFaceColumns(Options):
+    """The dataset's columns, where its features don't say or it has several to choose from."""
+
+    image: str | None = None
+    """The column of images."""
+    label: str | None = None
+    """The column of classes."""
+    caption: str | None = None
+    """The column of captions."""
+    group: str | None = None
+    """The column whose equal values keep samples in one split."""
+
+
 class HuggingFaceSource(SourceOptions):
     """A Hugging Face dataset: its Parquet files, or its name on the hub."""
 
     kind: Literal["huggingface"] = "huggingface"
+    config: str | None = None
+    """The configuration, for a dataset that has several."""
+    revision: str | None = None
+    """A branch, tag or commit on the hub."""
+    columns: HuggingFaceColumns = HuggingFaceColumns()
 
 
 Source = Annotated[

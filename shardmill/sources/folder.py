@@ -5,10 +5,11 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import FolderSource
-from shardmill.samples.schema import TRAIN, with_columns
+from shardmill.samples.schema import with_columns
+from shardmill.sources.archives import is_archive_name
 from shardmill.sources.entries import from_table
 from shardmill.sources.found import Found, counted, some
-from shardmill.sources.opener import Opener, is_archive
+from shardmill.sources.opener import Opener
 from shardmill.sources.pictures import IMAGE_SUFFIXES, are_images, suffixes
 from shardmill.sources.splits import FOLDER_SPLITS
 from shardmill.sources.trees import ArchiveTree, Tree
@@ -16,8 +17,7 @@ from shardmill.sources.trees import ArchiveTree, Tree
 
 def list_folder(source: FolderSource, opener: Opener) -> Found:
     tree = opener.tree(source.uri, source.sha256)
-    if isinstance(tree, ArchiveTree) and (wrapper := tree.wrapper()) and wrapper.lower() not in FOLDER_SPLITS:
-        tree = tree.under(wrapper)
+    tree = tree.unwrapped() if isinstance(tree, ArchiveTree) else tree
     images, others = _images_and_others(tree, opener)
     if not len(images):
         raise InputError(
@@ -45,7 +45,7 @@ def _images_and_others(tree: Tree, opener: Opener) -> tuple[pa.Table, pa.Chunked
     if chosen.any():
         return images[0], others
     for entry in from_table(tree.files):
-        if ending := is_archive(entry.key):
+        if ending := is_archive_name(entry.key):
             inner = opener.archive(entry, tree)
             folder = entry.key[: ending.start()]
             if inner.wrapper() == (name := folder.rsplit("/", 1)[-1]):
@@ -111,7 +111,7 @@ def _label_notes(samples: pa.Table, where: str) -> list[str]:
             f"into {folder}<class>/, or list them in a table source with path, label and split columns."
         )
     labels = set(pc.unique(samples["label"]).to_pylist())
-    if len(labels) == 1 and "split" not in samples.column_names and labels != {TRAIN}:
+    if len(labels) == 1 and "split" not in samples.column_names:
         (only,) = labels
         if pc.all(pc.greater(pc.count_substring(samples["key"], "/"), 1)).as_py():
             notes.append(

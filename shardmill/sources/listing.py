@@ -22,6 +22,7 @@ from shardmill.sources.found import Found, counted
 from shardmill.sources.opener import Opener
 from shardmill.sources.registry import read_source
 from shardmill.sources.splits import carve, split_name
+from shardmill.sources.values import stack
 from shardmill.store import files
 from shardmill.store.objects import Store
 
@@ -41,12 +42,12 @@ class Listing:
 
 def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) -> Listing:
     """List a recipe's sources, then those that its audit avoids. No image is read, except to unpack it."""
-    opener = Opener(store)
+    opener = Opener(store, recipe.download)
     found = [read_source(source.kind, source, opener) for source in recipe.sources]
     tables = [
         _samples(source, part, _id_space(source)) for source, part in zip(recipe.sources, found, strict=True)
     ]
-    samples = _stack(tables)
+    samples = stack(tables)
     _check_ids(samples, recipe.sources, tables)
     if recipe.splits:
         for name in recipe.splits:
@@ -68,7 +69,7 @@ def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) ->
 
     avoided = [_avoided(source, place, opener) for place, source in enumerate(recipe.audit.avoid)]
     return Listing(
-        samples=_stack([samples, *avoided]),
+        samples=stack([samples, *avoided]),
         objects=pa.concat_tables(map(_objects, found, tables)),
         classes=classes,
         categories=_categories(found),
@@ -146,21 +147,6 @@ def _distinct_keys(keys: pa.ChunkedArray) -> pa.Array:
     repeat = np.empty(len(keys), np.int64)
     repeat[order] = np.arange(len(keys)) - np.searchsorted(codes[order], codes[order])
     return pc.if_else(repeat > 0, pc.binary_join_element_wise(keys, pc.cast(repeat, pa.string()), "\0"), keys)
-
-
-def _stack(tables: list[pa.Table]) -> pa.Table:
-    """One table. A user's column that sources give different types becomes text."""
-    for name in {name for table in tables for name in table.column_names[len(LISTED) :]}:
-        holders = [place for place, table in enumerate(tables) if name in table.column_names]
-        try:
-            pa.unify_schemas(
-                [tables[place].select([name]).schema for place in holders], promote_options="permissive"
-            )
-        except pa.ArrowException:
-            for place in holders:
-                texts = (None if value is None else str(value) for value in each(tables[place][name]))
-                tables[place] = with_columns(tables[place], {name: pa.array(texts, pa.string())})
-    return pa.concat_tables(tables, promote_options="permissive")
 
 
 def _check_ids(samples: pa.Table, sources: list[Source], tables: list[pa.Table]) -> None:

@@ -1,6 +1,7 @@
 """Splits: one spelling for each, and shares carved from train by a seeded hash."""
 
 import hashlib
+import re
 
 import numpy as np
 import pyarrow as pa
@@ -16,6 +17,16 @@ _SPELLINGS = {"valid": "val", "validation": "val", "restval": TRAIN, "training":
 def split_name(word: str) -> str:
     word = word.strip().lower()
     return _SPELLINGS.get(word, word)
+
+
+def is_wanted(split: str, only: list[str] | None) -> bool:
+    return only is None or split_name(split) in map(split_name, only)
+
+
+def split_in_path(path: str) -> str | None:
+    """The split that a name such as `train-000.tar` or `test/0.parquet` tells."""
+    words = re.findall("[a-z]+", path.lower())
+    return next((split_name(word) for word in reversed(words) if word in FOLDER_SPLITS), None)
 
 
 def carve(samples: pa.Table, shares: dict[str, float], seed: int) -> pa.ChunkedArray:

@@ -14,8 +14,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.samples.schema import with_columns
+from shardmill.samples.schema import conform, with_columns
 from shardmill.sources.entries import (
+    ENTRIES,
     ESCAPES,
     MISSING,
     Entry,
@@ -27,6 +28,8 @@ from shardmill.sources.entries import (
     to_table,
 )
 from shardmill.sources.limits import Allowance
+from shardmill.sources.splits import FOLDER_SPLITS
+from shardmill.sources.values import redacted, rewrite
 from shardmill.store import files
 
 # What operating systems and tools leave behind, and a store under its default name.
@@ -58,12 +61,8 @@ class Tree(ABC):
 
     def find(self, paths: pa.Array | pa.ChunkedArray | list[str]) -> pa.Table:
         """A row for each path, in order. One that is missing, or leaves the root, has a `reason`."""
-        given = pa.chunked_array([pa.array(paths, pa.string())] if isinstance(paths, list) else paths)
-        keys = paths = given.combine_chunks()
-        untidy = pc.match_substring_regex(keys, _UNTIDY)
-        if untidy.true_count:
-            tidied = pa.array(map(inside, each(keys.filter(untidy))), pa.string())
-            keys = pc.replace_with_mask(keys, untidy, tidied)
+        paths = pa.array(paths, pa.string()) if isinstance(paths, list) else paths
+        keys = rewrite(paths, _UNTIDY, inside)
         found = self._look_up(keys)
         named = pc.coalesce(keys, paths)
         lacking = pc.if_else(keys.is_null(), ESCAPES, pc.if_else(found["uri"].is_null(), MISSING, None))
@@ -231,6 +230,39 @@ class ArchiveTree(Tree):
         folders = [top for top in tops if top.endswith("/")]
         notes_only = all(re.search(r"(?i)^(readme|licen[cs]e)|\.(txt|md)$|/$", top) for top in tops)
         return folders[0][:-1] if len(folders) == 1 and notes_only else None
+
+    def unwrapped(self) -> "ArchiveTree":
+        """The same tree as the packed folder had. A folder named for a split stays, since it says something."""
+        wrapper = self.wrapper()
+        return self.under(wrapper) if wrapper and wrapper.lower() not in FOLDER_SPLITS else self
+
+
+@dataclass
+class WebTree(Tree):
+    """The start of URLs. It can't be listed, and ingest finds out which of its images exist."""
+
+    root: str
+
+    def __post_init__(self) -> None:
+        self._start, mark, query = self.root.partition("?")
+        self._start, self._query = self._start.rstrip("/"), mark + query
+        self.source = files.redact(self._start)
+
+    @property
+    def files(self) -> pa.Table:
+        raise InputError(f"{self.source} is a web address, which can't be listed; name a zip or a tar there.")
+
+    def under(self, folder: str) -> Tree:
+        return WebTree(f"{self._start}/{quote(folder)}{self._query}")
+
+    def _look_up(self, keys: pa.Array) -> pa.Table:
+        paths = rewrite(keys, r"[^\w/.~-]", lambda key: quote(key, safe="/%,=+:@"))
+        return web_entries(pc.binary_join_element_wise(f"{self._start}/", paths, self._query, ""))
+
+
+def web_entries(urls: pa.Array) -> pa.Table:
+    shown = redacted(urls)
+    return conform(pa.table({"key": shown, "source": shown, "uri": urls}), ENTRIES)
 
 
 def take_keys(table: pa.Table, keys: pa.Array) -> pa.Table:

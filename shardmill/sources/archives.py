@@ -1,0 +1,196 @@
+"""The members of a zip or tar. Those stored plainly are read in place; the others are unpacked once."""
+
+import bz2
+import gzip
+import lzma
+import re
+import stat
+import struct
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from posixpath import dirname
+from typing import IO, Any, NamedTuple
+
+import pyarrow as pa
+
+from shardmill.errors import InputError
+from shardmill.sources.entries import ESCAPES, MISSING, Entry, inside, printable, stamp_of, to_table
+from shardmill.sources.limits import MAX_HEADER_BYTES, MAX_MEMBERS, Allowance
+from shardmill.sources.packs import Packer
+
+ARCHIVE_SUFFIX = r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))"
+is_archive_name = re.compile(f"{ARCHIVE_SUFFIX}$", re.IGNORECASE).search
+
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
+    b"\x1f\x8b": gzip.open,
+    b"BZh": bz2.open,
+    b"\xfd7zXZ": lzma.open,
+}
+_ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
+_ZIP_HEADER = struct.Struct("<4s22xHH")
+_ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError)
+
+
+class _Member(NamedTuple):
+    name: str
+    pack: str | None = None  # None: the bytes lie in the archive itself
+    offset: int | None = None
+    length: int | None = None
+    reason: str | None = None
+    link: str | None = None
+
+
+def is_archive(entry: Entry) -> bool:
+    """By its name or, since many URLs have no telling name, by its first bytes."""
+    if is_archive_name(entry.name):
+        return True
+    if re.search(r"\.[A-Za-z]\w*$", entry.name):
+        return False
+    with entry.open() as file:
+        head = file.read(262)
+    return head.startswith((*_ZIP_STARTS, *_DECOMPRESSORS)) or head[257:] == b"ustar"
+
+
+def decompressed(file: IO[bytes]) -> IO[bytes]:
+    """The file itself, unless it is compressed with gzip, bzip2 or xz."""
+    head = file.read(6)
+    file.seek(0)
+    return next((opener(file) for start, opener in _DECOMPRESSORS.items() if head.startswith(start)), file)
+
+
+def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> pa.Table:
+    """Entries without `source`. One that has an offset and no `uri` lies in the archive itself."""
+    members: dict[str, _Member] = {}
+    try:
+        with entry.open() as file:
+            read = _zip_members if file.read(4) in _ZIP_STARTS else _tar_members
+            file.seek(0)
+            for count, member in enumerate(read(file, entry, packer, allowance)):
+                if count >= MAX_MEMBERS:
+                    raise InputError(f"{entry.source} passes the limit of {MAX_MEMBERS:,} members; split it.")
+                name = printable(member.name)
+                # As tar does, drop a leading slash, and let a later member replace an earlier one.
+                key = inside(name.lstrip("/"))
+                members[key or name] = member if key else _Member(name, reason=ESCAPES)
+    except InputError:
+        raise
+    except (*_DAMAGE, struct.error, ValueError, OverflowError, NotImplementedError, RecursionError) as error:
+        raise _damaged(entry, error) from error
+    except OSError as error:
+        # bz2 reports bad data as an OSError without a number; a full disk has one.
+        if error.errno is None and "Invalid data" in str(error):
+            raise _damaged(entry, error) from error
+        raise
+    return to_table(_entry(key, member, members, entry) for key, member in members.items())
+
+
+def _damaged(entry: Entry, problem: object) -> InputError:
+    return InputError(f"{entry.source} is not a whole zip or tar ({problem}); fetch or pack it again.")
+
+
+def _entry(key: str, member: _Member, members: dict[str, _Member], archive: Entry) -> Entry:
+    if member.link is not None:
+        target = inside(printable(member.link))
+        member = members.get(target, _Member(key, reason=MISSING)) if target else _Member(key, reason=ESCAPES)
+    if member.offset is None:
+        return Entry(key, "", reason=member.reason or "it is a link to a link")
+    return Entry(key, "", member.pack, member.offset, member.length, stamp_of(f"{archive.stamp}\0{key}"))
+
+
+class _Headers:
+    """A tar's stream. tarfile would read a header of any declared size into memory."""
+
+    def __init__(self, file: IO[bytes], entry: Entry) -> None:
+        self._file, self._entry = file, entry
+        self.seek, self.tell = file.seek, file.tell
+        self.last = b""
+
+    def seekable(self) -> bool:
+        return True
+
+    def read(self, size: int) -> bytes:
+        if not 0 <= size <= MAX_HEADER_BYTES:
+            raise InputError(
+                f"{self._entry.source} passes the limit of {MAX_HEADER_BYTES >> 20} MiB for a member's "
+                "header; pack it again."
+            )
+        self.last = self._file.read(size)
+        return self.last
+
+
+def _tar_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance) -> Iterator[_Member]:
+    stream = decompressed(file)
+    in_place = stream is file
+    headers: Any = _Headers(stream, entry)
+    with tarfile.open(fileobj=headers, mode="r:", encoding="utf-8") as tar:
+        start = 0
+        while info := tar.next():
+            tar.members.clear()  # type: ignore[attr-defined]
+            if info.size < 0 or tar.offset <= start:
+                raise _damaged(entry, f"{printable(info.name)} has a bad size")
+            if not in_place or info.issparse():
+                allowance.spend(max(info.size, tar.offset - start))
+            start = tar.offset
+            if info.islnk():
+                yield _Member(info.name, link=info.linkname.lstrip("/"))
+            elif info.issym():
+                yield _linked(info.name, info.linkname)
+            elif info.isreg() and in_place and not info.issparse():
+                yield _Member(info.name, None, info.offset_data, info.size)
+            elif info.isreg() and (content := tar.extractfile(info)):
+                yield _Member(info.name, *packer.add(content))
+        # tarfile stops without a word at a damaged or cut-off header, and the members after it would vanish.
+        if headers.last.strip(b"\0"):
+            raise _damaged(entry, f"the header at byte {start:,} is damaged")
+    while not in_place and (padding := stream.read(1 << 20)):  # the checksum is checked at the very end
+        allowance.spend(len(padding))
+
+
+def _linked(name: str, target: str) -> _Member:
+    return _Member(name, link=target if target.startswith("/") else f"{dirname(name) or '.'}/{target}")
+
+
+def _zip_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance) -> Iterator[_Member]:
+    with zipfile.ZipFile(file) as archive:
+        infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
+        allowance.spend(sum(info.file_size for info in infos))
+        for info in infos:
+            name = _zip_name(info)
+            if name.endswith(("/", "\\")):
+                continue
+            if info.flag_bits & _ZIP_ENCRYPTED:
+                raise InputError(f"{entry.source} needs a password; unpack it and name the folder.")
+            if not 0 <= info.header_offset < (entry.length or 0):
+                raise _damaged(entry, f"{name} lies outside it")
+            try:
+                if stat.S_ISLNK(info.external_attr >> 16):
+                    with archive.open(info) as content:
+                        yield _linked(name, content.read(4096).decode(errors="replace"))
+                elif info.compress_type == zipfile.ZIP_STORED:
+                    yield _Member(name, None, _data_offset(file, info, entry.length or 0), info.file_size)
+                else:
+                    with archive.open(info) as content:
+                        yield _Member(name, *packer.add(content))
+            except _DAMAGE as error:
+                yield _Member(name, reason=f"the archive's copy is damaged ({error})")
+
+
+def _zip_name(info: zipfile.ZipInfo) -> str:
+    # macOS writes UTF-8 names without the flag that says so.
+    if not info.flag_bits & _ZIP_UTF8:
+        with suppress(UnicodeError):
+            return info.filename.encode("cp437").decode()
+    return info.filename
+
+
+def _data_offset(file: IO[bytes], info: zipfile.ZipInfo, archive_size: int) -> int:
+    file.seek(info.header_offset)
+    start, name_length, extra_length = _ZIP_HEADER.unpack(file.read(_ZIP_HEADER.size))
+    offset: int = info.header_offset + _ZIP_HEADER.size + name_length + extra_length
+    if start != _ZIP_STARTS[0] or offset + info.file_size > archive_size:
+        raise zipfile.BadZipFile("bad header")
+    return offset

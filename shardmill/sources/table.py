@@ -1,0 +1,167 @@
+"""A table of paths, S3 keys or URLs, with what else is known about each image."""
+
+import os
+from collections.abc import Callable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import InputError
+from shardmill.recipe.sources import TableSource
+from shardmill.samples.schema import with_columns
+from shardmill.sources.classes import as_numbered
+from shardmill.sources.columns import PROBLEM, checked_roles, described, lists_of, no_location_column, texts
+from shardmill.sources.entries import ENTRIES, ESCAPES, Entry, each, to_table
+from shardmill.sources.found import Found, counted
+from shardmill.sources.opener import Opener, parent_of
+from shardmill.sources.table_files import TABLE_SUFFIX, read_table
+from shardmill.sources.trees import ArchiveTree, FolderTree, PrefixTree, Tree, local_entry, web_entries
+from shardmill.sources.values import rewrite, stack
+from shardmill.store import files
+
+# Other schemes would let a row choose any of fsspec's protocols, and so reach any host.
+_BUCKET = r"^(?:s3a?|gs|gcs|az|abfss?)://[^/]+"
+
+
+def list_table(source: TableSource, opener: Opener) -> Found:
+    opened = opener.open(source.uri, source.sha256, revalidate=True)
+    if isinstance(opened, Entry):
+        root = opener.root(source.root or parent_of(source.uri))
+        parts = [_list_file(opened, root, source, opener)]
+    else:
+        tree = opened.unwrapped() if isinstance(opened, ArchiveTree) else opened
+        entries = tree.matching(TABLE_SUFFIX) or tree.matching(r"^[^/]*\.txt$")
+        if not entries:
+            raise InputError(
+                f"{tree.source} holds no CSV, TSV, JSONL or Parquet file; name the table itself."
+            )
+        parts = [_list_member(entry, tree, source, opener) for entry in entries]
+    samples, notes = stack(parts), []
+    located = samples["key"].filter(samples["uri"].is_valid())
+    if repeats := len(located) - pc.count_distinct(located).as_py():
+        notes.append(f"{opened.source} has {counted(repeats, 'row')} whose image an earlier row names too.")
+        samples = _share_captions(samples)
+    labels = pc.unique(samples["label"]).drop_null().to_pylist() if "label" in samples.column_names else []
+    return Found(samples, classes=as_numbered(labels), notes=notes)
+
+
+def _list_member(entry: Entry, tree: Tree, source: TableSource, opener: Opener) -> pa.Table:
+    folder = entry.key.rpartition("/")[0]
+    if source.root or not folder:
+        return _list_file(entry, opener.root(source.root) if source.root else tree, source, opener)
+    samples = _list_file(entry, tree.under(folder), source, opener)
+    keys = pc.binary_join_element_wise(folder, samples["key"], "/")
+    return with_columns(
+        samples, {"key": pc.if_else(pc.match_substring(samples["key"], "://"), samples["key"], keys)}
+    )
+
+
+def _list_file(entry: Entry, root: Tree, source: TableSource, opener: Opener) -> pa.Table:
+    table = read_table(entry, source.columns)
+    roles = checked_roles(table, entry.source, source.columns)
+    if not len(table):
+        return ENTRIES.empty_table()
+    if not (places := [texts(table[roles[role]]) for role in ("path", "url") if role in roles]):
+        raise no_location_column(
+            entry.source, [n for n in table.column_names if n != PROBLEM], source.columns
+        )
+    if len(places) == 2:
+        del roles["url"]  # beside a path, the URL says where the image came from
+    paths = pc.coalesce(*places)
+    # Only a table on this machine, with no root to keep to, may name any of this machine's files.
+    roaming = isinstance(root, FolderTree) and not source.root
+    entries = _locate(paths.fill_null(""), root, opener, roaming=roaming)
+    problems = pc.if_else(paths.is_null(), "the row names no image", None)
+    if PROBLEM in table.column_names:
+        problems = pc.coalesce(texts(table[PROBLEM]), problems)
+    if problems.null_count < len(table):
+        rows = pc.binary_join_element_wise(
+            entry.source, pc.cast(np.arange(len(table)) + 1, pa.string()), ", row "
+        )
+        bad = problems.is_valid()
+        columns = {
+            name: pc.if_else(bad, None, entries[name]) for name in ("uri", "offset", "length", "stamp")
+        }
+        columns["source"] = pc.if_else(paths.is_null(), rows, entries["source"])
+        entries = with_columns(entries, columns | {"reason": pc.coalesce(problems, entries["reason"])})
+    return with_columns(entries, described(table, roles, source.label_separator))
+
+
+def _locate(paths: pa.Array, root: Tree, opener: Opener, *, roaming: bool) -> pa.Table:
+    """An entry for each path, key or URL, in order."""
+    paths = rewrite(paths, "^file://", lambda uri: files.local_path(uri).encode(errors="replace").decode())
+    if isinstance(root, FolderTree | PrefixTree):
+        start = f"{root.source}/"
+        paths = pc.if_else(pc.starts_with(paths, start), pc.utf8_slice_codeunits(paths, len(start)), paths)
+    readers: list[tuple[str, Callable[[pa.Array], pa.Table]]] = [
+        ("(?i)^https?://", web_entries),
+        (f"{_BUCKET}/.", lambda uris: _in_buckets(uris, opener)),
+        (
+            r"^[A-Za-z][\w+.-]+://",
+            lambda uris: _failed(uris, "only http, https and object stores can be read"),
+        ),
+        (r"^/|^\.\.[/\\]|^~/", lambda others: _outside(others, root, roaming=roaming)),
+        ("", root.find),
+    ]
+    parts, rows, left = [], [], np.arange(len(paths))
+    for pattern, read in readers:
+        if (chosen := np.asarray(pc.match_substring_regex(paths, pattern))).any():
+            parts.append(read(paths.filter(chosen)))
+            rows.append(left[chosen])
+            paths, left = paths.filter(~chosen), left[~chosen]
+    return _in_order(parts, rows)
+
+
+def _in_order(parts: list[pa.Table], rows: list[np.ndarray]) -> pa.Table:
+    return parts[0] if len(parts) == 1 else pa.concat_tables(parts).take(np.argsort(np.concatenate(rows)))
+
+
+def _failed(paths: pa.Array, reason: str) -> pa.Table:
+    return to_table(Entry(path, path, reason=reason) for path in map(files.redact, each(paths)))
+
+
+def _outside(paths: pa.Array, root: Tree, *, roaming: bool) -> pa.Table:
+    if not (roaming and isinstance(root, FolderTree)):
+        return _failed(paths, ESCAPES)
+    plain = (path.replace("\\", "/").replace("\0", "") for path in each(paths))
+    return to_table(
+        local_entry(os.path.normpath(os.path.join(root.root, os.path.expanduser(path))), path)
+        for path in plain
+    )
+
+
+def _in_buckets(uris: pa.Array, opener: Opener) -> pa.Table:
+    """One listing for each top folder of a bucket, so that a huge bucket is not listed whole."""
+    starts = pc.struct_field(pc.extract_regex(uris, f"(?P<start>{_BUCKET}(?:/[^/]+)?)/"), "start")
+    groups = pa.table({"start": starts, "row": np.arange(len(uris))}).group_by("start", use_threads=False)
+    parts, rows = [], []
+    for start, members in zip(
+        *groups.aggregate([("row", "list")]).select(["start", "row_list"]), strict=True
+    ):
+        rows.append(np.asarray(members.values))
+        chosen = uris.take(rows[-1])
+        tree = PrefixTree(start.as_py(), opener.store.url)
+        try:
+            found = tree.find(pc.utf8_slice_codeunits(chosen, len(tree.root) + 1))
+            parts.append(with_columns(found, {"key": found["source"]}))
+        except InputError as error:
+            parts.append(_failed(chosen, str(error)))
+    return _in_order(parts, rows)
+
+
+def _share_captions(samples: pa.Table) -> pa.Table:
+    """With one row a caption, an image's first row gets them all: it is the one that the audit keeps."""
+    if "captions" not in samples.column_names:
+        return samples
+    captions, keys = samples["captions"].combine_chunks(), samples["key"].combine_chunks()
+    own = np.repeat(np.arange(len(keys)), np.asarray(pc.list_value_length(captions).fill_null(0)))
+    first = np.asarray(pc.index_in(keys, keys))[own]
+    pairs = pa.table(
+        {"row": np.concatenate([first, own]), "text": pa.concat_arrays([captions.flatten()] * 2)}
+    )
+    pairs = pairs.append_column("order", pa.array(np.arange(len(pairs))))
+    pairs = pairs.group_by(["row", "text"]).aggregate([("order", "min")])
+    pairs = pairs.sort_by([("row", "ascending"), ("order_min", "ascending")])
+    shared = lists_of(pairs["text"].combine_chunks(), np.asarray(pairs["row"]), len(keys))
+    return with_columns(samples, {"captions": shared})

@@ -1,0 +1,94 @@
+"""A table file of any format as Arrow columns. Content decides the format."""
+
+import io
+import json
+import lzma
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import InputError
+from shardmill.recipe.sources import TableColumns
+from shardmill.sources.archives import decompressed
+from shardmill.sources.columns import PROBLEM
+from shardmill.sources.delimited import read_delimited
+from shardmill.sources.entries import Entry
+from shardmill.sources.limits import Allowance
+from shardmill.sources.values import json_text, parse_json, records_table
+from shardmill.store import files
+
+TABLE_SUFFIX = r"\.(csv|tsv|jsonl|ndjson|parquet)(\.gz)?$"
+_SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+def parse_table(data: bytes, name: str, wanted: TableColumns) -> pa.Table:
+    """Columns under their own names. A row that is wrong says so in the column `columns.PROBLEM`."""
+    data = _expanded(data, name)
+    if data.startswith(b"PAR1"):
+        with parquet_errors(name):
+            table = pq.ParquetFile(pa.BufferReader(data)).read()
+            table.validate(full=True)
+        return table.select([place for place, column in enumerate(table.column_names) if _is_own(column)])
+    if data.startswith(_SPREADSHEETS):
+        raise InputError(f"{name} is a spreadsheet; save it as CSV, and name that file.")
+    start = files.to_text(data[:64]).lstrip()
+    if start.startswith("[") and start[1:].lstrip().startswith(("{", '"', "]")):
+        return records_table(map(_record, parse_json(data, name)))
+    if start.startswith("{"):
+        return records_table(_json_lines(json_text(data)))
+    return read_delimited(files.to_text(data), name, wanted)
+
+
+def read_table(entry: Entry, wanted: TableColumns) -> pa.Table:
+    return parse_table(entry.read(), entry.source, wanted)
+
+
+@contextmanager
+def parquet_errors(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, UnicodeError, OSError) as error:
+        # Arrow reports bad data as an OSError without a number; a full disk has one.
+        if isinstance(error, OSError) and error.errno is not None:
+            raise
+        problem = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"{name} is not a whole Parquet file ({problem}); fetch or write it again."
+        ) from error
+
+
+def _is_own(column: str) -> bool:
+    return not column.startswith("__index_level_")
+
+
+def _expanded(data: bytes, name: str) -> bytes:
+    file = io.BytesIO(data)
+    if (stream := decompressed(file)) is file:
+        return data
+    allowance, chunks = Allowance.of(name, len(data)), []
+    try:
+        while chunk := stream.read(1 << 24):
+            allowance.spend(len(chunk))
+            chunks.append(chunk)
+    except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        raise InputError(f"{name} can't be decompressed ({error}); fetch or pack it again.") from error
+    return b"".join(chunks)
+
+
+def _json_lines(text: str) -> Iterator[dict[str, Any]]:
+    for line in io.BytesIO(text.replace("\r", "\n").encode()):
+        if line := line.strip().removeprefix(b"\xef\xbb\xbf").removesuffix(b","):
+            try:
+                yield _record(json.loads(line.decode(), strict=False))
+            except (ValueError, RecursionError) as error:
+                yield {PROBLEM: f"the line is not valid JSON ({getattr(error, 'msg', 'too large or deep')})"}
+
+
+def _record(value: object) -> dict[str, Any]:
+    if isinstance(value, str):
+        return {"path": value}
+    return value if isinstance(value, dict) else {PROBLEM: "the row is not a JSON object"}
