@@ -1,5 +1,7 @@
 """Fixed, drawn pictures that calibrate int8 and judge a precision, so that no data set ever does."""
 
+import functools
+
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -19,6 +21,7 @@ def trial_pixels(spec: FeatureSpec, count: int = 16) -> list[np.ndarray]:
     return [fit(picture, spec) for picture in probe_pictures(count, seed=1)]
 
 
+@functools.cache
 def probe_pictures(count: int, seed: int) -> list[Image.Image]:
     """Scenes with the statistics of photographs. Some are thumbnails, some grey, some on a plain ground."""
     rng = np.random.default_rng(seed)
