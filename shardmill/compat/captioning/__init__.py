@@ -2,7 +2,8 @@
 
 from shardmill.compat.captioning.dataset import Dataset
 from shardmill.compat.captioning.loader import DataLoader
+from shardmill.compat.captioning.prepro import prepro_labels
 from shardmill.compat.captioning.sampler import MySampler
 from shardmill.compat.captioning.stores import HybridLoader
 
-__all__ = ["DataLoader", "Dataset", "HybridLoader", "MySampler"]
+__all__ = ["DataLoader", "Dataset", "HybridLoader", "MySampler", "prepro_labels"]

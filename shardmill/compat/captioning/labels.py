@@ -1,4 +1,4 @@
-"""The vocabulary and label files: reading them, and making them from Karpathy's JSON."""
+"""Reading the vocabulary and label files, with errors that name them."""
 
 import json
 from typing import Any

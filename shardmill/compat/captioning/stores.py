@@ -3,6 +3,7 @@
 import os
 import threading
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,9 +22,10 @@ from shardmill.store.locators import Locator, read_locators
 Entry = bytes | np.ndarray | None
 Reader = Callable[[Sequence[str]], Iterator[Entry]]
 
-_opening = threading.Lock()
+_opening = threading.RLock()
 # lmdb refuses a second open of one path in a process, or in its forks, so stores share the first.
-_environments: weakref.WeakValueDictionary[str, lmdb.Environment] = weakref.WeakValueDictionary()
+_environments: dict[tuple[str, int], lmdb.Environment] = {}
+_users: Counter[tuple[str, int]] = Counter()
 
 
 class MissingFeatureError(InputError, KeyError):
@@ -109,16 +111,7 @@ def _damaged(name: str, problem: object) -> InputError:
 def _open_lmdb(uri: str) -> Reader:
     inner = files.join(uri, "data.mdb")
     path = os.path.realpath(local_file(inner if files.exists(inner) else uri))
-    try:
-        environment = _environments.get(path) or lmdb.open(
-            path, subdir=False, readonly=True, lock=False, readahead=True, max_spare_txns=0
-        )
-    except lmdb.Error as error:
-        raise InputError(files.redact(f"{uri} can't be opened as LMDB ({error}); check the file.")) from error
-    _environments[path] = environment
-    # Reading past the end of a memory map would kill the process.
-    if os.path.getsize(path) < (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]:
-        raise _damaged(uri, "it is cut off")
+    file = path, os.stat(path).st_ino
 
     def read(keys: Sequence[str]) -> Iterator[Entry]:
         for key in keys:
@@ -129,7 +122,25 @@ def _open_lmdb(uri: str) -> Reader:
                 raise _damaged(uri, error) from error
             yield entry
 
+    _users[file] += 1
+    weakref.finalize(read, _release_lmdb, file).atexit = False
+    try:
+        environment = _environments[file] = _environments.get(file) or lmdb.open(
+            path, subdir=False, readonly=True, lock=False, max_spare_txns=0
+        )
+    except lmdb.Error as error:
+        raise InputError(files.redact(f"{uri} can't be opened as LMDB ({error}); check the file.")) from error
+    # Reading past the end of a memory map would kill the process.
+    if os.path.getsize(path) < (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]:
+        raise _damaged(uri, "it is cut off")
     return read
+
+
+def _release_lmdb(file: tuple[str, int]) -> None:
+    with _opening:
+        _users[file] -= 1
+        if not _users[file] and file in _environments:
+            _environments.pop(file).close()
 
 
 def _open_hdf5(uri: str) -> Reader:
