@@ -1,5 +1,6 @@
 import os
 import sys
+import tempfile
 import uuid
 from pathlib import Path
 
@@ -15,7 +16,10 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled:",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    # Prefect reads this when it is imported, which is before any fixture runs.
+    PREFECT_HOME=(_prefect_home := tempfile.TemporaryDirectory(ignore_cleanup_errors=True)).name,
 )
+os.environ.pop("PREFECT_API_URL", None)
 
 settings.register_profile(
     "seeded",
@@ -51,6 +55,18 @@ def data_dir():
 def golden_dir():
     """What the five original code bases produced from tiny inputs."""
     return _folder_from("SHARDMILL_GOLDEN")
+
+
+@pytest.fixture(scope="session")
+def prefect_server():
+    """The API URL of one real Prefect server, which this process and its children use from here on."""
+    from shardmill.flows.server import Server
+
+    server = Server(full=False)
+    with server.in_use(), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PREFECT_API_URL", server.api_url)
+        yield server.api_url
+    server.stop()
 
 
 @pytest.fixture(scope="session")

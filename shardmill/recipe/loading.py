@@ -1,6 +1,5 @@
 """From YAML, a mapping and `--set` overrides to a recipe whose paths are all absolute."""
 
-import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
@@ -12,8 +11,7 @@ from shardmill.recipe.base import Anchor
 from shardmill.recipe.messages import explain
 from shardmill.recipe.model import Recipe
 from shardmill.store import files
-
-DEFAULT_STORE = "shardmill-store"
+from shardmill.store.objects import open_store
 
 
 class _TextLoader(yaml.SafeLoader):
@@ -68,8 +66,13 @@ def make_recipe(
     except ValidationError as error:
         problem = f"{origin or 'The recipe'}: {explain(error)}"
         raise InputError(problem if problem.endswith("?") else f"{problem}.") from None
-    recipe.store = files.absolute(store or recipe.store or os.environ.get("SHARDMILL_STORE") or DEFAULT_STORE)
+    recipe.store = open_store(store or recipe.store).url
     return recipe
+
+
+def settled(recipe: Recipe) -> Recipe:
+    """A recipe that was built in Python or in the UI, with its paths made absolute and its store chosen."""
+    return make_recipe(recipe.model_dump())
 
 
 def _parse(text: str, origin: str) -> Any:

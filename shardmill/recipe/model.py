@@ -47,6 +47,10 @@ class Recipe(Options):
     """With keep_last, also keep every version that is younger than this."""
     compute: Compute = Compute()
 
+    @property
+    def embedding(self) -> Embed:
+        return self.embed or Embed()
+
     @field_validator("classes")
     @classmethod
     def _classes_differ(cls, classes: list[str] | None) -> list[str] | None:

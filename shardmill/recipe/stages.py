@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import Field
 
 from shardmill.recipe.base import Location, NameOrLocation, Options, Size
+from shardmill.samples.features import FeatureSpec
 
 DEFAULT_MODEL = "facebook/dinov2-small"
 
@@ -54,6 +55,14 @@ class Embed(Options):
     """auto, cpu, mps, cuda or cuda:N. auto tries CUDA, then MPS, then the CPU."""
     features: OwnFeatures | Location | None = None
     """Your own vectors, in place of the model."""
+
+    @property
+    def own_features(self) -> OwnFeatures | None:
+        return OwnFeatures(uri=self.features) if isinstance(self.features, str) else self.features
+
+    @property
+    def spec(self) -> FeatureSpec:
+        return FeatureSpec(self.model, self.size, precision=self.precision)
 
 
 class Neighbors(Options):

@@ -94,7 +94,7 @@ def _read_remote(window: list[Locator]) -> list[bytes | OSError]:
     def fetch(request: _Request) -> None:
         fs, path = filesystem(request.uri)
         try:
-            data = fs.cat_file(path, request.start, request.end)
+            data = fs.cat_file(path, start=request.start, end=request.end)
         except (FileNotFoundError, PermissionError) as error:
             for slot in request.slots:
                 found[slot] = error

@@ -180,3 +180,7 @@ class Store:
 
     def _lock(self) -> FileLock:
         return FileLock(self.uri(_LOCK))
+
+
+def open_store(url: str | None) -> Store:
+    return Store(files.absolute(url or os.environ.get("SHARDMILL_STORE") or "shardmill-store"))

@@ -38,9 +38,9 @@ class Result:
     def uri(self, name: str) -> str:
         return self.store.uri(self.path(name))
 
-    def only(self, name: str) -> "Result":
-        """A reference to one of the files, small enough to hand to each of many tasks."""
-        return Result(self.store, self.folder, {name: self.hashes[name]}, {})
+    def only(self, *names: str) -> "Result":
+        """A reference to just these files, small enough to hand to each of many tasks."""
+        return Result(self.store, self.folder, {name: self.hashes[name] for name in names}, {})
 
     def read(self, name: str) -> bytes:
         data = self.store.read(self.path(name))

@@ -1,0 +1,57 @@
+"""The commands, and the exit status: 0 done, 2 bad input, 1 anything else."""
+
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+import shardmill
+from shardmill.cli import cifar, datasets, demo, gc, icgan, knn, run, similar
+from shardmill.errors import InputError, ShardmillError
+
+app = App(
+    name="shardmill",
+    help=shardmill.__doc__,
+    version=shardmill.__version__,
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+)
+for command in (
+    run.run,
+    demo.demo,
+    datasets.inspect,
+    similar.similar,
+    datasets.diff,
+    datasets.verify,
+    datasets.export,
+    datasets.pin,
+    gc.gc,
+    knn.knn,
+    icgan.app,
+    cifar.cifar,
+):
+    app.command(command)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    # Prefect reports its use to its makers unless this is set before it is imported.
+    os.environ.setdefault("DO_NOT_TRACK", "1")
+    try:
+        app(arguments, exit_on_error=False)
+    except CycloptsError:
+        sys.exit(2)  # cyclopts has said what is wrong
+    except InputError as error:
+        _fail(error, 2)
+    except Exception as error:
+        from_outside = isinstance(error, OSError) or type(error).__module__.startswith("botocore")
+        if not (from_outside or isinstance(error, ShardmillError)):
+            raise
+        _fail(error, 1)
+
+
+def _fail(error: Exception, status: int) -> None:
+    from shardmill.store.files import redact
+
+    print(f"shardmill: {redact(str(error))}", file=sys.stderr)
+    sys.exit(status)

@@ -1,0 +1,63 @@
+"""What can be known to be wrong before any heavy work."""
+
+import importlib.util
+import os
+import uuid
+from collections.abc import Iterable
+from pathlib import Path
+
+from shardmill import embed
+from shardmill.errors import InputError
+from shardmill.flows.outcome import STAGES
+from shardmill.recipe import Recipe
+from shardmill.store import files
+from shardmill.store.objects import SCRATCH, Store, open_store
+from shardmill.tasks.needs import models_of
+
+
+def checked_stages(names: Iterable[str]) -> tuple[str, ...]:
+    for name in (names := tuple(names)):
+        if name not in STAGES:
+            raise InputError(f"--refresh {name} names no stage; the stages are {', '.join(STAGES)}.")
+    return names
+
+
+def check_before_work(recipe: Recipe, *, writes: bool = True) -> None:
+    for source in recipe.sources:
+        if source.kind == "folder" and files.is_local(source.uri):
+            _check_folder(files.local_path(source.uri))
+    if recipe.audit.decisions:
+        from shardmill.audit import read_decisions
+
+        read_decisions(recipe.audit.decisions)
+    compute = recipe.compute
+    if compute.ray and importlib.util.find_spec("prefect_ray") is None:
+        raise InputError("compute.ray needs prefect-ray; install shardmill with its `ray` extra.")
+    if not (compute.ray or compute.gpu_deployment):
+        embed.check_device(recipe.embedding.device)
+    for model in sorted(models_of(recipe)):
+        embed.check_model(model)
+    if writes:
+        _check_store(open_store(recipe.store))
+
+
+def _check_folder(path: str) -> None:
+    # A path may also lead into an archive, so only one with no file on its way is surely missing.
+    if not os.path.exists(path) and not any(parent.is_file() for parent in Path(path).parents):
+        raise InputError(f"{path} does not exist; check the path.")
+    if os.path.isdir(path) and not any(names for _, _, names in os.walk(path, followlinks=True)):
+        raise InputError(f"{path} is empty; put images in it, in one sub-folder a class.")
+
+
+def _check_store(store: Store) -> None:
+    probe = f"{SCRATCH}/probe-{uuid.uuid4().hex}"
+    try:
+        store.write(probe, b"")
+        store.delete(probe)
+    except InputError:
+        raise
+    except Exception as error:  # each file system has errors of its own
+        cause = getattr(error, "strerror", None) or error
+        raise InputError(
+            files.redact(f"The store {store.url} can't be written ({cause}); choose another with --store.")
+        ) from error

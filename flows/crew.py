@@ -1,0 +1,118 @@
+"""Running a flow's tasks: where, how many at once, and the account of what they did."""
+
+import contextlib
+import queue
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+from prefect.client.schemas.objects import TaskRunResult
+from prefect.futures import PrefectFuture
+from prefect.task_runners import ThreadPoolTaskRunner
+
+from shardmill.flows.cluster import Cluster
+from shardmill.flows.outcome import Ledger
+from shardmill.flows.progress import Work, metered
+from shardmill.tasks.base import Run, StageTask, Step
+from shardmill.tasks.watching import Meter
+
+T = TypeVar("T")
+Arguments = Mapping[str, Any]
+
+
+class Crew:
+    """Each call waits for its tasks, and draws their edges from the tasks of the call before."""
+
+    def __init__(self, run: Run, stack: contextlib.ExitStack) -> None:
+        self.run = run
+        self.ledger = Ledger()
+        self.errors: list[BaseException] = []
+        self.cluster = Cluster(run.recipe, stack) if run.recipe.compute.ray else None
+        self._threads: ThreadPoolTaskRunner[Any] = stack.enter_context(ThreadPoolTaskRunner())
+        self._before: list[PrefectFuture[Any]] = []
+
+    def one(
+        self, task: StageTask[T], work: Work | None = None, /, *, gpu: bool = False, **arguments: Any
+    ) -> T:
+        """Run one task beside the flow or, if it wants a `gpu` and there is a cluster, on that."""
+        return self._call(task, [arguments], 1, work, spread=gpu, gpu=gpu)[0]
+
+    def each(
+        self, task: StageTask[T], parts: Sequence[Arguments], at_once: int, work: Work, *, gpu: bool = False
+    ) -> list[T]:
+        """Run a task for each part: over the cluster if there is one, else `at_once` at a time."""
+        return self._call(task, parts, at_once, work, spread=True, gpu=gpu) if parts else []
+
+    def _call(
+        self,
+        task: StageTask[T],
+        parts: Sequence[Arguments],
+        at_once: int,
+        work: Work | None,
+        *,
+        spread: bool,
+        gpu: bool,
+    ) -> list[T]:
+        cluster = self.cluster if spread else None
+        # Prefect hangs edges on a parameter, and every task has `run`.
+        edges: dict[str, set[Any]] = {"run": {TaskRunResult(id=done.task_run_id) for done in self._before}}
+        futures: list[PrefectFuture[Any]] = []
+
+        def submit(arguments: Arguments) -> PrefectFuture[Any]:
+            parameters = {"run": self.run, **arguments}
+            if cluster:
+                futures.append(cluster.submit(task.task, parameters, edges, gpu=gpu))
+            else:
+                futures.append(self._threads.submit(task.task, parameters, dependencies=edges))
+            return futures[-1]
+
+        at_once = cluster.tasks_at_once() if cluster else at_once
+        start = time.perf_counter()
+        with metered(work) as meter:
+            steps = self._gather(submit, parts, at_once, meter, task.stage)
+        setup = max(step.setup_seconds for step in steps)
+        self.ledger.count(task.stage, seconds=max(time.perf_counter() - start - setup, 0))
+        self._before = futures
+        return [step.value for step in steps]
+
+    def _gather(
+        self,
+        submit: Callable[[Arguments], PrefectFuture[Any]],
+        parts: Sequence[Arguments],
+        at_once: int,
+        meter: Meter,
+        stage: str,
+    ) -> list[Step[Any]]:
+        ended: queue.SimpleQueue[tuple[int, PrefectFuture[Any]]] = queue.SimpleQueue()
+        steps: dict[int, Step[Any]] = {}
+        errors: list[BaseException] = []
+        started = running = 0
+        while running or (started < len(parts) and not errors):
+            if started < len(parts) and running < at_once and not errors:
+                submit(parts[started]).add_done_callback(_reporter(ended, started))
+                started, running = started + 1, running + 1
+                continue
+            number, future = ended.get()
+            running -= 1
+            try:
+                steps[number] = step = future.result()
+            except Exception as error:
+                errors.append(error)  # The parts in progress finish, and are kept.
+                continue
+            self.ledger.take(stage, step)
+            if (part := parts[number].get("part")) is not None:
+                meter.set(str(part), part.size)
+        self.errors = errors
+        if errors:
+            raise errors[0]
+        return [steps[number] for number in range(len(parts))]
+
+
+def _reporter(ended: queue.SimpleQueue[Any], number: int) -> Callable[[PrefectFuture[Any]], None]:
+    return lambda future: ended.put((number, future))
+
+
+@contextlib.contextmanager
+def crew_for(run: Run) -> Iterator[Crew]:
+    with contextlib.ExitStack() as stack:
+        yield Crew(run, stack)

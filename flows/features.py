@@ -1,0 +1,155 @@
+"""The subflow for the stages that want a GPU. It runs inline, or as a deployment on a GPU pool."""
+
+import uuid
+from dataclasses import dataclass
+
+from prefect import flow
+from prefect.deployments import run_deployment
+from pydantic import TypeAdapter
+
+from shardmill import embed
+from shardmill.errors import InputError, ShardmillError
+from shardmill.flows.crew import Crew, crew_for
+from shardmill.flows.outcome import Ledger
+from shardmill.flows.progress import Work
+from shardmill.samples.features import FeatureSpec
+from shardmill.store.results import Result, find_result, save_result
+from shardmill.tasks import embedding, neighbors
+from shardmill.tasks.base import Run, WouldComputeError
+from shardmill.tasks.mending import mend
+from shardmill.tasks.neighbors import Graphs
+from shardmill.tasks.samples import Samples
+
+
+@dataclass(frozen=True)
+class Request:
+    """Asks for the vectors of the kept samples. The recipe's `main` features also get their graphs."""
+
+    run: Run
+    samples: Samples
+    spec: FeatureSpec
+    main: bool
+
+    @property
+    def is_own(self) -> bool:
+        return self.main and self.run.recipe.embedding.features is not None
+
+
+@dataclass(frozen=True)
+class Features:
+    vectors: Result
+    graphs: Graphs | None
+
+
+@dataclass(frozen=True)
+class Reply:
+    """Without `features`, the subflow met the `problem`, mended it, and the run must start again."""
+
+    features: Features | None
+    ledger: Ledger
+    problem: str = ""
+
+
+class StartAgainError(ShardmillError):
+    """Something stored proved wrong, and has been forgotten."""
+
+
+@flow(
+    name="shardmill-features",
+    flow_run_name="{request.run.recipe.name}: embed and neighbors",
+    persist_result=False,
+)
+def features(request: Request, reply_to: str | None = None) -> Reply:
+    """Embed images and search their neighbours. The shardmill flow starts this one; don't run it by hand."""
+    with crew_for(request.run) as crew:
+        try:
+            reply = Reply(_compute(crew, request), crew.ledger)
+        except ShardmillError as error:
+            if not mend(request.run.store, crew.errors or [error]):
+                raise
+            reply = Reply(None, crew.ledger, str(error))
+    if reply_to:
+        save_result(request.run.store, reply_to, {"reply.json": TypeAdapter(Reply).dump_json(reply)})
+    return reply
+
+
+def _compute(crew: Crew, request: Request) -> Features:
+    samples, spec = request.samples, request.spec
+    cluster = crew.cluster if crew.cluster and not is_stored(request) else None
+    if request.is_own:
+        vectors = crew.one(embedding.match_own_vectors, samples=samples)
+    else:
+        # The plan settles `auto`, so it runs on the kind of worker that will embed.
+        plan = crew.one(embedding.plan_embedding, gpu=bool(cluster), samples=samples, spec=spec)
+        quicker = embed.quicker_setting(spec) if request.main else None
+        advice = f"Ctrl-C keeps the parts that are done; {quicker or 'a GPU'} would be quicker."
+        work = Work("embed", sum(part.size for part in plan.parts), advice)
+        parts = [{"part": part, "spec": spec, "resolved": plan.resolved} for part in plan.parts]
+        # One part already fills every core; from S3, a second one reads meanwhile.
+        crew.each(embedding.embed_part, parts, 1 if request.run.store.is_local else 2, work, gpu=True)
+        vectors = crew.one(embedding.join_vectors, samples=samples, spec=spec, resolved=plan.resolved)
+    if not request.main:
+        return Features(vectors, None)
+    samples = Samples(samples.ingested, vectors)
+    matrix = crew.one(neighbors.gather_matrix, samples=samples, vectors=vectors)
+    work = Work("neighbors", matrix.summary["count"])
+    blocks = neighbors.row_blocks(request.run, matrix, cluster.searchers()) if cluster else []
+    searches = [{"matrix": matrix, "start": block.start, "stop": block.stop} for block in blocks]
+    found = crew.each(neighbors.search_block, searches, 1, work, gpu=True)
+    graph = crew.one(
+        neighbors.build_graph, work, gpu=bool(cluster) and not found, matrix=matrix, blocks=found
+    )
+    to_train = crew.one(neighbors.search_train, gpu=bool(cluster), samples=samples, matrix=matrix)
+    return Features(vectors, Graphs(matrix, graph, to_train))
+
+
+def stored_features(request: Request, ledger: Ledger) -> Features:
+    """Answer from the store alone, or count the missing work and raise WouldComputeError."""
+    run = Run(request.run.recipe, request.run.store, request.run.refresh, dry=True)
+    samples, spec = request.samples, request.spec
+    if request.is_own:
+        vectors = ledger.take("embed", embedding.match_own_vectors.function(run, samples))
+    else:
+        plan = ledger.take("embed", embedding.plan_embedding.function(run, samples, spec))
+        ledger.count("embed", computed=sum(part.size for part in plan.parts))
+        if plan.parts or plan.resolved is None:
+            raise WouldComputeError("neighbors" if request.main else "write")
+        vectors = embedding.join_vectors.function(run, samples, spec, plan.resolved).value
+    if not request.main:
+        return Features(vectors, None)
+    samples = Samples(samples.ingested, vectors)
+    matrix = neighbors.gather_matrix.function(run, samples, vectors).value
+    graph = neighbors.build_graph.function(run, matrix, [])
+    to_train = neighbors.search_train.function(run, samples, matrix).value
+    return Features(vectors, Graphs(matrix, ledger.take("neighbors", graph), to_train))
+
+
+def is_stored(request: Request) -> bool:
+    try:
+        stored_features(request, Ledger())
+    except (WouldComputeError, ShardmillError):
+        return False
+    return True
+
+
+def get_features(request: Request, ledger: Ledger) -> Features:
+    deployment = request.run.recipe.compute.gpu_deployment
+    reply = _on_gpu_pool(request, deployment) if deployment and not is_stored(request) else features(request)
+    ledger.absorb(reply.ledger)
+    if reply.features is None:
+        raise StartAgainError(reply.problem)
+    return reply.features
+
+
+def _on_gpu_pool(request: Request, deployment: str) -> Reply:
+    store, reply_to = request.run.store, f"cache/replies/{uuid.uuid4().hex}"
+    parameters = {"request": TypeAdapter(Request).dump_python(request, mode="json"), "reply_to": reply_to}
+    flow_run = run_deployment(deployment, parameters=parameters, poll_interval=1)
+    state = flow_run.state  # type: ignore[union-attr]
+    if state is None or not state.is_completed():
+        raise ShardmillError(f"{deployment} ended as {state and state.name}: {state and state.message}")
+    if (stored := find_result(store, reply_to)) is None:
+        raise InputError(f"{deployment} left no answer in {store.url}; both pools must reach the same store.")
+    reply = TypeAdapter(Reply).validate_json(stored.read("reply.json"))
+    store.delete(*store.list(reply_to))
+    return reply

@@ -1,0 +1,48 @@
+"""Exact k-NN over a file of features, as a flow."""
+
+import contextlib
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Literal
+
+from prefect import flow, task
+from prefect.cache_policies import NO_CACHE
+
+from shardmill.errors import InputError
+from shardmill.knn.files import search_file
+from shardmill.store import files
+from shardmill.store.objects import Store
+
+
+@task(name="search", cache_policy=NO_CACHE, persist_result=False)
+def _search(
+    features: str, out: str, k: int, metric: str, queries: str | None, dataset: str | None, device: str
+) -> dict[str, Any]:
+    folder, name = out.rsplit("/", 1)
+    with contextlib.ExitStack() as stack:
+        try:
+            x, asked = (uri and stack.enter_context(files.local_copy(uri)) for uri in (features, queries))
+        except FileNotFoundError as error:
+            raise InputError(f"{error} does not exist; name a .npy or HDF5 file of features.") from error
+        target = Path(out) if files.is_local(out) else stack.enter_context(Store(folder).scratch()) / name
+        done = search_file(x, k=k, metric=metric, queries=asked, dataset=dataset, device=device, out=target)
+        if not files.is_local(out):
+            Store(folder).write(name, target)
+    return dataclasses.asdict(done) | {"out": out}
+
+
+@flow(name="shardmill-knn", persist_result=False)
+def knn(
+    features: str,
+    out: str | None = None,
+    k: int = 50,
+    metric: Literal["l2", "cosine"] = "l2",
+    queries: str | None = None,
+    dataset: str | None = None,
+    device: str = "auto",
+) -> dict[str, Any]:
+    """Write the exact nearest neighbours of each row of a .npy or HDF5 file, local or on S3."""
+    features = files.absolute(features)
+    out = files.absolute(out or f"{os.path.splitext(features)[0]}.neighbors.h5")
+    return _search(features, out, k, metric, queries and files.absolute(queries), dataset, device)

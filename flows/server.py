@@ -1,0 +1,123 @@
+"""The embedded Prefect server: a child process on loopback that lives as long as its parent."""
+
+import atexit
+import contextlib
+import functools
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+from filelock import FileLock
+
+from shardmill.errors import ShardmillError
+
+_START_SECONDS = 180
+_DEFAULTS = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    # Recorded one at a time, a run's tasks would still be on their way when it ends.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.2",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.2",
+    # The servers of two runs share one SQLite file, and wait their turn.
+    "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+}
+# The parent never writes to stdin, so its end, by any signal, is an end of file.
+_CHILD = """
+import os, sys, threading
+threading.Thread(target=lambda: (sys.stdin.buffer.read(), os._exit(0)), daemon=True).start()
+import uvicorn
+uvicorn.run("prefect.server.api.server:create_app", factory=True, host="127.0.0.1", port=int(sys.argv[1]),
+            log_level="warning")
+"""
+
+
+def is_configured() -> bool:
+    from prefect.settings import get_current_settings
+
+    return bool(get_current_settings().api.url)
+
+
+class Server:
+    """Starts at once, and is ready after `wait`. Only a `full` one has the UI and runs schedules."""
+
+    def __init__(self, *, full: bool, port: int = 0) -> None:
+        from prefect.settings import get_current_settings
+
+        with socket.socket() as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind(("127.0.0.1", port))
+            port = probe.getsockname()[1]
+        self.url = f"http://127.0.0.1:{port}"
+        self.api_url = f"{self.url}/api"
+        settings = get_current_settings()
+        Path(settings.home).mkdir(parents=True, exist_ok=True)
+        environment = _DEFAULTS | dict(os.environ) | settings.to_environment_variables(exclude_unset=True)
+        environment |= {"PREFECT__SERVER_FINAL": "1", "PREFECT_UI_API_URL": self.api_url}
+        if not full:
+            environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
+        # Two servers must not migrate one database at once.
+        self._starting = FileLock(Path(settings.home, "shardmill-server.lock"), thread_local=False)
+        self._starting.acquire()
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the server runs)
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", _CHILD, str(port)],
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            env=environment,
+            start_new_session=True,  # Ctrl-C must leave it up, to record how the run ended
+        )
+        atexit.register(self.stop)
+
+    def wait(self) -> None:
+        import httpx
+
+        deadline = time.monotonic() + _START_SECONDS
+        try:
+            with httpx.Client(trust_env=False) as client:
+                while self._process.poll() is None and time.monotonic() < deadline:
+                    with contextlib.suppress(httpx.TransportError):
+                        if client.get(f"{self.api_url}/health").is_success:
+                            return
+                    time.sleep(0.05)
+        finally:
+            self._starting.release()
+        self._log.seek(0)
+        last = [line for line in self._log.read().decode(errors="replace").splitlines() if "Error" in line][
+            -1:
+        ]
+        raise ShardmillError(
+            f"The embedded Prefect server did not start: {''.join(last) or 'it gave no reason'}"
+        )
+
+    def stop(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._starting.release()
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Point Prefect's client, in this process and its children, at the server."""
+        from prefect.settings import PREFECT_API_URL, temporary_settings
+
+        self.wait()
+        direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
+        if "127.0.0.1" not in direct and any(
+            name.lower() in ("http_proxy", "all_proxy") for name in os.environ
+        ):
+            os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
+        with temporary_settings({PREFECT_API_URL: self.api_url}):
+            yield
+
+
+@functools.cache
+def embedded() -> Server:
+    """The server of all this process's runs."""
+    return Server(full=False)

@@ -1,0 +1,62 @@
+"""What a run shows in Prefect's UI, and the event that announces a version."""
+
+import base64
+import re
+from pathlib import Path
+
+from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+from prefect.events import emit_event
+
+from shardmill.samples.pixels import read_previews
+from shardmill.store import files
+from shardmill.store.versions import REPORT
+from shardmill.tasks.base import Run
+from shardmill.tasks.naming import Selection
+
+PUBLISHED_EVENT = "shardmill.version.published"
+
+
+def announce_version(name: str, version: str, uri: str, counts: dict[str, int]) -> None:
+    resource = {
+        "prefect.resource.id": f"shardmill.dataset.{name}",
+        "prefect.resource.name": name,
+        "shardmill.version": version,
+        "shardmill.uri": uri,
+    }
+    emit_event(
+        PUBLISHED_EVENT, resource, payload={"name": name, "version": version, "uri": uri, "counts": counts}
+    )
+
+
+def show_summary(name: str, uri: str, facts: list[tuple[str, str]], notes: list[str]) -> None:
+    lines = [f"# {_as_text(name)}", "", "| | |", "| --- | --- |"]
+    lines += [f"| {_as_text(title)} | {_as_text(value)} |" for title, value in facts]
+    lines += ["", *(f"- {_as_text(note)}" for note in notes)]
+    create_markdown_artifact("\n".join(lines), _key(name, "summary"), "Summary")
+    report = files.join(uri, REPORT)
+    link = Path(report).as_uri() if files.is_local(report) else report
+    create_link_artifact(link, "Open the report", _key(name, "report"), "Report")
+
+
+def show_pictures(run: Run, selection: Selection) -> None:
+    from shardmill.report import class_chart, duplicates_sheet
+
+    table, name = selection.samples.load(), run.recipe.name
+    if classes := selection.listing.summary["classes"]:
+        chart = _data_url(class_chart(table, classes), "png")
+        create_image_artifact(chart, _key(name, "classes"), "Classes, listed and kept")
+    if sheet := duplicates_sheet(table, lambda rows: read_previews(run.store, rows)):
+        create_image_artifact(_data_url(sheet, "jpeg"), _key(name, "duplicates"), "Sample duplicates")
+
+
+def _key(name: str, what: str) -> str:
+    return f"{re.sub('[^a-z0-9]+', '-', name.lower())}-{what}"
+
+
+def _data_url(data: bytes, kind: str) -> str:
+    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _as_text(text: str) -> str:
+    """Class and file names must not become Markdown or HTML."""
+    return re.sub(r"[\\`*_\[\]<>|&!#~\r\n]", lambda found: f"&#{ord(found[0])};", text)

@@ -1,0 +1,56 @@
+"""The ingest stage: find the misses, read them in parts, and join what is known to the listing."""
+
+from dataclasses import dataclass
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import ingest
+from shardmill.store.keys import table_key
+from shardmill.store.results import Result
+from shardmill.store.versions import SAMPLES
+from shardmill.tasks.base import Run, Step, stage_task, stored
+from shardmill.tasks.parts import Part, folders_of, store_parts
+from shardmill.tasks.samples import check_failures
+from shardmill.tasks.watching import meter
+
+
+@dataclass(frozen=True)
+class IngestPlan:
+    parts: list[Part]
+    at_once: int
+
+
+@stage_task("ingest", "ingest: find new images")
+def plan_ingest(run: Run, listing: Result) -> Step[IngestPlan]:
+    samples, recipe = listing.table(SAMPLES), run.recipe
+    plan = ingest.plan(
+        samples,
+        run.store,
+        recipe.download,
+        part_size=recipe.compute.part_size,
+        refresh="ingest" in run.refresh,
+    )
+    parts = store_parts(run, [plan.rows(part) for part in plan.parts])
+    at_once = recipe.compute.workers or ingest.parts_at_once(plan, recipe.download)
+    return Step(IngestPlan(parts, at_once), cached=not parts, reused=plan.reused, uses=folders_of(parts))
+
+
+@stage_task("ingest", "ingest: {part}")
+def ingest_part(run: Run, part: Part) -> Step[None]:
+    ingest.ingest_part(part.table(), run.store, run.recipe.download, meter().counter(str(part)))
+    return Step(None, computed=part.size)
+
+
+@stage_task("ingest", "ingest: join")
+def join_ingested(run: Run, listing: Result, unread: list[Part]) -> Step[Result]:
+    """`unread` are the parts that a dry run passed over."""
+    samples = listing.table(SAMPLES)
+    if unread:
+        new = pa.concat_tables(part.table() for part in unread)["source"]
+        samples = samples.filter(pc.invert(pc.is_in(samples["source"], value_set=new)))
+    joined = ingest.join(samples, run.store, run.recipe.download)
+    if not unread:
+        check_failures(joined.samples, run.recipe.max_failed)
+    result, cached = stored(run, f"ingested/{table_key(joined.samples)}", {SAMPLES: joined.samples}, {})
+    return Step(result, cached, uses=[result.folder, *joined.uses])

@@ -1,0 +1,34 @@
+"""Forgetting what proved wrong, so that another pass through the stages makes it anew."""
+
+from collections.abc import Sequence
+
+import pyarrow.compute as pc
+
+from shardmill import ingest
+from shardmill.errors import DamagedError
+from shardmill.samples.pixels import ImagesChangedError
+from shardmill.store.objects import Store
+
+
+def mend(store: Store, errors: Sequence[BaseException]) -> bool:
+    """Says whether every error was of a kind that is mended by starting again."""
+    return all([_mend(store, error) for error in errors])  # noqa: C419 (no error may be passed over)
+
+
+def _mend(store: Store, error: BaseException) -> bool:
+    if isinstance(error, DamagedError):
+        return error.uri == store.url or _discard(store, error.uri)
+    if isinstance(error, ImagesChangedError):
+        ingest.forget(error.rows, store)
+        for uri in pc.unique(error.rows["uri"]).to_pylist():
+            _discard(store, uri)
+        return True
+    return False
+
+
+def _discard(store: Store, uri: str) -> bool:
+    path = store.path_of(uri)
+    if path is None or not path.startswith("cache/"):
+        return False
+    store.delete(path)
+    return True

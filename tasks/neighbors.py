@@ -1,0 +1,196 @@
+"""The neighbors stage: the exact graph over distinct images, and evaluation splits against train."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.knn import Neighbors, graph
+from shardmill.samples.schema import TRAIN
+from shardmill.store.history import History
+from shardmill.store.keys import key_of, table_key
+from shardmill.store.results import Result, find_result
+from shardmill.store.segments import read_matrix
+from shardmill.tasks.base import Contents, Run, Step, reuse_or_compute, stage_task
+from shardmill.tasks.samples import VECTORS, Samples, check_failures
+from shardmill.tasks.watching import meter
+
+VERSION = 1
+MATRIX = "features.npy"
+IDENTITIES = "identities.parquet"
+QUERIES = "queries.npy"
+_GATHERED_AT_ONCE = 16_384
+
+
+@dataclass(frozen=True)
+class Graphs:
+    """The stage's results: the features as one matrix, their graph, and evaluation images against train."""
+
+    matrix: Result
+    graph: Result
+    to_train: Result
+
+
+@contextmanager
+def mapped(result: Result, name: str = MATRIX) -> Iterator[np.ndarray]:
+    with result.file(name) as path:
+        yield np.load(path, mmap_mode="r")
+
+
+@contextmanager
+def mapped_neighbors(result: Result) -> Iterator[Neighbors]:
+    with mapped(result, "indices.npy") as indices, mapped(result, "distances.npy") as distances:
+        yield Neighbors(indices, distances)
+
+
+@stage_task("neighbors", "neighbors: gather the features")
+def gather_matrix(run: Run, samples: Samples, vectors: Result) -> Step[Result]:
+    def gather(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        check_failures(samples.load(), run.recipe.max_failed)
+        rows = vectors.table(VECTORS)
+        shape = (len(rows), rows["vector"][0]["length"].as_py() // 4)
+        with (scratch / MATRIX).open("wb") as file:
+            np.lib.format.write_array_header_1_0(
+                file, {"descr": "<f4", "fortran_order": False, "shape": shape}
+            )
+            for start in range(0, len(rows), _GATHERED_AT_ONCE):
+                block = rows.slice(start, _GATHERED_AT_ONCE)
+                file.write(read_matrix(run.store, block["segment"], block["vector"], np.float32).data)
+        crcs = pc.struct_field(rows["vector"], "crc").cast(pa.string())
+        identities = pa.table({"identity": pc.binary_join_element_wise(rows["sha256"], crcs, " ")})
+        return {MATRIX: scratch / MATRIX, IDENTITIES: identities}, {"count": len(rows)}
+
+    return reuse_or_compute(run, "neighbors", key_of("matrix", vectors.summary["content"]), 0, gather)
+
+
+def _k(run: Run, matrix: Result) -> int:
+    return int(min(run.recipe.neighbors.k, matrix.summary["count"] - 1))
+
+
+def _graph_key(run: Run, matrix: Result) -> str:
+    return key_of("graph", VERSION, matrix.key, run.recipe.neighbors.model_dump())
+
+
+def row_blocks(run: Run, matrix: Result, workers: int) -> list[range]:
+    """Rows for several machines to search apart, unless the graph is stored or needs only an update."""
+    count = matrix.summary["count"]
+    known = "neighbors" not in run.refresh and (
+        find_result(run.store, f"cache/neighbors/{_graph_key(run, matrix)}") or _previous_graph(run, matrix)
+    )
+    # Each block reads the whole matrix and gains nothing from symmetry, so they are few and large.
+    size = max(run.recipe.compute.part_size * 16, -(-count // (2 * workers)))
+    return (
+        [] if known or count <= size else [range(at, min(at + size, count)) for at in range(0, count, size)]
+    )
+
+
+@stage_task("neighbors", "neighbors: rows {start} to {stop}")
+def search_block(run: Run, matrix: Result, start: int, stop: int) -> Step[Result]:
+    def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        with mapped(matrix) as x:
+            found = graph.search_rows(x, range(start, stop), _k(run, matrix), *_metric_and_device(run))
+        return _saved(found, scratch), {}
+
+    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), start, stop), 0, search)
+
+
+@stage_task("neighbors", "neighbors: graph")
+def build_graph(run: Run, matrix: Result, blocks: list[Result]) -> Step[Result]:
+    count, k = matrix.summary["count"], _k(run, matrix)
+
+    def build(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        found = _concatenated(blocks) if blocks else _search(run, matrix, k)
+        asked = run.recipe.neighbors.k
+        notes = [f"k is {k}, not {asked}: there are only {count} distinct images."] if k < asked else []
+        summary = {"matrix": matrix.folder, "k": k, "metric": run.recipe.neighbors.metric, "notes": notes}
+        return _saved(found, scratch), summary
+
+    return reuse_or_compute(run, "neighbors", _graph_key(run, matrix), count, build)
+
+
+def _search(run: Run, matrix: Result, k: int) -> Neighbors:
+    count, watcher = matrix.summary["count"], meter()
+    if k == 0:
+        return _nobody(count)
+
+    def progress(share: float) -> None:
+        watcher.set("graph", share * count)
+
+    with mapped(matrix) as x:
+        previous = None if "neighbors" in run.refresh else _previous_graph(run, matrix)
+        if previous is None:
+            return graph.self_search(x, k, *_metric_and_device(run), progress)
+        with mapped_neighbors(previous[0]) as before:
+            return graph.update(before, previous[1], x, k, *_metric_and_device(run), progress)
+
+
+def _previous_graph(run: Run, matrix: Result) -> tuple[Result, np.ndarray] | None:
+    """The latest version's graph and each row's number in it, if most rows are there."""
+    history = History(run.store, run.recipe.name)
+    record = history.record(history.latest())
+    for folder in record.uses if record else ():
+        found = find_result(run.store, folder) if folder.startswith("cache/neighbors/") else None
+        if not found or found.summary.get("metric") != run.recipe.neighbors.metric:
+            continue
+        if found.summary["k"] >= _k(run, matrix) and (old := find_result(run.store, found.summary["matrix"])):
+            rows = pc.index_in(
+                matrix.table(IDENTITIES)["identity"], value_set=old.table(IDENTITIES)["identity"]
+            )
+            if rows.null_count < len(rows) / 2:
+                return found, rows.fill_null(-1).to_numpy()
+    return None
+
+
+@stage_task("neighbors", "neighbors: evaluation against train")
+def search_train(run: Run, samples: Samples, matrix: Result) -> Step[Result]:
+    table = samples.load().select(["image", "split"]).drop_null()
+    images, is_train = table["image"].to_numpy(), pc.equal(table["split"], TRAIN).to_numpy()
+    train, evaluation = np.unique(images[is_train]), np.unique(images[~is_train])
+
+    def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        k, watcher = min(run.recipe.neighbors.k, len(train)), meter()
+        found = _nobody(len(evaluation))
+        if k and len(evaluation):
+            with mapped(matrix) as x:
+                found = graph.search_between(
+                    x,
+                    evaluation,
+                    train,
+                    k,
+                    *_metric_and_device(run),
+                    lambda share: watcher.set("train", share),
+                )
+        np.save(scratch / QUERIES, evaluation)
+        return {**_saved(found, scratch), QUERIES: scratch / QUERIES}, {}
+
+    sides = [table_key(pa.table({"image": side})) for side in (train, evaluation)]
+    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), sides), 0, search)
+
+
+def _metric_and_device(run: Run) -> tuple[str, str]:
+    device = run.recipe.embedding.device
+    return run.recipe.neighbors.metric, "cpu" if device == "mps" else device
+
+
+def _nobody(count: int) -> Neighbors:
+    return Neighbors(np.zeros((count, 0), np.int64), np.zeros((count, 0)))
+
+
+def _concatenated(blocks: list[Result]) -> Neighbors:
+    pieces = []
+    for block in blocks:
+        with mapped_neighbors(block) as found:
+            pieces.append([np.array(values) for values in found])
+    return Neighbors(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
+
+
+def _saved(found: Neighbors, scratch: Path) -> dict[str, Path]:
+    paths = {f"{name}.npy": scratch / f"{name}.npy" for name in found._fields}
+    for path, values in zip(paths.values(), found, strict=True):
+        np.save(path, values)
+    return paths

@@ -1,0 +1,175 @@
+"""The publish stage: the table, the graph, the report, the manifest, and last the `latest` pointer."""
+
+import json
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import DamagedError
+from shardmill.samples.pixels import read_previews
+from shardmill.samples.schema import STATUSES, published_table
+from shardmill.store import files
+from shardmill.store.history import History
+from shardmill.store.publishing import Entries
+from shardmill.store.results import Result
+from shardmill.store.tables import to_parquet
+from shardmill.store.versions import FORMAT_VERSION, MANIFEST, NEIGHBORS, OBJECTS, REPORT, SAMPLES, Version
+from shardmill.tasks.base import Run, Step, stage_task
+from shardmill.tasks.naming import Named, Selection
+from shardmill.tasks.neighbors import Graphs, mapped, mapped_neighbors
+from shardmill.tasks.samples import kept
+from shardmill.tasks.writing import ENTRIES
+
+_COPIED_AT_ONCE = 65_536
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """What the flow learnt on its way here."""
+
+    listed_at: float
+    uses: list[str]
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Published:
+    """`is_new` says that this run made the version, or moved `latest` to it."""
+
+    uri: str
+    counts: dict[str, int]
+    splits: dict[str, int]
+    is_new: bool
+
+
+@stage_task("publish", "publish")
+def publish_version(
+    run: Run,
+    selection: Selection,
+    graphs: Graphs | None,
+    named: Named,
+    outputs: list[Result],
+    provenance: Provenance,
+) -> Step[Published]:
+    history, repairs = History(run.store, run.recipe.name), named.target.repairs
+    # The record comes first, so that gc never sees a version without knowing what it needs.
+    history.save_record(
+        named.version, provenance.listed_at, [*provenance.uses, f"cache/write/{named.version}"]
+    )
+    version = history.open(named.version)
+    if version is None:
+        previous = history.latest()
+        story = {"previous": previous if previous != named.version else None, "notes": provenance.notes}
+        table, entries = _describe(run, selection, graphs, named, story)
+        for output in outputs:
+            entries.update(json.loads(output.read(ENTRIES)))
+        version = _commit(history, named, _manifest(run, selection, named, table, entries) | story)
+    elif repairs and any("/" not in path for path in repairs):
+        _describe(run, selection, graphs, named, version.manifest)
+    moved = history.advance(named.version)
+    published = Published(version.uri, version.manifest["counts"], version.manifest["splits"], moved)
+    cached = repairs == {} and not moved
+    notes = [f"Rebuilt {len(repairs):,} lost or damaged files of this version."] if repairs else []
+    return Step(published, cached, 0 if cached else named.kept, named.kept if cached else 0, notes=notes)
+
+
+def _commit(history: History, named: Named, manifest: dict[str, Any]) -> Version:
+    path, content = f"{named.target.folder}/{MANIFEST}", json.dumps(manifest, indent=1).encode()
+    if not history.store.create(path, content):
+        if theirs := history.open(named.version):
+            return theirs
+        history.store.write(path, content)  # what was there was damaged
+    return Version(history.store.uri(named.target.folder), manifest)
+
+
+def _describe(
+    run: Run, selection: Selection, graphs: Graphs | None, named: Named, story: dict[str, Any]
+) -> tuple[pa.Table, Entries]:
+    """Store the files that describe the version. `story` has its `previous` version and its `notes`."""
+    from shardmill.report import ReportInputs, render_report
+
+    table, objects = selection.load()
+    with run.store.scratch() as scratch, ExitStack() as stack:
+        (scratch / SAMPLES).write_bytes(to_parquet(published_table(table)))
+        if len(objects):
+            (scratch / OBJECTS).write_bytes(to_parquet(objects))
+        features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
+        graph = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
+        if features is not None and graph is not None and selection.samples.vectors:
+            attributes = selection.samples.vectors.summary["attributes"] | {
+                "metric": run.recipe.neighbors.metric
+            }
+            _write_neighbors(scratch / NEIGHBORS, {"features": features, **graph._asdict()}, attributes)
+        inputs = ReportInputs(
+            name=run.recipe.name,
+            version=named.version,
+            samples=table,
+            classes=selection.listing.summary["classes"],
+            notes=story["notes"],
+            features=features,
+            neighbor_indices=None if graph is None else graph.indices,
+            previews=lambda rows: read_previews(run.store, rows),
+            previous=_previous_table(run, story["previous"]),
+        )
+        (scratch / REPORT).write_bytes(render_report(inputs).encode())
+        return table, named.target.add(scratch, repeatable=False)
+
+
+def _previous_table(run: Run, name: str | None) -> tuple[str, pa.Table] | None:
+    version = History(run.store, run.recipe.name).open(name)
+    try:
+        return (version.version, version.table()) if version else None
+    except DamagedError:
+        return None
+
+
+def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict[str, str]) -> None:
+    import h5py
+
+    features = arrays["features"]
+    # Half precision is enough for a model's vectors, but a user's own may be of any scale.
+    fits_half = "spec" in attributes and max(features.max(), -features.min()) < np.finfo(np.float16).max
+    types = {"features": "f2" if fits_half else "f4", "indices": "i8", "distances": "f4"}
+    with h5py.File(path, "w") as file:
+        file.attrs.update(attributes)
+        for name, values in arrays.items():
+            dataset = file.create_dataset(name, values.shape, types[name], track_times=False)
+            for start in range(0, len(values) if values.size else 0, _COPIED_AT_ONCE):
+                dataset[start : start + _COPIED_AT_ONCE] = values[start : start + _COPIED_AT_ONCE].astype(
+                    types[name]
+                )
+
+
+def _manifest(
+    run: Run, selection: Selection, named: Named, table: pa.Table, entries: Entries
+) -> dict[str, Any]:
+    recipe = _redacted(run.recipe.model_dump(mode="json", exclude={"compute"}))
+    counts = _tally(table["status"])
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": run.recipe.name,
+        "version": named.version,
+        "recipe": recipe,
+        **{name: selection.listing.summary[name] for name in ("classes", "categories", "sources")},
+        "counts": {status: counts[status] for status in STATUSES if status in counts},
+        "splits": _tally(kept(table.select(["status", "split"]))["split"]),
+        "outputs": {output["format"]: output for output in recipe["outputs"]},
+        "files": dict(sorted(entries.items())),
+    }
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _redacted(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return [_redacted(inner) for inner in value]
+    return files.redact(value) if isinstance(value, str) and "://" in value else value
+
+
+def _tally(column: pa.ChunkedArray) -> dict[str, int]:
+    return {row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist()}

@@ -1,0 +1,68 @@
+"""Where vectors are kept: one folder of segments for each model, preprocessing and precision."""
+
+import dataclasses
+import json
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill import embed
+from shardmill.samples.features import FeatureSpec
+from shardmill.store.keys import key_of, table_key
+from shardmill.store.objects import Store
+from shardmill.store.results import Result, find_result, save_result
+from shardmill.store.segments import SPAN, Segments
+from shardmill.tasks.base import Run, stored
+from shardmill.tasks.samples import VECTORS
+
+_INDEX = pa.schema([("key", pa.string()), ("vector", SPAN), ("usable", pa.bool_())])
+
+
+def spec_identity(spec: FeatureSpec) -> dict[str, object]:
+    """The spec without the place where its weights happen to lie."""
+    return dataclasses.asdict(spec) | {"model": embed.model_identity(spec.model), "version": embed.VERSION}
+
+
+def resolution_folder(spec: FeatureSpec) -> str:
+    return f"cache/resolved/{key_of(spec_identity(spec))}"
+
+
+def stored_resolution(store: Store, spec: FeatureSpec) -> embed.Resolved | None:
+    found = find_result(store, resolution_folder(spec))
+    return embed.Resolved(**found.summary) if found else None
+
+
+def save_resolution(store: Store, spec: FeatureSpec, resolved: embed.Resolved) -> None:
+    save_result(store, resolution_folder(spec), {}, dataclasses.asdict(resolved))
+
+
+def model_segments(store: Store, spec: FeatureSpec, resolved: embed.Resolved) -> Segments:
+    return segments_of(store, key_of(spec_identity(spec) | dataclasses.asdict(resolved)))
+
+
+def segments_of(store: Store, space: str) -> Segments:
+    return Segments(store, f"cache/embed/{space}", _INDEX)
+
+
+def append_vectors(segments: Segments, hashes: pa.ChunkedArray, matrix: np.ndarray) -> None:
+    matrix = np.ascontiguousarray(matrix, np.float32)
+    usable = np.isfinite(matrix).all(axis=1) & matrix.any(axis=1)
+    with segments.append() as writer:
+        spans = pa.array([writer.add(row.tobytes()) for row in matrix], SPAN)
+        writer.commit(pa.table({"key": hashes, "vector": spans, "usable": usable}))
+
+
+def index_vectors(
+    run: Run, segments: Segments, hashes: pa.ChunkedArray, attributes: dict[str, object]
+) -> tuple[Result, bool, list[str]]:
+    """Store where each usable vector is. The summary's `content` is a key for their values, in order."""
+    found = segments.lookup(hashes)
+    uses = pc.unique(found["segment"]).drop_null().to_pylist()
+    found = found.filter(found["usable"]).rename_columns({"key": "sha256"}).drop_columns("usable")
+    values = pa.table({"sha256": found["sha256"], "crc": pc.struct_field(found["vector"], "crc")})
+    summary = {
+        "content": key_of(segments.folder, table_key(values)),
+        "attributes": {name: json.dumps(value) for name, value in attributes.items()},
+    }
+    return *stored(run, f"vectors/{key_of(table_key(found), summary)}", {VECTORS: found}, summary), uses
