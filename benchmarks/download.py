@@ -16,7 +16,7 @@ import pyarrow as pa
 from common import parser, show
 
 from shardmill import ingest
-from shardmill.ingest.planning import cores
+from shardmill.ingest.measuring import cores
 from shardmill.recipe.compute import Compute
 from shardmill.recipe.stages import Download
 from shardmill.samples.schema import LISTED, conform
@@ -68,7 +68,7 @@ def ours(urls: list[str], folder: Path) -> float:
     return len(urls) / elapsed
 
 
-def peer(program: Path, urls: list[str], folder: Path) -> float:
+def peer(program: Path, urls: list[str], folder: Path, *, reencode: bool) -> float:
     """img2dataset's own figure: from its first shard's start to its last one's end, without start-up."""
     folder.mkdir()
     (folder / "urls.txt").write_text("\n".join(urls))
@@ -81,7 +81,7 @@ def peer(program: Path, urls: list[str], folder: Path) -> float:
         "number_sample_per_shard": -(-len(urls) // cores()),
         # It still decodes and hashes each image, as shardmill does.
         "resize_mode": "no",
-        "skip_reencode": True,
+        "skip_reencode": not reencode,
         "extract_exif": False,
     }
     command = [str(program), *(f"--{name}={value}" for name, value in options.items())]
@@ -114,11 +114,15 @@ def main() -> None:
         server = multiprocessing.Process(target=serve, args=(listener, photos), daemon=True)
         server.start()
         urls = [f"http://127.0.0.1:{listener.getsockname()[1]}/{n}.jpg" for n in range(options.images)]
-        theirs = peer(program, urls, Path(scratch, "peer"))
+        peers = {
+            name: peer(program, urls, Path(scratch, f"peer-{reencode}"), reencode=reencode)
+            for name, reencode in (("no resize, no re-encoding", False), ("no resize", True))
+        }
         rate = ours(urls, Path(scratch, "store"))
         server.terminate()
     title = f"{len(urls):,} photos, {DELAY * 1000:.0f} ms delay, {CONNECTIONS} connections (images/s)"
-    show(title, ["shardmill", "img2dataset", "ratio"], [[round(rate), round(theirs), rate / theirs]])
+    rows = [[name, round(rate), round(theirs), rate / theirs] for name, theirs in peers.items()]
+    show(title, ["img2dataset's settings", "shardmill", "img2dataset", "ratio"], rows)
 
 
 if __name__ == "__main__":

@@ -57,15 +57,22 @@ def probe(data: bytes) -> Probe:
     return _displayed(format, probe(bare)[1:3], _png_orientation(data))._replace(plain=False)
 
 
-def decode_and_probe(data: bytes, *, at_least: tuple[int, int] | None = None) -> tuple[Image.Image, Probe]:
-    """Both at the cost of one. Here a picture whose alpha channel turns out opaque is plain."""
+def decode_and_probe(
+    data: bytes, *, at_least: tuple[int, int] | None = None, longer_side: int | None = None
+) -> tuple[Image.Image, Probe]:
+    """Both at the cost of one. Here a picture whose alpha channel turns out opaque is plain.
+
+    `longer_side` is like `at_least`, for a thumbnail that is to fit inside a square.
+    """
     format = identify(data)
     if format == "jpeg":
         header = jpeg.read_header(data)
-        found = _probe_jpeg(header)
-        width, height = at_least or (found.width, found.height)
-        shrink = min(found.width // max(width, 1), found.height // max(height, 1))
-        picture = jpeg.read_pixels(data, header, shrink)
+        found, shrink = _probe_jpeg(header), 1
+        if at_least:
+            shrink = min(found.width // max(at_least[0], 1), found.height // max(at_least[1], 1))
+        elif longer_side:
+            shrink = max(found.width, found.height) // longer_side
+        picture = jpeg.read_pixels(data, header, shrink, rough=bool(longer_side))
     else:
         picture, found = _read(data, format)
     if found.orientation != 1 and format not in _TURNED_BY_READER:

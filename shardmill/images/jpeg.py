@@ -1,4 +1,4 @@
-"""JPEG, straight through Pillow's codec: parsing in Python what isn't needed costs as much as a small decode."""
+"""JPEG, straight through Pillow's codec. Its reader's parsing costs as much as decoding a small picture."""
 
 import struct
 from typing import NamedTuple
@@ -40,13 +40,16 @@ def read_header(data: bytes) -> JpegHeader:
     raise ImageError("does not decode: the JPEG header is truncated or damaged")
 
 
-def read_pixels(data: bytes, header: JpegHeader, shrink: int) -> Image.Image:
-    """The RGB picture as stored, at a half, a quarter or an eighth of its size where `shrink` allows."""
+def read_pixels(data: bytes, header: JpegHeader, shrink: int, *, rough: bool) -> Image.Image:
+    """The RGB picture as stored, at a half, a quarter or an eighth of its size where `shrink` allows.
+
+    `rough` spares a reduced picture the smoothing of its colours. Its brightness is the same.
+    """
     scale = next((scale for scale in (8, 4, 2) if scale <= shrink and header.scalable), 1)
     mode, raw_mode = _MODES[header.components]
     picture = Image.new(mode, (-(-header.width // scale), -(-header.height // scale)), None)
     try:
-        picture.frombytes(data, "jpeg", raw_mode, "", scale, 0)
+        picture.frombytes(data, "jpeg", raw_mode, "", scale, rough and scale > 1)
     except ValueError as error:
         raise ImageError("does not decode: the JPEG data is truncated or damaged") from error
     return picture if mode == "RGB" else picture.convert("RGB")

@@ -15,6 +15,7 @@ from shardmill.ingest.failures import Failure
 
 _UNQUOTED = "%/:?@!$&'()*+,;=~[]"
 _LONE_PERCENT = re.compile(r"%(?![0-9a-fA-F]{2})")
+_CLEAN_URL = re.compile(r"https?://[a-z0-9.-]+(:\d+)?/[\w/.~?&=,+-]*", re.ASCII)
 _NAT64 = ipaddress.ip_network("64:ff9b::/96")
 
 Address = ipaddress.IPv4Address | ipaddress.IPv6Address
@@ -23,6 +24,8 @@ Address = ipaddress.IPv4Address | ipaddress.IPv6Address
 def parse_url(text: str, base: URL | None = None) -> URL:
     """The URL to request. Escapes stay as written, since rewriting them would break a signature."""
     try:
+        if _CLEAN_URL.fullmatch(text) and (url := URL(text, encoded=True)).port:
+            return url
         parts = urlsplit(text.strip())
         path, query = (
             quote(_LONE_PERCENT.sub("%25", part), _UNQUOTED, errors="surrogateescape")
@@ -49,7 +52,7 @@ def is_public(address: Address) -> bool:
 
 
 def check_literal(host: str) -> bool:
-    """Refuse a private address in any spelling, such as 127.1 or 0x7f000001. Says whether it is one at all."""
+    """Refuse a private address in any spelling, such as 127.1 or 0x7f000001. False for a host name."""
     address: Address
     try:
         address = ipaddress.ip_address(host if ":" in host else socket.inet_aton(host.rstrip(".")))

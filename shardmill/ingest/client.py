@@ -5,6 +5,7 @@ import contextlib
 import email.utils
 import http
 import random
+import ssl
 import tempfile
 import time
 import weakref
@@ -12,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import IO, TypeVar
 
 import aiohttp
+from aiohttp.http import HttpProcessingError
 from aiohttp.resolver import ThreadedResolver
 from yarl import URL
 
@@ -35,6 +37,17 @@ _HEADERS = {
     "Accept": "image/jpeg,image/png,*/*;q=0.8",
     "Accept-Encoding": "identity",
 }
+
+# Not OSError as a whole: a full disk is no fault of the URL.
+_REQUEST_ERRORS = (
+    TimeoutError,
+    ConnectionError,
+    ValueError,
+    ssl.SSLError,
+    aiohttp.ClientError,
+    HttpProcessingError,
+)
+_HEADER_BYTES = 64 << 10
 
 T = TypeVar("T")
 
@@ -114,7 +127,7 @@ class Client:
                                 if proxy and not self._options.allow_private and not is_literal:
                                     await self._check_name(name)
                                 location = await self._get(url, proxy, host, body, is_robots)
-                        except (TimeoutError, aiohttp.ClientError, ValueError) as error:
+                        except _REQUEST_ERRORS as error:
                             raise _failure(error, self._options) from None
                         if location is None:
                             body.seek(0)
@@ -158,6 +171,7 @@ def _session(resolver: ThreadedResolver) -> aiohttp.ClientSession:
         headers=_HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),
+        max_field_size=_HEADER_BYTES,
     )
 
 

@@ -50,7 +50,7 @@ def forget(rows: pa.Table, store: Store) -> None:
     """Make the next plan read or download these rows again. They have `pixels.IMAGE_COLUMNS`."""
     gone = {"reason": "changed during the run", "again": True}
     downloads = rows.filter(rows["stamp"].is_null())
-    with Recorder(store) as recorder:
+    with Recorder(store, len(rows)) as recorder:
         for stamp in pc.unique(rows["stamp"].drop_null()).to_pylist():
             recorder.add(measured={"key": stamp} | gone)
         for pack in pc.unique(downloads["uri"].drop_null()).to_pylist():

@@ -3,17 +3,16 @@
 import contextlib
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import IO, Literal
 
 import pyarrow as pa
 
 from shardmill.images import ImageError, probe, reencode
-from shardmill.images.decoder import decode_and_probe
 from shardmill.images.limits import check_file_bytes
-from shardmill.images.thumbnails import DECODE_SIDE, make_thumbnails
 from shardmill.ingest.failures import Failure
 from shardmill.ingest.indexes import as_mask
+from shardmill.ingest.measuring import measure_all
 from shardmill.ingest.recorder import Recorder, Row
 from shardmill.recipe.stages import Download
 from shardmill.samples.pixels import locators
@@ -29,35 +28,42 @@ _SHRUNK_FORMATS: dict[str, Literal["png", "webp"]] = {"png": "png", "gif": "png"
 def ingest_part(rows: pa.Table, store: Store, download: Download, progress: Callable[[int], None]) -> None:
     """Ingest the rows that `Plan.rows` gave. `progress` gets increments, 0 too, and may raise to cancel."""
     fetch = as_mask(rows["fetch"])
-    with Recorder(store) as recorder:
+    with Recorder(store, rows["part_size"][0].as_py()) as recorder:
         damaged = _read(rows.filter(~fetch), recorder, progress)
         if len(downloads := pa.concat_tables([rows.filter(fetch), damaged])):
             from shardmill.ingest.runner import download_all
 
-            def receive(row: int, outcome: IO[bytes] | Failure) -> None:
-                _record_download(downloads, row, keys[row], outcome, download, recorder)
-
-            keys = downloads["key"].to_pylist()
-            download_all(downloads["url"], download, receive, progress)
+            download_all(downloads["url"], download, _Receiver(downloads, download, recorder), progress)
 
 
-def _measure(data: bytes) -> Row:
-    picture, found = decode_and_probe(data, at_least=(DECODE_SIDE, DECODE_SIDE))
-    identity = {"sha256": hashlib.sha256(data).hexdigest(), "bytes": len(data)}
-    return identity | found._asdict() | make_thumbnails(picture)._asdict()
+def _read(rows: pa.Table, recorder: Recorder, progress: Callable[[int], None]) -> pa.Table:
+    """Measure files and stored originals. Returns the rows whose original is damaged."""
+    keys, stored_hashes = rows["key"].to_pylist(), rows["sha256"].to_pylist()
+    allowed: dict[int, Locator] = {}
+    damaged = []
 
+    def record(row: int, measured: Row) -> None:
+        recorder.add(measured={"key": stored_hashes[row] or keys[row]} | measured)
+        progress(1)
 
-def _measure_or_fail(data: bytes | OSError) -> Row:
-    if isinstance(data, FileNotFoundError):
-        return {"reason": "the file does not exist", "again": True}
-    if isinstance(data, OSError):
-        # A remote error's own text may quote a signed request.
-        cause = os.strerror(data.errno) if data.errno else type(data).__name__
-        return {"reason": f"the file can't be read: {cause}", "again": True}
-    try:
-        return _measure(data)
-    except ImageError as error:
-        return {"reason": str(error)}
+    def readable() -> Iterator[tuple[int, bytes]]:
+        for row, data in zip(allowed, read_locators(allowed.values()), strict=True):
+            if stored_hashes[row] and _sha256(data) != stored_hashes[row]:
+                damaged.append(row)
+            elif isinstance(data, OSError):
+                record(row, {"reason": _why_unread(data), "again": True})
+            else:
+                yield row, data
+
+    for row, locator in enumerate(locators(rows)):
+        try:
+            check_file_bytes(_size(locator))
+            allowed[row] = locator
+        except ImageError as error:
+            record(row, {"reason": str(error)})
+    for row, measured in measure_all(readable()):
+        record(row, measured)
+    return rows.take(pa.array(damaged, pa.int64()))
 
 
 def _size(locator: Locator) -> int:
@@ -67,29 +73,65 @@ def _size(locator: Locator) -> int:
     return locator.length or 0
 
 
-def _read(rows: pa.Table, recorder: Recorder, progress: Callable[[int], None]) -> pa.Table:
-    """Measure files and stored originals. Returns the rows whose original is damaged."""
-    keys, stored_hashes = rows["key"].to_pylist(), rows["sha256"].to_pylist()
-    allowed = {}
-    for row, locator in enumerate(locators(rows)):
-        try:
-            check_file_bytes(_size(locator))
-            allowed[row] = locator
-        except ImageError as error:
-            recorder.add(measured={"key": keys[row], "reason": str(error)})
-            progress(1)
-    damaged = []
-    for row, data in zip(allowed, read_locators(allowed.values()), strict=True):
-        if stored_hashes[row] and not _is_intact(data, stored_hashes[row]):
-            damaged.append(row)
-            continue
-        recorder.add(measured={"key": stored_hashes[row] or keys[row]} | _measure_or_fail(data))
-        progress(1)
-    return rows.take(pa.array(damaged, pa.int64()))
+def _sha256(data: bytes | OSError) -> str | None:
+    return None if isinstance(data, OSError) else hashlib.sha256(data).hexdigest()
 
 
-def _is_intact(data: bytes | OSError, sha256: str) -> bool:
-    return isinstance(data, bytes) and hashlib.sha256(data).hexdigest() == sha256
+def _why_unread(error: OSError) -> str:
+    if isinstance(error, FileNotFoundError):
+        return "the file does not exist"
+    # A remote error's own text may quote a signed request.
+    return f"the file can't be read: {os.strerror(error.errno) if error.errno else type(error).__name__}"
+
+
+class _Receiver:
+    """Records the outcomes of a part's URLs. Several threads call it at once."""
+
+    def __init__(self, rows: pa.Table, download: Download, recorder: Recorder) -> None:
+        self._rows = rows
+        self._keys = rows["key"].to_pylist()
+        self._download = download
+        self._recorder = recorder
+        # What came past a lifted check is fetched again when the check is back.
+        self._terms = {
+            "allow_private": True if download.allow_private else None,
+            "obey_robots": None if download.obey_robots else False,
+        }
+
+    def __call__(self, outcomes: list[tuple[int, IO[bytes] | Failure]]) -> None:
+        for (row, fetched), measured in measure_all(self._bodies(outcomes)):
+            if "reason" in measured:
+                self._fail(row, Failure(measured["reason"], again="again" in measured))
+                continue
+            fetched |= {"key": self._keys[row], "sha256": measured["sha256"]} | self._terms
+            self._recorder.add(fetched=fetched, measured={"key": measured["sha256"]} | measured)
+
+    def _bodies(
+        self, outcomes: list[tuple[int, IO[bytes] | Failure]]
+    ) -> Iterator[tuple[tuple[int, Row], bytes]]:
+        for row, outcome in outcomes:
+            if isinstance(outcome, Failure):
+                self._fail(row, outcome)
+                continue
+            received = outcome.read()
+            try:
+                data = _shrunk(received, self._download.resize) if self._download.resize else received
+            except ImageError as error:
+                self._fail(row, Failure(str(error)))
+            else:
+                yield (row, {"original": data, "received": len(received)}), data
+
+    def _fail(self, row: int, failure: Failure) -> None:
+        one = self._rows.slice(row, 1)
+        stored, settled = one["sha256"][0].as_py(), one["settled"][0].as_py()
+        # A stored original outlives its URL. Only an opt-out or a newly strict option takes it out.
+        forbidden = failure.option == "obey_robots" or (failure.option and not settled)
+        if stored and not forbidden and not len(_read(one, self._recorder, lambda count: None)):
+            return
+        terms = {failure.option: getattr(self._download, failure.option)} if failure.option else {}
+        self._recorder.add(
+            fetched={"key": self._keys[row], "reason": failure.reason, "again": failure.again} | terms
+        )
 
 
 def _shrunk(data: bytes, shorter_side: int) -> bytes:
@@ -101,41 +143,3 @@ def _shrunk(data: bytes, shorter_side: int) -> bytes:
     return reencode(
         data, size=size, format=_SHRUNK_FORMATS.get(found.format, "jpeg"), quality=_SHRUNK_QUALITY
     )
-
-
-def _record_download(
-    rows: pa.Table, row: int, key: str, outcome: IO[bytes] | Failure, download: Download, recorder: Recorder
-) -> None:
-    if isinstance(outcome, Failure):
-        _record_failure(rows.slice(row, 1), outcome, download, recorder)
-        return
-    received = outcome.read()
-    try:
-        data = _shrunk(received, download.resize) if download.resize else received
-        measured = _measure(data)
-    except ImageError as error:
-        _record_failure(rows.slice(row, 1), Failure(str(error)), download, recorder)
-        return
-    fetched = {
-        "key": key,
-        "original": data,
-        "sha256": measured["sha256"],
-        "received": len(received),
-        # What came past a lifted check is fetched again when the check is back.
-        "allow_private": True if download.allow_private else None,
-        "obey_robots": None if download.obey_robots else False,
-    }
-    recorder.add(fetched=fetched, measured={"key": measured["sha256"]} | measured)
-
-
-def _record_failure(one: pa.Table, failure: Failure, download: Download, recorder: Recorder) -> None:
-    (row,) = one.to_pylist()
-    # A stored original outlives its URL. Only an opt-out or a newly strict option takes it out.
-    forbidden = failure.option == "obey_robots" or (failure.option and not row["settled"])
-    if row["sha256"] and not forbidden:
-        (data,) = read_locators(locators(one))
-        if _is_intact(data, row["sha256"]):
-            recorder.add(measured={"key": row["sha256"]} | _measure_or_fail(data))
-            return
-    terms = {failure.option: getattr(download, failure.option)} if failure.option else {}
-    recorder.add(fetched={"key": row["key"], "reason": failure.reason, "again": failure.again} | terms)

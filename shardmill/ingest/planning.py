@@ -1,6 +1,5 @@
 """Which rows still need work, cut into parts."""
 
-import os
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.ingest.indexes import as_mask, look_up, pack_locators, stands
+from shardmill.ingest.measuring import cores
 from shardmill.recipe.stages import Download
 from shardmill.store.objects import Store
 
@@ -24,10 +24,11 @@ class Plan:
     parts: list[np.ndarray]
     reused: int
     _work: pa.Table
+    _part_size: int
 
     def rows(self, part: np.ndarray) -> pa.Table:
         """What `ingest_part` needs to know about one of the parts."""
-        return self._work.take(part)
+        return self._work.take(part).append_column("part_size", pa.repeat(self._part_size, len(part)))
 
 
 def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int, refresh: bool) -> Plan:
@@ -56,7 +57,7 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
         "settled": settled,
     }
     # In one chunk, because taking from many joins them first, and would do so for each part.
-    return Plan(parts, int(known.wanted.sum()) - len(misses), pa.table(work).combine_chunks())
+    return Plan(parts, int(known.wanted.sum()) - len(misses), pa.table(work).combine_chunks(), part_size)
 
 
 def parts_at_once(plan: Plan, download: Download) -> int:
@@ -65,10 +66,6 @@ def parts_at_once(plan: Plan, download: Download) -> int:
         return cores()
     # A part may hold one slow host. Downloads are decoded in a shared pool, so a part's thread only waits.
     return max(cores(), min(_MOST_DOWNLOAD_PARTS, 2 * -(-download.connections // download.per_host)))
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def host_names(urls: pa.ChunkedArray) -> pa.Array:

@@ -13,7 +13,6 @@ from shardmill.store.segments import Segments, SegmentWriter
 
 # A long part commits as it goes, which bounds its scratch space and what a kill can lose.
 SEGMENT_BYTES = 256 << 20
-SEGMENT_ROWS = 20_000
 SEGMENT_SECONDS = 60
 
 # An index row. A bytes value goes into the pack, and the row gets its span.
@@ -45,9 +44,9 @@ class _Batch:
         self.size += sum(span["length"] for span in spans.values())
         rows.append({"again": False} | row | spans)
 
-    def is_due(self) -> bool:
+    def is_due(self, rows: int) -> bool:
         late = time.monotonic() - self.started >= SEGMENT_SECONDS
-        return late or self.size >= SEGMENT_BYTES or self.count >= SEGMENT_ROWS
+        return late or self.size >= SEGMENT_BYTES or self.count >= rows
 
     def commit(self) -> None:
         with self.scratch:
@@ -60,8 +59,9 @@ class _Batch:
 class Recorder:
     """Leaving the block commits what is left. After an error, that and any later rows are dropped."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, segment_rows: int) -> None:
         self._store = store
+        self._segment_rows = segment_rows
         self._lock = threading.Lock()
         self._batch: _Batch | None = _Batch(store)
 
@@ -73,7 +73,7 @@ class Recorder:
             if (batch := self._batch) is None:
                 return
             batch.add(fetched, measured)
-            if not batch.is_due():
+            if not batch.is_due(self._segment_rows):
                 return
             self._batch = _Batch(self._store)
         batch.commit()

@@ -55,7 +55,7 @@ class Robots:
         rules, _ = task.result() if task.done() else await asyncio.shield(task)
         if isinstance(rules, Failure):
             raise Failure(rules.reason, again=True)
-        if rules and not rules.can_fetch(url.raw_path_qs, AGENT):
+        if rules and not rules.can_fetch(f"http://site{url.raw_path_qs}", AGENT):
             raise Failure(f"robots.txt disallows it ({_LIFT})", option="obey_robots")
 
     async def _load(self, url: URL) -> tuple[_Rules, float]:

@@ -2,32 +2,31 @@
 
 import asyncio
 import concurrent.futures
+import functools
 import itertools
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import IO
 
 import pyarrow as pa
 
 from shardmill.ingest.client import Client
+from shardmill.ingest.decoders import Decoders, Receive
 from shardmill.ingest.failures import Failure
-from shardmill.ingest.planning import cores, host_names
+from shardmill.ingest.measuring import cores
+from shardmill.ingest.planning import host_names
 from shardmill.recipe.stages import Download
 
 _PROGRESS_SECONDS = 0.1
-
-# It gets a row number and that URL's outcome, on one of the decoders' threads.
-Receive = Callable[[int, IO[bytes] | Failure], None]
 
 
 class _Runner:
     def __init__(self, options: Download) -> None:
         self._options = options
         self._client: Client | None = None
-        self._decoders = concurrent.futures.ThreadPoolExecutor(cores(), "shardmill-decode")
         self.loop = asyncio.new_event_loop()
+        self._decoders = Decoders(self.loop, cores())
         # Name look-ups block a thread each, and a list may have a new host in every row.
         self.loop.set_default_executor(
             concurrent.futures.ThreadPoolExecutor(options.connections, "shardmill-resolve")
@@ -37,7 +36,7 @@ class _Runner:
 
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._wind_down(), self.loop).result()
-        self._decoders.shutdown(cancel_futures=True)
+        self._decoders.close()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
@@ -54,9 +53,7 @@ class _Runner:
         self._client = client = self._client or Client(self._options)
 
         async def download(row: int) -> None:
-            def hand_over(outcome: IO[bytes] | Failure) -> asyncio.Future[None]:
-                return self.loop.run_in_executor(self._decoders, receive, row, outcome)
-
+            hand_over = functools.partial(self._decoders.hand_over, receive, row)
             try:
                 await client.fetch(urls[row], hand_over)
             except Failure as failure:

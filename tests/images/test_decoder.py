@@ -229,3 +229,10 @@ def test_public_samples(data_dir):
         paths = sorted(folder.glob(f"exif_orientation/{name}_*"))
         shown = [decode(path.read_bytes(), at_least=(64, 64)) for path in paths]
         assert all(difference(one, shown[1]) < 10 for one in shown)
+
+
+@pytest.mark.parametrize(("size", "reduced"), [((400, 100), (100, 25)), ((90, 380), (45, 190))])
+def test_a_thumbnail_is_decoded_by_its_longer_side(size, reduced):
+    found, facts = decode_and_probe(encoded(picture(3, size)), longer_side=96)
+    assert (facts.width, facts.height) == size
+    assert difference(found.convert("L"), picture(3, size).resize(reduced).convert("L")) < 5

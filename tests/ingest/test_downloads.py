@@ -327,3 +327,32 @@ def test_files_and_urls_mix_and_downloads_go_to_s3(site, bucket, tmp_path):
     samples = pa.concat_tables([listed(map(site.url, site.pages)), listed([tmp_path / "a.jpg"])])
     table, _ = run_ingest(samples, Store(bucket), allow_private=True)
     assert list(read_images(table)) == PHOTOS[:3]
+
+
+def test_a_long_part_commits_as_it_goes(get, site):
+    def cancel_at_nine(count):
+        counts.append(count)
+        if sum(counts) == 9:
+            raise InterruptedError
+
+    counts = []
+    with pytest.raises(InterruptedError):
+        get(numbered(9) | {"/last": [Reply(delay=600), PHOTO]}, part_size=4, progress=cancel_at_nine)
+    site.pages["/last"] = PHOTO
+    assert reasons(get()) == [None] * 10 and len(site.asked()) == 2
+
+
+def test_odd_servers_cost_at_most_their_own_row(get):
+    pages = {
+        "/robots.txt": b"User-agent: *\nDisallow: //[x\nDisallow: http://[\nDisallow: /no\n\xff\0",
+        "/[y": PHOTO,
+        "/long-header": Reply(PHOTO, headers={"Content-Security-Policy": "x" * 20_000}),
+        "/no": PHOTO,
+        "/bad-gzip": Reply(PHOTO, headers={"Content-Encoding": "gzip"}),
+        "/bad-chunks": Reply(lambda: [b"zz\r\n"], headers={"Transfer-Encoding": "chunked"}),
+        "/bad-length": Reply(PHOTO, headers={"Content-Length": "many"}),
+        "/bad-location": redirect("http://[/"),
+        "/bad-wait": Reply(status=503, headers={"Retry-After": "soon"}),
+    }
+    found = reasons(get(pages, retries=1))
+    assert found[:2] == [None, None] and "robots.txt" in found[2] and all(found[2:])

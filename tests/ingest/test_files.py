@@ -101,7 +101,7 @@ def test_a_file_changed_under_its_stamp_is_read_again_once_forgotten(files, stor
 
 
 def test_cancelling_keeps_the_committed_segments_and_leaves_no_scratch(files, store, monkeypatch):
-    monkeypatch.setattr(recorder, "SEGMENT_ROWS", 2)
+    monkeypatch.setattr(recorder, "SEGMENT_BYTES", 1)
     counts = []
 
     def cancel_at_five(count):
@@ -112,7 +112,7 @@ def test_cancelling_keeps_the_committed_segments_and_leaves_no_scratch(files, st
     with pytest.raises(InterruptedError):
         run_ingest(files, store, progress=cancel_at_five)
     assert not list(Path(store.uri("cache/scratch")).iterdir())
-    assert run_ingest(files, store)[1] == 2
+    assert run_ingest(files, store)[1] == 1
 
 
 def test_a_damaged_index_costs_only_its_own_rows(files, store):
