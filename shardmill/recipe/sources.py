@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from shardmill.recipe.base import Location, Options
+from shardmill.recipe.base import Location, NameOrLocation, Options
 
 HUB_PREFIX = "hf://datasets/"
 
@@ -111,6 +111,8 @@ class HuggingFaceSource(SourceOptions):
     """A Hugging Face dataset: its Parquet files, or its name on the hub."""
 
     kind: Literal["huggingface"] = "huggingface"
+    uri: NameOrLocation = Field(min_length=1, title="URI")
+    """A Parquet file, a folder or an archive of them, or a name on the hub."""
     config: str | None = None
     """The configuration, for a dataset that has several."""
     revision: str | None = None

@@ -89,6 +89,6 @@ def _image_folder(tree: Tree, keys: pa.ChunkedArray) -> Tree:
     ranked = folders.most_common(2)
     if len(ranked) == 2 and ranked[0][1] == ranked[1][1]:
         raise InputError(
-            f"{tree.source} holds the annotated images in both {ranked[0][0]} and {ranked[1][0]}; name one as uri."
+            f"{tree.source} has the images in both {ranked[0][0]} and {ranked[1][0]}; name one as uri."
         )
     return tree.under(ranked[0][0]) if ranked else tree

@@ -12,7 +12,7 @@ from PIL import Image
 from shardmill.errors import InputError
 from shardmill.recipe.sources import CifarSource
 from shardmill.samples.schema import TRAIN, with_columns
-from shardmill.sources.cifar_batches import SIDE, parse_cifar_batch, parse_cifar_names
+from shardmill.sources.cifar_batches import BATCH_NAME, SIDE, parse_cifar_batch, parse_cifar_names
 from shardmill.sources.entries import Entry, stamp_of, to_table
 from shardmill.sources.found import Found, some
 from shardmill.sources.opener import Opener, parent_of
@@ -21,7 +21,6 @@ from shardmill.sources.splits import is_wanted
 from shardmill.sources.trees import Tree
 from shardmill.store import files
 
-BATCH_NAME = r"(^|/)(data_batch_\d+|test_batch|train|test|train_data|test_data)(\.bin)?$"
 _CIFAR_10 = ["airplane", "automobile", "bird", "cat", "deer", "dog", "frog", "horse", "ship", "truck"]
 _MOST_CLASSES = 1 << 16
 

@@ -10,6 +10,7 @@ import numpy as np
 from shardmill.errors import InputError
 from shardmill.store import files
 
+BATCH_NAME = r"(^|/)(data_batch_\d+|test_batch|train|test|train_data|test_data)(\.bin)?$"
 SIDE = 32
 PIXELS = 3 * SIDE * SIDE
 _NUMPY = (

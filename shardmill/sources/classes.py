@@ -1,10 +1,44 @@
 """The class list: one index for a class in every split, source and version."""
 
+import unicodedata
+from collections.abc import Callable
+from dataclasses import replace
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.sources.found import counted, some
+from shardmill.samples.schema import with_columns
+from shardmill.sources.found import Found, counted, some
+from shardmill.sources.values import renamed
+
+
+def class_name(label: str) -> str:
+    # macOS spells an accented folder name with other code points than a table does.
+    return unicodedata.normalize("NFC", label)
+
+
+def relabelled(found: Found, rule: Callable[[str], str]) -> Found:
+    """A source with each class renamed. A blank label means unlabelled."""
+    several = found.samples["labels"].combine_chunks()
+    if len(several.values):
+        several = pa.ListArray.from_arrays(
+            several.offsets, renamed(several.values, rule), mask=several.is_null()
+        )
+    columns = {"label": renamed(found.samples["label"], lambda label: rule(label) or None), "labels": several}
+    objects = found.objects
+    if objects is not None and len(objects):
+        objects = with_columns(objects, {"label": renamed(objects["label"], rule)})
+    samples = with_columns(found.samples, columns)
+    return replace(found, samples=samples, objects=objects, classes=list(map(rule, found.classes)))
+
+
+def name_numbers(found: Found, listed: list[str]) -> Found:
+    """Where a source has only numbers for its classes, the recipe's list names them."""
+    names = {str(number): class_name(name) for number, name in enumerate(listed)}
+    if not found.classes or set(found.classes) & set(listed) or not set(found.classes) <= names.keys():
+        return found
+    return relabelled(found, lambda label: names.get(label, label))
 
 
 def order_classes(

@@ -62,8 +62,8 @@ def checked_roles(table: pa.Table, name: str, wanted: TableColumns) -> dict[str,
 def no_location_column(name: str, names: list[str], wanted: TableColumns) -> InputError:
     sought = repr(wanted.path or wanted.url) if wanted.path or wanted.url else "named path or url"
     return InputError(
-        f"{name} has no column {sought} (it starts with {some([n.strip() for n in names], 12)}); add a header "
-        "row, or name the column, as in columns: {path: NAME}."
+        f"{name} has no column {sought} (it starts with {some([n.strip() for n in names], 12)}); "
+        "add a header row, or name the column, as in columns: {path: NAME}."
     )
 
 

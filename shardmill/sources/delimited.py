@@ -14,7 +14,7 @@ from shardmill.recipe.sources import TableColumns
 from shardmill.sources.columns import PROBLEM, find_roles, no_location_column
 from shardmill.sources.pictures import IMAGE_SUFFIXES
 
-_DELIMITERS = ",\t;|"
+DELIMITERS = ",\t;|"
 _HEAD_LINES = 100
 _ROWS_AT_ONCE = 1 << 14
 _SUFFIX = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
@@ -31,13 +31,17 @@ def read_delimited(text: str, name: str, wanted: TableColumns) -> pa.Table:
     if not head:
         raise InputError(f"{name} is empty; list one image a row.")
     # The header is the first row that holds the most known names. What stands above it is a title.
-    candidates = ((line, delimiter) for line in head for delimiter in _DELIMITERS)
+    candidates = ((line, delimiter) for line in head for delimiter in DELIMITERS)
     line, delimiter = max(candidates, key=lambda candidate: _score(*candidate, wanted))
     if not _score(line, delimiter, wanted)[0]:
         return _plain_list(lines, head, name, wanted)
     rows = _rows(itertools.dropwhile(line.__ne__, lines), delimiter)
     header = next(rows)
     return _table(header, rows, delimiter, wanted)
+
+
+def is_location(text: str) -> bool:
+    return bool(_is_url(text) or _ends_as_image(text))
 
 
 def _score(line: str, delimiter: str, wanted: TableColumns) -> tuple[int, int]:
@@ -117,7 +121,7 @@ def _fit(row: list[str], width: int, place: int, delimiter: str) -> list[str | N
     if _splits_location(row, width, place, delimiter) or (width == 1 and _is_url(row[0])):
         end = place + len(row) - width + 1
         return [*row[:place], delimiter.join(row[place:end]), *row[end:], None]
-    problem = f"the row has {len(row)} cells and the header {width}; put quotes around a cell that holds {delimiter!r}"
+    problem = f"the row has {len(row)} cells and the header {width}; quote any cell that holds {delimiter!r}"
     return [*row[:width], problem]
 
 
@@ -136,13 +140,13 @@ def _plain_list(lines: Iterable[str], head: list[str], name: str, wanted: TableC
     """One path or URL a line, or a path and a class number, as ImageNet's lists have."""
     seen = list(_items(head))
     numbered = bool(seen) and all(map(_numbered_path, seen))
-    located = [item for item in seen if _is_url(item) or _ends_as_image(item)]
+    located = [item for item in seen if is_location(item)]
     titles = list(itertools.takewhile(lambda item: item not in located, seen)) if located else []
     cells = sum(bool(_has_more_cells(item)) for item in seen) * 2 > len(seen)
-    unnamed = any(mark in title for title in titles[-1:] for mark in _DELIMITERS if mark in located[0])
-    stems = not located and not any(mark in item for item in seen for mark in _DELIMITERS)
+    unnamed = any(mark in title for title in titles[-1:] for mark in DELIMITERS if mark in located[0])
+    stems = not located and not any(mark in item for item in seen for mark in DELIMITERS)
     if wanted.path or wanted.url or not (numbered or stems or (located and not cells and not unnamed)):
-        first = max((next(_rows([head[0]], mark)) for mark in _DELIMITERS), key=len)
+        first = max((next(_rows([head[0]], mark)) for mark in DELIMITERS), key=len)
         raise no_location_column(name, first, wanted)
     items = itertools.islice(_items(lines), len(titles), None)
     if not numbered:

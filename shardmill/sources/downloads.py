@@ -57,7 +57,7 @@ def fetch(
 
 def wrong_hash(source: str, actual: str, wanted: str) -> InputError:
     return InputError(
-        f"{source} has the SHA-256 {actual}, not the recipe's {wanted.lower()}; check the file, or correct sha256."
+        f"{source} has the SHA-256 {actual}, not {wanted.lower()}; check the file, or correct sha256."
     )
 
 

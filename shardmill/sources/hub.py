@@ -27,8 +27,8 @@ def hub_files(name: str, revision: str | None, opener: Opener) -> dict[str, Call
             continue
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
             raise InputError(
-                f"{name} is neither a path nor a dataset on the Hugging Face hub that you may read; check the "
-                "name, or set HF_TOKEN."
+                f"{name} is neither a path nor a dataset on the Hugging Face hub that you may read; "
+                "check the name, or set HF_TOKEN."
             ) from error
         except Exception as error:  # the hub's client has changed its HTTP library, and so its errors
             problem = str(error).strip().partition("\n")[0]

@@ -1,6 +1,7 @@
 """A Hugging Face dataset: Parquet files that hold the images, on a disk, on S3 or on the hub."""
 
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Callable
@@ -24,13 +25,14 @@ from shardmill.sources.limits import Allowance
 from shardmill.sources.opener import Opener
 from shardmill.sources.packs import Packer
 from shardmill.sources.splits import is_wanted, split_in_path, split_name
-from shardmill.sources.table_files import parquet_errors
+from shardmill.sources.table_files import holds_bytes, parquet_errors
 from shardmill.sources.trees import ArchiveTree
 from shardmill.sources.values import stack
 from shardmill.store import files
 from shardmill.store.versions import LATEST, MANIFEST, open_version
 
 _IMAGES_AT_ONCE = 32
+_is_hub_name = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.parquet)(?<!\.zip)").fullmatch
 _numbered_part = re.compile(r"(?:^|/)([\w.]+)-\d{5}-of-\d{5}[^/]*$").search
 
 
@@ -59,7 +61,7 @@ def list_huggingface(source: HuggingFaceSource, opener: Opener) -> Found:
 
 
 def _parquet_files(source: HuggingFaceSource, opener: Opener) -> dict[str, Callable[[], Entry]]:
-    if source.uri.startswith(HUB_PREFIX):
+    if source.uri.startswith(HUB_PREFIX) or (_is_hub_name(source.uri) and not os.path.exists(source.uri)):
         return hub_files(source.uri.removeprefix(HUB_PREFIX), source.revision, opener)
     opened = opener.open(source.uri, source.sha256)
     if isinstance(opened, Entry):
@@ -136,18 +138,8 @@ def _unpack(entry: Entry, source: HuggingFaceSource, packer: Packer) -> Found:
     return Found(with_columns(entries, described(table, roles)), classes=classes, notes=notes)
 
 
-def _holds_bytes(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0 and _holds_bytes(kind.field("bytes").type)
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
-
-
-def has_images(schema: pa.Schema) -> bool:
-    return any(_holds_bytes(field.type) for field in schema)
-
-
 def _image_column(schema: pa.Schema, wanted: str | None, name: str) -> str:
-    columns = [field.name for field in schema if _holds_bytes(field.type)]
+    columns = [field.name for field in schema if holds_bytes(field.type)]
     if not columns:
         raise InputError(f"{name} has no column of image bytes; for paths or URLs, use kind: table.")
     if wanted and wanted not in columns:

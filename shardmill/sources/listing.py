@@ -1,10 +1,7 @@
 """The list stage: every source of a recipe as one table of samples, with ids, splits and classes."""
 
-import re
-import unicodedata
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,18 +12,26 @@ from shardmill.errors import InputError
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.sources import Source
 from shardmill.samples import schema
+from shardmill.samples.objects import objects_of
 from shardmill.samples.schema import AVOID, LISTED, OBJECTS, TRAIN, conform, with_columns
-from shardmill.sources.classes import classes_by_split, missing_class_notes, order_classes
+from shardmill.sources.classes import (
+    class_name,
+    classes_by_split,
+    missing_class_notes,
+    name_numbers,
+    order_classes,
+    relabelled,
+)
 from shardmill.sources.entries import ENTRIES, each
-from shardmill.sources.found import Found, counted
+from shardmill.sources.found import Found, counted, some
 from shardmill.sources.opener import Opener
 from shardmill.sources.registry import read_source
-from shardmill.sources.splits import carve, split_name
-from shardmill.sources.values import stack
+from shardmill.sources.splits import carve, is_split_name, split_name
+from shardmill.sources.values import renamed, stack
 from shardmill.store import files
 from shardmill.store.objects import Store
 
-_is_split_name = re.compile(r"\w[\w.+-]{0,63}").fullmatch
+_SPLIT_RULE = f"use a word of letters, digits, dots and dashes other than {AVOID}, such as train, val or test"
 
 
 @dataclass(frozen=True)
@@ -43,22 +48,21 @@ class Listing:
 def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) -> Listing:
     """List a recipe's sources, then those that its audit avoids. No image is read, except to unpack it."""
     opener = Opener(store, recipe.download)
-    found = [read_source(source.kind, source, opener) for source in recipe.sources]
-    tables = [
-        _samples(source, part, _id_space(source)) for source, part in zip(recipe.sources, found, strict=True)
-    ]
+    found = [_read(source, _id_space(source), opener) for source in recipe.sources]
+    found = [name_numbers(part, recipe.classes or []) for part in found]
+    tables = [part.samples for part in found]
     samples = stack(tables)
     _check_ids(samples, recipe.sources, tables)
     if recipe.splits:
         for name in recipe.splits:
-            _checked_split(name, "splits")
+            _check_split(name, "splits")
         samples = with_columns(samples, {"split": carve(samples, recipe.splits, recipe.split_seed)})
 
     by_split = classes_by_split(samples)
     classes, class_notes = order_classes(
         set().union(*by_split.values()),
-        listed=recipe.classes and list(map(_class_name, recipe.classes)),
-        numbered=[_class_name(name) for part in found for name in part.classes],
+        listed=recipe.classes and list(map(class_name, recipe.classes)),
+        numbered=[name for part in found for name in part.classes],
         previous=previous_classes,
     )
     notes = (
@@ -70,7 +74,7 @@ def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) ->
     avoided = [_avoided(source, place, opener) for place, source in enumerate(recipe.audit.avoid)]
     return Listing(
         samples=stack([samples, *avoided]),
-        objects=pa.concat_tables(map(_objects, found, tables)),
+        objects=pa.concat_tables(part.objects for part in found),
         classes=classes,
         categories=_categories(found),
         counts=_counts(recipe.sources, tables),
@@ -84,56 +88,56 @@ def _id_space(source: Source) -> str:
     return source.name or (f"{source.kind}/{split_name(source.split)}" if source.split else source.kind)
 
 
-def _class_name(label: str) -> str:
-    # macOS spells an accented folder name with other code points than a table does.
-    return unicodedata.normalize("NFC", label)
+def _check_split(word: str, option: str) -> None:
+    if not is_split_name(word):
+        raise InputError(f"{option} names the split {word[:80]!r}; {_SPLIT_RULE}.")
 
 
-def _rename(column: pa.ChunkedArray, rule: Callable[[str], str | None]) -> pa.ChunkedArray:
-    """Apply a rule to each distinct value."""
-    values = pc.unique(column).drop_null()
-    return pa.array(map(rule, values.to_pylist()), pa.string()).take(pc.index_in(column, values))
-
-
-def _checked_split(word: str, where: str) -> str | None:
-    name = split_name(word)
-    if name and (name == AVOID or not _is_split_name(name)):
-        raise InputError(
-            f"{where} names the split {word[:80]!r}; use a word of letters, digits, dots and dashes, "
-            f"other than {AVOID!r}, such as train, val or test."
-        )
-    return name or None
-
-
-def _samples(source: Source, found: Found, id_space: str) -> pa.Table:
-    where = files.redact(source.uri)
+def _read(source: Source, id_space: str, opener: Opener) -> Found:
+    """A source's samples and objects, with their ids and in the listing's schemas."""
+    if source.split:
+        _check_split(source.split, f"The source {files.redact(source.uri)}")
+    found = read_source(source.kind, source, opener)
     table = conform(found.samples, LISTED)
     if not len(table):
-        raise InputError(f"{where} lists no images; check the path and the source's kind ({source.kind}).")
-    own_split = _rename(table["split"], lambda word: word.strip() or None).fill_null(source.split or TRAIN)
-    if source.split:
-        found.notes += _overruled_split(own_split, source.split, where)
-    several = table["labels"].combine_chunks()
-    if len(several.values):
-        names = _rename(several.values, _class_name)
-        several = pa.ListArray.from_arrays(several.offsets, names, mask=several.is_null())
+        raise InputError(
+            f"{files.redact(source.uri)} lists no images; check the path and its kind ({source.kind})."
+        )
+    ids = schema.sample_ids(id_space, each(_distinct_keys(table["key"])))
+    own = renamed(table["split"], lambda word: word.strip() or None)
+    splits = renamed(own, lambda word: split_name(word) if is_split_name(word) else None)
+    unusable = pc.if_else(
+        pc.and_(own.is_valid(), splits.is_null()), f"its split has no usable name; {_SPLIT_RULE}", None
+    )
+    reasons = pc.coalesce(table["reason"], unusable)
     columns = {
-        "id": schema.sample_ids(id_space, each(_distinct_keys(table["key"]))),
+        "id": ids,
         "source_name": pa.repeat(id_space, len(table)),
         "position": pc.coalesce(table["position"], np.arange(len(table))),
-        "split": _rename(own_split, lambda word: _checked_split(word, where)).fill_null(TRAIN),
-        "source_split": pc.if_else(table["split"].is_valid(), own_split, None),
-        "label": _rename(table["label"], lambda label: _class_name(label) or None),
-        "labels": several,
-        "status": pc.if_else(table["reason"].is_valid(), "failed", "kept"),
+        "split": splits.fill_null(split_name(source.split or TRAIN)),
+        "source_split": own,
+        "status": pc.if_else(reasons.is_valid(), "failed", "kept"),
+        "reason": reasons,
     }
-    return with_columns(table, columns)
+    objects = OBJECTS.empty_table()
+    if found.objects is not None:
+        objects = conform(with_columns(found.objects, {"id": ids.take(found.objects["row"])}), OBJECTS)
+    found = replace(found, samples=with_columns(table, columns), objects=objects.select(OBJECTS.names))
+    return _of_wanted_splits(relabelled(found, class_name), source)
 
 
-def _overruled_split(splits: pa.ChunkedArray, wanted: str, where: str) -> list[str]:
-    if split_name(wanted) in map(split_name, pc.unique(splits).to_pylist()):
-        return []
-    return [f"Every sample of {where} names its own split, so the source's split: {wanted} changes nothing."]
+def _of_wanted_splits(found: Found, source: Source) -> Found:
+    where, present = files.redact(source.uri), pc.unique(found.samples["split"]).to_pylist()
+    if source.split and split_name(source.split) not in present:
+        found.notes.append(
+            f"Every sample of {where} names its own split, so its split: {source.split} changes nothing."
+        )
+    if source.only is None:
+        return found
+    if missing := [split for split in source.only if split_name(split) not in present]:
+        raise InputError(f"{where} has no split {some(missing)}, only {some(present)}; correct only.")
+    samples = found.samples.filter(pc.is_in(found.samples["split"], pa.array(map(split_name, source.only))))
+    return replace(found, samples=samples, objects=objects_of(found.objects, samples))
 
 
 def _distinct_keys(keys: pa.ChunkedArray) -> pa.Array:
@@ -167,21 +171,10 @@ def _check_ids(samples: pa.Table, sources: list[Source], tables: list[pa.Table])
 
 
 def _avoided(source: Source, place: int, opener: Opener) -> pa.Table:
-    found = read_source(source.kind, source, opener)
-    bare = Found(found.samples.select(ENTRIES.names))
-    table = _samples(source, bare, f"{AVOID}\0{place}")
+    table = _read(source, f"{AVOID}\0{place}", opener).samples
+    table = conform(table.select(["id", "position", "status", *ENTRIES.names]), LISTED)
     constants = {"split": AVOID, "source_name": source.name or f"{AVOID}/{source.kind}"}
     return with_columns(table, {name: pa.repeat(value, len(table)) for name, value in constants.items()})
-
-
-def _objects(found: Found, samples: pa.Table) -> pa.Table:
-    if found.objects is None:
-        return OBJECTS.empty_table()
-    columns = {
-        "id": samples["id"].take(found.objects["row"]),
-        "label": _rename(found.objects["label"], _class_name),
-    }
-    return conform(with_columns(found.objects, columns), OBJECTS).select(OBJECTS.names)
 
 
 def _categories(found: list[Found]) -> list[dict[str, Any]]:
@@ -189,7 +182,7 @@ def _categories(found: list[Found]) -> list[dict[str, Any]]:
     records: dict[str, dict[str, Any]] = {}
     taken: set[int] = set()
     for record in (record for part in found for record in part.categories):
-        name = _class_name(record["name"])
+        name = class_name(record["name"])
         if name not in records:
             records[name] = record | {
                 "name": name,

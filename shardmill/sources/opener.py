@@ -13,17 +13,16 @@ from shardmill.errors import InputError
 from shardmill.recipe.stages import Download
 from shardmill.samples.schema import with_columns
 from shardmill.sources.archives import ARCHIVE_SUFFIX, index_archive, is_archive
+from shardmill.sources.disk import FolderTree, local_entry
 from shardmill.sources.entries import Entry, printable, stamp_of
 from shardmill.sources.found import Found
 from shardmill.sources.limits import MAX_NESTING, Allowance
 from shardmill.sources.packs import Packer, folder_for, remembered
 from shardmill.sources.trees import (
     ArchiveTree,
-    FolderTree,
     PrefixTree,
     Tree,
     WebTree,
-    local_entry,
     remote_entry,
 )
 from shardmill.store import files

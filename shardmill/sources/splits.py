@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.samples.schema import TRAIN
+from shardmill.samples.schema import AVOID, TRAIN
 from shardmill.sources.entries import each
 
 FOLDER_SPLITS = (TRAIN, "val", "valid", "validation", "test")
@@ -17,6 +17,12 @@ _SPELLINGS = {"valid": "val", "validation": "val", "restval": TRAIN, "training":
 def split_name(word: str) -> str:
     word = word.strip().lower()
     return _SPELLINGS.get(word, word)
+
+
+def is_split_name(word: str) -> bool:
+    """A split names files and folders in the outputs."""
+    name = split_name(word)
+    return name != AVOID and bool(re.fullmatch(r"\w[\w.+-]{0,63}", name))
 
 
 def is_wanted(split: str, only: list[str] | None) -> bool:

@@ -12,11 +12,12 @@ from shardmill.recipe.sources import TableSource
 from shardmill.samples.schema import with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.columns import PROBLEM, checked_roles, described, lists_of, no_location_column, texts
+from shardmill.sources.disk import FolderTree, local_entry
 from shardmill.sources.entries import ENTRIES, ESCAPES, Entry, each, to_table
 from shardmill.sources.found import Found, counted
 from shardmill.sources.opener import Opener, parent_of
 from shardmill.sources.table_files import TABLE_SUFFIX, read_table
-from shardmill.sources.trees import ArchiveTree, FolderTree, PrefixTree, Tree, local_entry, web_entries
+from shardmill.sources.trees import ArchiveTree, PrefixTree, Tree, web_entries
 from shardmill.sources.values import rewrite, stack
 from shardmill.store import files
 

@@ -61,6 +61,16 @@ def parquet_errors(name: str) -> Iterator[None]:
         ) from error
 
 
+def holds_bytes(kind: pa.DataType) -> bool:
+    if pa.types.is_struct(kind):
+        return kind.get_field_index("bytes") >= 0 and holds_bytes(kind.field("bytes").type)
+    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def has_images(schema: pa.Schema) -> bool:
+    return any(holds_bytes(field.type) for field in schema)
+
+
 def _is_own(column: str) -> bool:
     return not column.startswith("__index_level_")
 

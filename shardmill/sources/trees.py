@@ -1,12 +1,10 @@
 """One view of the files under a root, be it a folder, a prefix on S3 or an archive."""
 
-import os
 import re
-import stat
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from os.path import commonpath
 from typing import Any
 from urllib.parse import quote
 
@@ -20,10 +18,8 @@ from shardmill.sources.entries import (
     ESCAPES,
     MISSING,
     Entry,
-    each,
     from_table,
     inside,
-    printable,
     stamp_of,
     to_table,
 )
@@ -37,7 +33,7 @@ _LITTER = (
     r"\.[^/.][^/]*|__MACOSX|__pycache__|@eaDir|#recycle|\$RECYCLE\.BIN|System Volume Information|lost\+found"
     r"|[Tt]humbs\.db|[Dd]esktop\.ini|Icon\r|shardmill-store"
 )
-_is_litter = re.compile(_LITTER).fullmatch
+is_litter = re.compile(_LITTER).fullmatch
 _UNTIDY = r"\\|\x00|//|(^|/)\.\.?(/|$)|^/|^[A-Za-z]:/"
 
 
@@ -71,6 +67,10 @@ class Tree(ABC):
             found, {"key": named, "source": shown, "reason": pc.coalesce(found["reason"], lacking)}
         )
 
+    def glance(self) -> list[str]:
+        """Enough keys to tell what kind of data this is."""
+        return list(self.files["key"].to_pylist())
+
     def entry(self, path: str) -> Entry:
         return from_table(self.find([path]))[0]
 
@@ -78,79 +78,6 @@ class Tree(ABC):
         """The files whose keys match a regular expression in any letter case, sorted."""
         found = pc.match_substring_regex(self.files["key"], pattern, ignore_case=True)
         return from_table(self.files.filter(found).sort_by("key"))
-
-
-@dataclass
-class FolderTree(Tree):
-    root: str
-    store: str
-
-    def __post_init__(self) -> None:
-        self.source = printable(self.root).rstrip("/")
-
-    @cached_property
-    def files(self) -> pa.Table:
-        return to_table(self.walk())
-
-    def under(self, folder: str) -> Tree:
-        return FolderTree(os.path.join(self.root, folder), self.store)
-
-    def _look_up(self, keys: pa.Array) -> pa.Table:
-        root = self.root.rstrip("/")
-        return to_table(local_entry(f"{root}/{key}", key) if key else (None,) * 7 for key in each(keys))
-
-    def walk(self) -> Iterator[Entry]:
-        """The files one by one, so that a glance at a huge folder can stop early."""
-        root, store = os.path.realpath(self.root), os.path.realpath(self.store)
-        if root == store:
-            raise InputError(
-                f"{self.source} is both a source and the store; give the store a folder of its own."
-            )
-        waiting = [(self.root, "", (root,))]
-        while waiting:
-            folder, prefix, trail = waiting.pop()
-            for item in self._scan(folder):
-                if _is_litter(item.name):
-                    continue
-                if not os.path.isdir(item) if item.is_symlink() else not item.is_dir():
-                    yield local_entry(item.path, prefix + item.name)
-                    continue
-                real = os.path.realpath(item) if item.is_symlink() else os.path.join(trail[-1], item.name)
-                if real != store and not (item.is_symlink() and _leads_back(real, trail, store)):
-                    waiting.append((item.path, f"{prefix}{item.name}/", (*trail, real)))
-
-    def _scan(self, folder: str) -> list[os.DirEntry[str]]:
-        try:
-            with os.scandir(folder) as items:
-                return list(items)
-        except OSError as error:
-            raise InputError(
-                f"{printable(folder)} can't be listed ({error.strerror}); check its permissions."
-            ) from error
-
-
-def _leads_back(target: str, trail: tuple[str, ...], store: str) -> bool:
-    """Whether a link leads to a folder above it, into the store, or to files that are listed anyway."""
-    target = target.rstrip("/") + "/"
-    if target.startswith(f"{store}/") or any(f"{folder}/".startswith(target) for folder in trail):
-        return True
-    return target.startswith(f"{trail[0]}/") and not any(map(_is_litter, target[len(trail[0]) :].split("/")))
-
-
-def local_entry(path: str, key: str) -> Entry:
-    uri = source = path
-    if not path.isascii() and (source := printable(path)) != path:
-        key, uri = printable(key), "file://" + quote(os.fsencode(path))
-    try:
-        status = os.stat(path)
-    except (FileNotFoundError, NotADirectoryError):
-        return Entry(key, source, reason=MISSING)
-    except OSError as error:
-        return Entry(key, source, reason=f"the file can't be read ({error.strerror})")
-    if not stat.S_ISREG(status.st_mode):
-        return Entry(key, source, reason="it is not a regular file")
-    size = status.st_size
-    return Entry(key, source, uri, None, size, stamp_of(f"{path}\0{size}\0{status.st_mtime_ns}"))
 
 
 @dataclass
@@ -174,7 +101,7 @@ class PrefixTree(Tree):
         if "files" in self.__dict__:
             return take_keys(self.files, keys)
         ends = pc.min_max(keys).as_py()
-        return take_keys(self._list(os.path.commonprefix(list(ends.values())) if ends["min"] else None), keys)
+        return take_keys(self._list(commonpath(list(ends.values())) if ends["min"] else None), keys)
 
     def _list(self, start: str | None) -> pa.Table:
         """The objects in the folder that holds every key with this start."""
@@ -232,7 +159,7 @@ class ArchiveTree(Tree):
         return folders[0][:-1] if len(folders) == 1 and notes_only else None
 
     def unwrapped(self) -> "ArchiveTree":
-        """The same tree as the packed folder had. A folder named for a split stays, since it says something."""
+        """The same tree as the packed folder had. A folder named for a split says something, and stays."""
         wrapper = self.wrapper()
         return self.under(wrapper) if wrapper and wrapper.lower() not in FOLDER_SPLITS else self
 

@@ -115,6 +115,14 @@ def rewrite(column: pa.Array | pa.ChunkedArray, pattern: str, rule: Callable[[st
     return pc.replace_with_mask(column, chosen, pa.array(map(rule, each(column.filter(chosen))), column.type))
 
 
+def renamed(
+    column: pa.Array | pa.ChunkedArray, rule: Callable[[str], str | None]
+) -> pa.Array | pa.ChunkedArray:
+    """Apply a rule to each distinct text."""
+    values = pc.unique(column).drop_null()
+    return pa.array(map(rule, values.to_pylist()), pa.string()).take(pc.index_in(column, values))
+
+
 def redacted(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """Texts without the passwords and signatures of any URLs in them."""
     return rewrite(

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns, WebDatasetSource
-from shardmill.samples.schema import PUBLISHED, USER_PREFIX, with_columns
+from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.columns import described, find_roles, text_lists
 from shardmill.sources.entries import Entry, from_table, read_entries
@@ -26,7 +26,7 @@ from shardmill.sources.values import parse_json, records_table, stack, whole_num
 from shardmill.store import files
 from shardmill.store.versions import LATEST, MANIFEST, open_version
 
-SHARD_NAME = r"\.(tar|tgz|tar\.gz)$"
+_SHARD_NAME = r"\.(tar|tgz|tar\.gz)$"
 _SIDECARS = ("cls", "txt", "json")
 _MOST_CLASSES = 1 << 20
 _key_and_suffix = re.compile(r"(?s)((?:.*/)?[^./]+)\.([^/]*)").fullmatch
@@ -37,8 +37,8 @@ def list_webdataset(source: WebDatasetSource, opener: Opener) -> Found:
     parts = [_list_shard(path, shard, source, opener) for path, shard in shards]
     samples = stack(parts)
     if names is not None:
-        # The audit's findings and the like belong to the version that was read, not to its images.
-        ours = {USER_PREFIX + name for name in (*PUBLISHED, "format") if name != "id"}
+        # The new version measures these again.
+        ours = {USER_PREFIX + name for name in ("width", "height", "format")}
         samples = samples.drop_columns([name for name in samples.column_names if name in ours])
     return _labelled(samples, names)
 
@@ -63,7 +63,7 @@ def _shards(
         return [
             (path, opener.archive(opener.file(version.file_uri(path)))) for path in sorted(paths)
         ], version.classes
-    if entries := tree.matching(SHARD_NAME):
+    if entries := tree.matching(_SHARD_NAME):
         return [(entry.key, opener.archive(entry, tree)) for entry in entries], None
     if isinstance(tree, ArchiveTree):
         return [(tree.source.partition("?")[0].rsplit("/", 1)[-1], tree)], None

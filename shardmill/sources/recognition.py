@@ -1,0 +1,218 @@
+"""What kind of source a path is, from a glance at its names and at the start of a few files."""
+
+import csv
+import itertools
+import re
+import tempfile
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from posixpath import dirname
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import InputError
+from shardmill.recipe.sources import HUB_PREFIX, TableColumns
+from shardmill.sources.cifar_batches import BATCH_NAME
+from shardmill.sources.columns import find_roles, texts
+from shardmill.sources.delimited import DELIMITERS, is_location
+from shardmill.sources.entries import Entry
+from shardmill.sources.opener import Opener, names_archive, parent_of
+from shardmill.sources.pictures import IMAGE_SUFFIXES
+from shardmill.sources.splits import FOLDER_SPLITS, split_in_path
+from shardmill.sources.table_files import TABLE_SUFFIX, has_images, parquet_errors, read_table
+from shardmill.sources.trees import ArchiveTree, Tree
+from shardmill.store import files
+from shardmill.store.objects import Store, open_store
+from shardmill.store.versions import LATEST, MANIFEST
+
+Options = dict[str, Any]
+
+_PEEK_BYTES = 1 << 16
+_MOST_PEEKS = 24
+_IMAGE_NAME = rf"\.({'|'.join(IMAGE_SUFFIXES)})$"
+_COCO_TASK = re.compile(r"^(instances|person_keypoints|captions|stuff)_")
+
+
+def recognise(path: str, store: Store | None = None) -> list[Options]:
+    """The sources of a recipe for a folder, a file, an archive or a URL."""
+    uri = files.absolute(path)
+    if uri.startswith(HUB_PREFIX):
+        return [{"kind": "huggingface", "uri": uri}]
+    if re.search(r"\{.*\}.*\.(tar|tgz|tar\.gz)($|\?)", uri):
+        return [{"kind": "webdataset", "uri": uri}]
+    with working_store(uri, store) as working:
+        opener = Opener(working)
+        opened = opener.open(uri)
+        return _file(uri, opened) if isinstance(opened, Entry) else _tree(uri, opened, opener)
+
+
+@contextmanager
+def working_store(uri: str, store: Store | None = None) -> Iterator[Store]:
+    """What is fetched or unpacked goes where the run will find it. A look at plain files leaves nothing."""
+    if store or files.is_web(uri) or names_archive(uri):
+        yield store or open_store(None)
+        return
+    with tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
+        yield Store(folder)
+
+
+def _below(uri: str, key: str) -> str:
+    path, mark, query = uri.partition("?") if files.is_web(uri) else (uri, "", "")
+    return files.join(path, key) + mark + query if key else uri
+
+
+def _file(uri: str, entry: Entry) -> list[Options]:
+    if re.search(rf"(?i){BATCH_NAME}|\.bin$", entry.name):
+        return [{"kind": "cifar", "uri": uri}]
+    if re.search(f"(?i){_IMAGE_NAME}", entry.name):
+        raise InputError(f"{entry.source} is one image; name the folder that holds it.")
+    if entry.name.lower().endswith(".json") and (kind := _annotation_kind(entry)):
+        folder = parent_of(uri)
+        in_annotations = folder.lower().endswith("/annotations")
+        return [{"kind": kind, "uri": parent_of(folder) if in_annotations else folder, "annotations": uri}]
+    if entry.name.lower().endswith(".parquet") and _holds_images(entry):
+        return [{"kind": "huggingface", "uri": uri}]
+    return [{"kind": "table", "uri": uri} | _unusual_columns(entry)]
+
+
+def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
+    keys = sorted(tree.glance())
+
+    def named(pattern: str) -> list[str]:
+        return list(filter(re.compile(pattern, re.IGNORECASE).search, keys))
+
+    def whole(kind: str) -> list[Options]:
+        return [{"kind": kind, "uri": uri}]
+
+    if not isinstance(tree, ArchiveTree) and (LATEST in keys or (MANIFEST in keys and named("^webdataset/"))):
+        return whole("webdataset")
+    if not (images := named(_IMAGE_NAME)):
+        if tars := named(r"\.(tar|tgz|tar\.gz)$"):
+            return whole(
+                "webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder"
+            )
+        if named(BATCH_NAME):
+            return whole("cifar")
+        if (parquets := named(r"\.parquet$")) and _holds_images(tree.entry(parquets[0])):
+            return whole("huggingface")
+        return whole("table" if named(TABLE_SUFFIX) else "folder")
+    stems = {key.rpartition(".")[0] for key in images}
+    documents = [key for key in named(r"^([^/]+/){0,2}[^/]+\.json$") if key[:-5] not in stems]
+    if annotated := _annotated(uri, tree, documents[:_MOST_PEEKS], images):
+        return annotated
+    if (xml := named(r"\.xml$")) and b"<annotation" in _ends(tree.entry(xml[0])):
+        return whole("voc")
+    if isinstance(tree, ArchiveTree) and _has_sidecars(tree):
+        return whole("webdataset")
+    return _labelling_tables(uri, tree, named(TABLE_SUFFIX), images) or whole("folder")
+
+
+def _ends(entry: Entry) -> bytes:
+    """The start and the end of a file, in ASCII even if it is UTF-16."""
+    if entry.uri is None:
+        return b""
+    with entry.open() as file:
+        head = file.read(_PEEK_BYTES)
+        file.seek(max(len(head), (entry.length or 0) - _PEEK_BYTES))
+        return (head + file.read(_PEEK_BYTES)).replace(b"\0", b"")
+
+
+def _annotation_kind(entry: Entry) -> str | None:
+    ends = _ends(entry)
+    if b'"sentences"' in ends and b'"images"' in ends:
+        return "karpathy"
+    return "coco" if re.search(rb'"(images|categories)"\s*:\s*\[', ends) and b'"image_id"' in ends else None
+
+
+def _annotated(uri: str, tree: Tree, documents: list[str], images: list[str]) -> list[Options]:
+    kinds = {key: _annotation_kind(tree.entry(key)) for key in documents}
+    groups = defaultdict(list)
+    # Instances come first, since the first file's categories number the classes.
+    for key in sorted((key for key in kinds if kinds[key] == "coco"), key=lambda key: "instances" not in key):
+        groups[dirname(key), _COCO_TASK.sub("", key.rsplit("/", 1)[-1][:-5])].append(key)
+    if not groups:
+        captions = [key for key in kinds if kinds[key] == "karpathy"]
+        return [{"kind": "karpathy", "uri": uri, "annotations": _below(uri, key)} for key in captions[:1]]
+    folders = sorted(set(map(dirname, images)))
+    homes = {
+        (folder, name): next(
+            (each for each in folders if each.rsplit("/", 1)[-1] == name or each == folder), None
+        )
+        for folder, name in sorted(groups)
+    }
+    # COCO's annotations come in one zip, and people fetch only some of the images.
+    chosen = [group for group in homes if homes[group] is not None] or list(homes)
+    sources = []
+    for group in chosen:
+        annotations = [_below(uri, key) for key in groups[group]]
+        source = {"kind": "coco", "uri": _below(uri, homes[group] or ""), "annotations": annotations}
+        split = split_in_path("/".join(group))
+        sources.append(
+            source | ({} if len(chosen) == 1 else {"split": split} if split else {"name": "/".join(group)})
+        )
+    return sources
+
+
+def _has_sidecars(tar: Tree) -> bool:
+    keys = tar.glance()
+    stems = {key.rpartition(".")[0] for key in keys if re.search(f"(?i){_IMAGE_NAME}", key)}
+    return any(key.endswith((".cls", ".txt", ".json")) and key.rpartition(".")[0] in stems for key in keys)
+
+
+def _holds_images(entry: Entry) -> bool:
+    with entry.open() as file, parquet_errors(entry.source):
+        return has_images(pq.read_schema(file))
+
+
+def _labelling_tables(uri: str, tree: Tree, tables: list[str], images: list[str]) -> list[Options]:
+    """Where no folders name the classes, a table beside the images may."""
+    if (
+        len({dirname(key) for key in images if dirname(key).rsplit("/", 1)[-1].lower() not in FOLDER_SPLITS})
+        > 1
+    ):
+        return []
+    sources = []
+    for key in tables[:_MOST_PEEKS]:
+        with suppress(InputError):
+            table = read_table(tree.entry(key), TableColumns())
+            roles = find_roles(table.column_names, TableColumns())
+            if "path" not in roles or not roles.keys() & {"label", "caption"}:
+                continue
+            paths = texts(table[roles["path"]].slice(0, _MOST_PEEKS)).drop_null()
+            for folder in dict.fromkeys([dirname(key), *map(dirname, images)]):
+                if (tree.under(folder) if folder else tree).find(paths)["uri"].null_count < len(paths):
+                    source = {"kind": "table", "uri": _below(uri, key), "root": _below(uri, folder)}
+                    sources.append(source | ({"split": split} if (split := split_in_path(key)) else {}))
+                    break
+    return sources if len({source.get("split") for source in sources}) == len(sources) else sources[:1]
+
+
+def _unusual_columns(entry: Entry) -> Options:
+    """The option that names the column of paths or URLs, if it has no name that is known."""
+    try:
+        table = read_table(entry, TableColumns()).slice(0, _MOST_PEEKS)
+    except InputError:
+        table = _first_rows(entry)
+    if not find_roles(table.column_names, TableColumns()).keys() & {"path", "url"}:
+        for name in table.column_names:
+            if (values := texts(table[name]).drop_null().to_pylist()) and all(map(is_location, values)):
+                return {"columns": {"url" if files.is_web(values[0]) else "path": name}}
+    return {}
+
+
+def _first_rows(entry: Entry) -> pa.Table:
+    """The first row that names an image, under the row above it."""
+    lines = [line[:_PEEK_BYTES] for line in files.to_text(entry.read()).splitlines()[:100] if line.strip()]
+    for above, line in itertools.pairwise(lines):
+        for delimiter in DELIMITERS:
+            header, cells = (next(csv.reader([text], delimiter=delimiter)) for text in (above, line))
+            if (
+                len(header) == len(cells) > 1
+                and any(map(is_location, cells))
+                and not any(map(is_location, header))
+            ):
+                return pa.table({name.strip(): [cell] for name, cell in zip(header, cells, strict=True)})
+    return pa.table({})
