@@ -11,6 +11,7 @@ WRITERS = {
     "lmdb": "shardmill.formats.lmdb:LmdbWriter",
     "huggingface": "shardmill.formats.huggingface:HuggingFaceWriter",
     "folder": "shardmill.formats.folder:FolderWriter",
+    "coco": "shardmill.formats.coco:CocoWriter",
     "icgan": "shardmill.formats.icgan:IcganWriter",
     "captioning": "shardmill.formats.captioning:CaptioningWriter",
     "cifar_bin": "shardmill.formats.cifar_bin:CifarBinWriter",

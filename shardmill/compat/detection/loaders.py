@@ -1,0 +1,177 @@
+"""From a configuration to loaders."""
+
+import functools
+import random
+import runpy
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+
+from shardmill import loaders
+from shardmill.compat.detection.batches import Batch, BatchCollator, ImageList, Shape
+from shardmill.compat.detection.boxes import BoxList
+from shardmill.compat.detection.config import count_option, option
+from shardmill.compat.detection.datasets import COCODataset, build_dataset
+from shardmill.compat.detection.samplers import (
+    DistributedSampler,
+    make_batch_data_sampler,
+    make_data_sampler,
+    world,
+)
+from shardmill.compat.detection.transforms import Transform, build_transforms
+from shardmill.compat.whole_batches import WholeBatchLoader
+from shardmill.errors import InputError
+
+
+class _Registry(dict[str, Callable[..., Any]]):
+    def register(self, name: str, function: Callable[..., Any] | None = None) -> Any:
+        """Add a function that makes loaders, by a call or as a decorator."""
+        if function is None:
+            return functools.partial(self.register, name)
+        self[name] = function
+        return function
+
+
+DATASETS = _Registry()
+
+
+def make_data_loader(
+    cfg: Any,
+    is_train: bool = True,
+    is_distributed: bool = False,
+    start_iter: int = 0,
+    random_number_generator: Any = None,
+    shapes: Sequence[Shape] | None = None,
+) -> Any:
+    """The loader and the iterations in an epoch or, for evaluation, a loader for each dataset.
+
+    `cfg.INPUT.DATALOADER` names the entry of DATASETS that makes them.
+    """
+    name = option(cfg, "INPUT.DATALOADER")
+    if name not in DATASETS:
+        raise InputError(
+            f"INPUT.DATALOADER is {name!r}; register it, or choose one of {', '.join(DATASETS)}."
+        )
+    return DATASETS[name](
+        cfg,
+        is_train=is_train,
+        is_distributed=is_distributed,
+        start_iter=start_iter,
+        random_number_generator=random_number_generator,
+        shapes=shapes,
+    )
+
+
+@DATASETS.register("COCO")
+def make_coco_dataloader(
+    cfg: Any,
+    is_train: bool = True,
+    is_distributed: bool = False,
+    start_iter: int = 0,
+    random_number_generator: Any = None,
+    shapes: Sequence[Shape] | None = None,
+) -> Any:
+    """Loaders of one folder of images and its JSON file, or of one shardmill dataset."""
+    stage = "TRAIN" if is_train else "VAL"
+    annotations, root = (option(cfg, f"INPUT.{stage}_{kind}_DIR") for kind in ("ANNO", "INPUT"))
+    dataset = COCODataset(annotations, root, is_train, build_transforms(cfg, is_train))
+    return _loaders(cfg, [dataset], is_train, is_distributed, start_iter, random_number_generator, shapes)
+
+
+@DATASETS.register("PathsCatalogLoader")
+def _make_catalog_loaders(
+    cfg: Any,
+    is_train: bool,
+    is_distributed: bool,
+    start_iter: int,
+    random_number_generator: Any,
+    shapes: Sequence[Shape] | None,
+) -> Any:
+    path = option(cfg, "PATHS_CATALOG")
+    try:
+        catalog = runpy.run_path(str(path))["DatasetCatalog"]
+    except (FileNotFoundError, KeyError) as error:
+        raise InputError(
+            f"PATHS_CATALOG is {path}; name a Python file that defines DatasetCatalog."
+        ) from error
+    names = option(cfg, "DATASETS.TRAIN" if is_train else "DATASETS.TEST")
+    datasets, _ = build_dataset(names, build_transforms(cfg, is_train), catalog, is_train)
+    return _loaders(cfg, datasets, is_train, is_distributed, start_iter, random_number_generator, shapes)
+
+
+def _loaders(
+    cfg: Any,
+    datasets: list[Any],
+    is_train: bool,
+    is_distributed: bool,
+    start_iter: int,
+    generator: Any,
+    shapes: Sequence[Shape] | None,
+) -> Any:
+    rank, ranks = world()
+    name = "SOLVER.IMS_PER_BATCH" if is_train else "TEST.IMS_PER_BATCH"
+    batch_size = count_option(cfg, name)
+    if batch_size % ranks:
+        raise InputError(
+            f"{name} is {batch_size}, which {ranks} ranks can't share; use a multiple of {ranks}."
+        )
+    bins = [1] if option(cfg, "DATALOADER.ASPECT_RATIO_GROUPING") else []
+    iterations = count_option(cfg, "SOLVER.MAX_ITER", 0) if is_train else None
+    made = []
+    for dataset in datasets:
+        if is_distributed and not is_train:
+            sampler: Any = DistributedSampler(dataset, ranks, rank, shuffle=False, pad=False)
+        else:
+            sampler = make_data_sampler(dataset, is_train, is_distributed)
+        loader = _DetectionLoader(
+            dataset,
+            batch_sampler=make_batch_data_sampler(
+                dataset, sampler, bins, batch_size // ranks, iterations, start_iter, generator
+            ),
+            collate_fn=BatchCollator(count_option(cfg, "DATALOADER.SIZE_DIVISIBILITY", 0), shapes),
+            num_workers=count_option(cfg, "DATALOADER.NUM_WORKERS", 0) if is_train else 0,
+            pin_memory=torch.cuda.is_available(),
+        )
+        made.append(loader)
+    return (made[0], -(-len(datasets[0]) // batch_size)) if is_train else made
+
+
+class _DetectionLoader(WholeBatchLoader):
+    def plan(self) -> tuple[Callable[..., Batch], Iterable[tuple]]:
+        # Sizes and flips follow from the rank and the iteration, so a resumed run repeats them too.
+        rank, first = world()[0], getattr(self.batch_sampler, "start_iter", 0)
+        batches: Any = self.batch_sampler
+        jobs = ((indices, f"{rank} {iteration}") for iteration, indices in enumerate(batches, first))
+        return functools.partial(_make_batch, self.dataset, self.collate_fn), jobs
+
+
+def _make_batch(dataset: Any, collate: Any, indices: list[int], seed: str) -> Batch:
+    transform = dataset.transforms
+    if not isinstance(transform, Transform) or not isinstance(collate, BatchCollator):
+        return collate([dataset[index] for index in indices])  # the caller has put in their own
+    chance = random.Random(seed)
+    pictures, targets = zip(*dataset.load(indices), strict=True)
+    targets, flips = zip(*(transform.choose(target, chance) for target in targets), strict=True)
+    images, places = collate.blank([target.size[::-1] for target in targets], transform.dtype)
+    for picture, flipped, place in zip(pictures, flips, places, strict=True):
+        transform.draw(picture, flipped, place)
+    return images, targets, tuple(indices)
+
+
+class Prefetcher:
+    """One pass of images and targets on `device`, copying the next batch while one is in use."""
+
+    def __init__(self, data_loader: Iterable[Batch], device: str | int | torch.device) -> None:
+        self._loader = loaders.Prefetcher(data_loader, device)
+        self._batches = iter(self._loader)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> "Prefetcher":
+        return self
+
+    def __next__(self) -> tuple[ImageList, list[BoxList]]:
+        images, targets, _ = next(self._batches)
+        return images, list(targets)
