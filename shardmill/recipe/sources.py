@@ -1,8 +1,9 @@
 """The options of each kind of source."""
 
+import os
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, field_validator
 
 from shardmill.recipe.base import Location, NameOrLocation, Options
 
@@ -72,6 +73,15 @@ class CocoSource(SourceOptions):
     kind: Literal["coco"] = "coco"
     annotations: Location | list[Location]
     """One JSON file, or several about the same images."""
+
+    @field_validator("annotations", mode="before")
+    @classmethod
+    def _paths_as_text(cls, given: object) -> object:
+        if not isinstance(given, list | tuple):
+            return given
+        if not given:
+            raise ValueError("name at least one JSON file")
+        return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
 
 
 class VocSource(SourceOptions):

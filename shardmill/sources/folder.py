@@ -62,6 +62,7 @@ def _arrange(images: pa.Table, where: str, notes: list[str]) -> pa.Table:
     keys = images["key"]
     parts = pc.extract_regex(keys, r"(?s)^(?:(?P<top>[^/]*)/)?(?:(?P<next>[^/]*)/)?")
     top, below = pc.struct_field(parts, "top"), pc.struct_field(parts, "next")
+    top = pc.if_else(pc.equal(top, ".."), "", top)  # a member that leaves its archive names no class
     order = {
         "top": top,
         "below": below,

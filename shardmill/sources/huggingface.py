@@ -71,7 +71,7 @@ def _parquet_files(source: HuggingFaceSource, opener: Opener) -> dict[str, Calla
             opened = opened.unwrapped()
         elif opened.entry(MANIFEST).uri or opened.entry(LATEST).uri:
             opened = opener.tree(open_version(source.uri).file_uri("huggingface"))
-        if not (entries := opened.matching(r"\.parquet$")):
+        if not (entries := opened.matching(r"(^|/)[^_/][^/]*\.parquet$")):
             raise InputError(f"{opened.source} holds no Parquet files; write the dataset with to_parquet.")
     return {entry.key: entry._replace for entry in entries}
 

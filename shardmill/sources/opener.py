@@ -25,6 +25,7 @@ from shardmill.sources.trees import (
     WebTree,
     remote_entry,
 )
+from shardmill.sources.values import unsigned
 from shardmill.store import files
 from shardmill.store.keys import key_of
 from shardmill.store.objects import Store
@@ -187,7 +188,7 @@ def parent_of(uri: str) -> str:
 
 
 def _download_folder(url: str, sha256: str | None) -> str:
-    return f"originals/files/{key_of(sha256.lower() if sha256 else files.redact(url))}"
+    return f"originals/files/{key_of(sha256.lower() if sha256 else unsigned(url))}"
 
 
 def _without_query(uri: str) -> tuple[str, str]:

@@ -25,7 +25,7 @@ from shardmill.sources.entries import (
 )
 from shardmill.sources.limits import Allowance
 from shardmill.sources.splits import FOLDER_SPLITS
-from shardmill.sources.values import redacted, rewrite
+from shardmill.sources.values import redacted, rewrite, unsigned
 from shardmill.store import files
 
 # What operating systems and tools leave behind, and a store under its default name.
@@ -189,7 +189,9 @@ class WebTree(Tree):
 
 def web_entries(urls: pa.Array) -> pa.Table:
     shown = redacted(urls)
-    return conform(pa.table({"key": shown, "source": shown, "uri": urls}), ENTRIES)
+    return conform(
+        pa.table({"key": rewrite(shown, r"=\*\*\*", unsigned), "source": shown, "uri": urls}), ENTRIES
+    )
 
 
 def take_keys(table: pa.Table, keys: pa.Array) -> pa.Table:

@@ -15,6 +15,10 @@ from shardmill.store import files
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
+# The parts of S3's, Google's, CloudFront's and Azure's signed URLs.
+_is_signing_part = re.compile(
+    r"(?i)(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|(awsaccesskey|googleaccess)id|sig|s[etvpr]|spr|sk\w+)="
+).match
 _MAX_DEPTH = 16
 
 
@@ -121,6 +125,15 @@ def renamed(
     """Apply a rule to each distinct text."""
     values = pc.unique(column).drop_null()
     return pa.array(map(rule, values.to_pylist()), pa.string()).take(pc.index_in(column, values))
+
+
+def unsigned(url: str) -> str:
+    """What names the file in a URL, without the secrets and dates that change each time it is signed."""
+    start, _, query = files.redact(url).partition("?")
+    if not re.search(r"(?i)(^|&)([\w-]*signature|sig)=", query):
+        return files.redact(url)
+    kept = "&".join(part for part in query.split("&") if not _is_signing_part(part))
+    return f"{start}?{kept}" if kept else start
 
 
 def redacted(column: pa.Array | pa.ChunkedArray) -> pa.Array:
