@@ -9,6 +9,7 @@ import json
 import os
 import tempfile
 import time
+import warnings
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -134,6 +135,7 @@ def main() -> None:
     arguments.add_argument("--batches", type=int, default=50, help="in each timed pass")
     arguments.add_argument("--work", type=Path, help="a folder that keeps the features between runs")
     args = arguments.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     cores, images, rng = os.cpu_count() or 1, args.batches * BATCH, np.random.default_rng(0)
     rows = []
     with tempfile.TemporaryDirectory() as scratch:

@@ -49,7 +49,7 @@ class CifarBinWriter(Writer[CifarBinOutput]):
         labels = self._labels(samples)
         if (unlabelled := np.flatnonzero(labels < 0)).size:
             raise InputError(
-                f"The cifar_bin output needs one label for each image, and {samples['source'][unlabelled[0]]} "
+                f"The cifar_bin output needs a label for each image, and {samples['source'][unlabelled[0]]} "
                 f"is the first of {len(unlabelled):,} without; label them or use another format."
             )
         order = np.argsort(labels, kind="stable")

@@ -19,7 +19,7 @@ class IcganOutput(Options):
 
     format: Literal["icgan"] = "icgan"
     which_dataset: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")
-    """Names the files: imagenet, imagenet_lt, coco (not cropped) or any other. By default, the recipe's name."""
+    """Names the files: imagenet, imagenet_lt, coco (uncropped) or another. By default, the recipe's name."""
     resolution: int = Field(128, ge=1, le=4096)
     """The side of each stored image, in pixels."""
     feature_extractor: Extractor = "classification"

@@ -168,8 +168,8 @@ def test_coco_takes_images_with_stuff_and_three_to_eight_large_objects(tmp_path)
 def test_coco_is_not_cropped(tmp_path):
     instances, stuff = write_coco(tmp_path, ["ttu"])
     picture(0).save(tmp_path / "0.png")
-    flags = f"--which_dataset coco --split val --save_images_only --instance_json {instances} --stuff_json {stuff}"
-    icgan("extract", tmp_path, tmp_path, flags)
+    flags = f"--split val --save_images_only --instance_json {instances} --stuff_json {stuff}"
+    icgan("extract", tmp_path, tmp_path, f"--which_dataset coco {flags}")
     written = datasets(tmp_path / "COCO16_val_xy.hdf5")
     assert np.array_equal(written["imgs"][0].transpose(1, 2, 0), picture(0).resize((16, 16), 2))
     assert written["labels"].tolist() == [0]

@@ -29,7 +29,7 @@ def positive_option(opt: Any, name: str, default: int) -> int:
 
 
 class Dataset(torch.utils.data.Dataset[Item]):
-    """The images of `opt.input_json`, indexed by what `MySampler` yields. `opt` has the original's options."""
+    """The images of `opt.input_json`, indexed by what `MySampler` yields. `opt` is the original's options."""
 
     def __init__(self, opt: Any) -> None:
         self.opt = opt

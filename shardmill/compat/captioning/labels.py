@@ -1,6 +1,5 @@
 """Reading the vocabulary and label files, with errors that name them."""
 
-import json
 from typing import Any
 
 import h5py
@@ -8,19 +7,17 @@ import numpy as np
 
 from shardmill.compat.files import local_file
 from shardmill.errors import InputError
+from shardmill.sources.values import parse_json
 from shardmill.store import files
 
 
 def read_info(uri: str) -> dict[str, Any]:
     """The JSON of `images` and, for labelled data, `ix_to_word`."""
-    try:
-        info: dict[str, Any] = json.loads(files.read_text(uri))
-        whole = isinstance(info["images"], list) and all("id" in image.keys() for image in info["images"])  # noqa: SIM118
-    except (json.JSONDecodeError, RecursionError, KeyError, TypeError, AttributeError):
-        whole = False
-    if not whole:
+    info = parse_json(local_file(uri, "check input_json").read_bytes(), files.redact(uri))
+    images = info.get("images") if isinstance(info, dict) else None
+    if not isinstance(images, list) or not all(isinstance(image, dict) and "id" in image for image in images):
         raise InputError(
-            f"{files.redact(uri)} is not JSON with a list of images that each have an id; "
+            f"{files.redact(uri)} has no list of images that each have an id; "
             "set input_json to the file that was written beside the label file."
         )
     return info

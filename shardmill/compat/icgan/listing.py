@@ -92,8 +92,8 @@ def list_coco_stuff(data_root: str, split: str, instance_json: str, stuff_json: 
     chosen = {"train": kept, "val": kept[:COCO_VAL_IMAGES], "test": kept[COCO_VAL_IMAGES:]}[split]
     if not chosen:
         raise InputError(
-            f"{files.redact(instance_json)} leaves no image for {split}: {len(kept)} have stuff and 3 to 8 large "
-            f"objects, and test takes those after the first {COCO_VAL_IMAGES:,}; check the files and --split."
+            f"{files.redact(instance_json)} leaves no image for {split}: {len(kept)} have stuff and 3 to 8 "
+            f"large objects, and test takes those after the first {COCO_VAL_IMAGES:,}; check --split."
         )
     return with_columns(open_tree(data_root).find(chosen), {"label": np.zeros(len(chosen), np.int64)})
 

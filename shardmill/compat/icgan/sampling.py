@@ -29,8 +29,8 @@ def class_weights(
             raise InputError(f"longtail_temperature is {temperature}; it must be above 0.")
         if frequencies is not None and not 0 <= classes[0] <= classes[-1] < len(frequencies):
             raise InputError(
-                f"class_probabilities has {len(frequencies)} entries, and the labels run from {classes[0]} to "
-                f"{classes[-1]}; give one for each class."
+                f"class_probabilities has {len(frequencies)} entries, and the labels run from "
+                f"{classes[0]} to {classes[-1]}; give one for each class."
             )
         given = counts if frequencies is None else np.asarray(frequencies)[classes]
         shares = (given / given.max()) ** (1 / temperature)
