@@ -21,6 +21,7 @@ from shardmill.ingest.recorder import Row
 IDLE_SECONDS = 20
 _BATCH_IMAGES = 64
 _BATCH_BYTES = 2 << 20
+_PIPE_BYTES = 512 << 10
 _PROGRAM = "shardmill.images.measures"
 
 T = TypeVar("T")
@@ -42,6 +43,12 @@ class _Worker:
         self.last_used = time.monotonic()
         self._requests = cast(IO[bytes], self.process.stdin)
         self._answers = cast(IO[bytes], self.process.stdout)
+        if sys.platform == "linux":
+            import fcntl
+
+            # A batch then crosses in a few writes. A quota may refuse it, which costs only speed.
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._requests, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
         try:
             pickle.load(self._answers)
         except (EOFError, pickle.UnpicklingError):
