@@ -186,7 +186,7 @@ def test_a_download_resumes_in_the_same_run_and_in_the_next(list_):
         {"/a.tar": [broken_off(data, 1000), rest(1000, 3000), Reply(status=503), rest(3000)]}
     ) as site:
         source = at(site.url("/a.tar"), sha256=hashlib.sha256(data).hexdigest())
-        with pytest.raises(ShardmillError, match="HTTP 503.*run again to resume"):
+        with pytest.raises(ShardmillError, match=r"HTTP 503.*run again to resume"):
             list_(source, download={"retries": 0})
         assert contents(list_(source)) == list(IMAGES.values())
     asked = [(request.headers["Range"], request.headers["If-Range"]) for request in site.requests]

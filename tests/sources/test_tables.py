@@ -90,7 +90,8 @@ def test_any_quoted_text_comes_back(notes, delimiter):
 
 def test_columns_can_have_any_names_and_paths_a_root(table, data):
     write_files(data, {"img/a/1.jpg": "one", "img/2.jpg": "two", "secret.jpg": "no"})
-    text = f"Image Key;Category;SKU;label\na\\1.jpg;cat;s1;x\n{data}/img/2.jpg;;s2;y\n../secret.jpg;cat;s3;z\n3.jpg;cat;s4;"
+    text = f"Image Key;Category;SKU;label\na\\1.jpg;cat;s1;x\n{data}/img/2.jpg;;s2;y\n"
+    text += "../secret.jpg;cat;s3;z\n3.jpg;cat;s4;"
     listing = table(
         text, root=data / "img", columns={"path": "image_key", "label": "category", "group": "sku"}
     )
