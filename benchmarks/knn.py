@@ -3,6 +3,7 @@
 import argparse
 import os
 import tracemalloc
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import product
 
@@ -39,27 +40,37 @@ def widened(x: np.ndarray, width: int) -> np.ndarray:
 
 
 def faiss_search(x: np.ndarray) -> tuple[float, np.ndarray, str]:
-    """Seconds, indices and settings of the flat index, at the fastest of its block sizes."""
+    """Seconds, indices and settings of the flat index, at the fastest of its settings."""
     if "avx512bw" in host_features():
         # faiss's own OpenBLAS takes newer CPUs for far older ones.
         os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
     import faiss
     from threadpoolctl import threadpool_info
 
-    def flat(base: np.ndarray, queries: np.ndarray, sizes: tuple[int, int]) -> np.ndarray:
-        faiss.cvar.distance_compute_blas_query_bs, faiss.cvar.distance_compute_blas_database_bs = sizes
+    def flat(base: np.ndarray, queries: np.ndarray, settings: tuple[int, int, str]) -> np.ndarray:
+        callers, faiss.cvar.distance_compute_blas_database_bs, selection = settings
+        faiss.cvar.distance_compute_blas_query_bs = (1 << 22) // settings[1]
+        faiss.cvar.distance_compute_min_k_reservoir = K if selection == "reservoir" else 2 * K
         index = faiss.IndexFlatL2(base.shape[1])
         index.add(base)
-        return index.search(queries, K + 1)[1]
 
-    faiss.omp_set_num_threads(thread_count())
-    trial = partial(flat, x[: (1 << 23) // x.shape[1]], x[:4096])
-    best = min(product((1024, 4096), (1024, 4096)), key=lambda sizes: seconds(partial(trial, sizes)))
+        def ask(part: np.ndarray) -> np.ndarray:
+            faiss.omp_set_num_threads(thread_count() // callers)
+            return index.search(part, K + 1)[1]
+
+        with ThreadPoolExecutor(callers) as pool:
+            return np.concatenate(list(pool.map(ask, np.array_split(queries, callers))))
+
+    # One single-threaded caller a core can beat faiss's own threads, so both are tried.
+    choices = product({1, thread_count()}, (1024, 4096), ("heap", "reservoir"))
+    trial = partial(flat, x[: (1 << 23) // x.shape[1]], x[: 2048 * thread_count()])
+    best = min(choices, key=lambda settings: seconds(partial(trial, settings)))
     answers = []
     taken = seconds(lambda: answers.append(flat(x, x, best)))
     blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas" and "faiss" in pool["filepath"]]
-    kernels = [f"{pool.get('architecture', pool['internal_api'])} × {pool['num_threads']}" for pool in blas]
-    return taken, answers[0], f"faiss {faiss.__version__}, BLAS {', '.join(kernels)}, blocks {best}"
+    kernels = ", ".join(pool.get("architecture", pool["internal_api"]) for pool in blas)
+    settings = f"BLAS {kernels}, {best[0]} callers, blocks of {best[1]}, {best[2]}"
+    return taken, answers[0], f"faiss {faiss.__version__} ({settings})"
 
 
 def traced_search(x: np.ndarray, device: str) -> tuple[Neighbors, float]:

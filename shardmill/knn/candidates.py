@@ -36,20 +36,25 @@ class Lists(NamedTuple):
     radii: np.ndarray
 
     @classmethod
-    def empty(cls, radii: np.ndarray, capacity: int) -> "Lists":
+    def empty(cls, radii: np.ndarray, room: np.ndarray) -> "Lists":
+        """Lists that keep their entries in `room`, which `list_room` makes."""
         count = padded(len(radii))
         rounded_up = np.full(count, CLOSED)
         with np.errstate(over="ignore"):
             rounded_up[: len(radii)] = radii * (1 + 2.0**-20) + 1e-30
-        due = np.full(count, min(capacity, 16), np.int32)
-        return cls(np.empty((count, capacity), np.int64), np.zeros(count, np.int32), due, rounded_up)
+        due = np.full(count, min(room.shape[1], 16), np.int32)
+        return cls(room[:count], np.zeros(count, np.int32), due, rounded_up)
 
     @classmethod
     def closed(cls, count: int) -> "Lists":
-        return cls.empty(np.zeros(count), 1)._replace(radii=np.full(count, CLOSED))
+        return cls.empty(np.zeros(count), list_room(count, 1))._replace(radii=np.full(count, CLOSED))
 
     def part(self, rows: slice) -> "Lists":
         return Lists(*(array[rows.start : padded(rows.stop)] for array in self))
+
+
+def list_room(count: int, capacity: int) -> np.ndarray:
+    return np.empty((padded(count), capacity), np.int64)
 
 
 class Pruning(NamedTuple):
@@ -61,7 +66,7 @@ class Pruning(NamedTuple):
 
     @classmethod
     def after(cls, seen: float, k: int, screen: Screen) -> "Pruning":
-        """Rows come in random order, so a share `seen` of them very rarely holds more of the best k than this."""
+        """Rows come in random order, so the share `seen` very rarely holds `rank` of the best k."""
         rank = min(k, math.ceil(k * seen + 3.2 * math.sqrt(k * seen * (1 - seen)) + 3))
         return cls(rank, min(3.0, 7 / math.sqrt(screen.width)), screen.shrink)
 
@@ -77,7 +82,7 @@ class Side(NamedTuple):
 
 @intrinsic
 def _reachable(typing: Any, columns: Any, at: Any, row: Any) -> Any:
-    """A bit for each of 32 columns from `at`: whether it could be within the row's radius, or the row in its."""
+    """A bit for each of 32 columns from `at`: whether either of the pair could be in the other's radius."""
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         floats = ir.VectorType(F32, _WORD)
@@ -167,6 +172,8 @@ def multiply_and_scan(
     right = columns.codes.values
     shape = len(right) // packing.panel, packing.chunks, packing.steps
     for first in range(0, len(rows.codes.values), STRIP):
+        if np.isnan(rows.codes.norms[first]):  # only padding is left
+            return
         for line in range(STRIP):
             signed, unsigned = rows.codes.values[first + line], strip[line]
             for j in range(len(signed)):
@@ -205,7 +212,7 @@ def prune(lists: Lists, i: int, codes: Codes, pruning: Pruning, errors: np.ndarr
 
 
 @kernel
-def _ranked_key(keys: np.ndarray, rank: int) -> int:
+def _ranked_key(keys: np.ndarray, rank: int) -> np.int32:
     """A value with `rank` keys at or below it. Counting vectorises, so bisection beats quickselect."""
     low = high = keys[0]
     for place in range(len(keys)):

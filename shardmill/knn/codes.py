@@ -114,7 +114,7 @@ class Screen:
 
 @cache
 def _signs(width: int) -> np.ndarray:
-    return np.random.default_rng(0).choice(np.float32([-1, 1]), width)
+    return np.random.default_rng(0).choice(np.array([-1, 1], np.float32), width)
 
 
 @kernel
@@ -173,7 +173,7 @@ def _encode_int8(
     for i in range(len(rows)):
         load_row(points, rows[i], rows[min(i + 1, len(rows) - 1)], loaded)
         _frame_row(loaded, center, scale, work[0])
-        _rotate(work[0], work[1], signs, passes)
+        _rotate(work, signs, passes)
         rotated = work[passes % 2]
         unit = _unit(rotated, packing)
         residue, squares = _round(rotated, unit, code)
@@ -187,20 +187,21 @@ def _encode_int8(
 
 
 @kernel
-def _rotate(values: np.ndarray, spare: np.ndarray, signs: np.ndarray, passes: int) -> None:
-    """Spread large coordinates over the others, by Hadamard passes from one buffer to the other and back.
+def _rotate(work: np.ndarray, signs: np.ndarray, passes: int) -> None:
+    """Spread large coordinates over the others, by Hadamard passes from one row of `work` to the other."""
+    for j in range(len(signs)):
+        work[0, j] *= signs[j]
+    for turn in range(passes):
+        _butterflies(work[turn & 1], work[1 - (turn & 1)])
 
-    Each pass is √2 times an orthogonal map, at any even width.
-    """
-    for j in range(len(values)):
-        values[j] *= signs[j]
+
+@kernel
+def _butterflies(values: np.ndarray, out: np.ndarray) -> None:
+    """√2 times an orthogonal map, at any even width. Unsigned indices let it vectorise."""
     half = len(values) // 2
-    for _ in range(passes):
-        upper = values[half:]
-        for j in range(half):
-            first, second = values[j], upper[j]
-            spare[2 * j], spare[2 * j + 1] = first + second, first - second
-        values, spare = spare, values
+    for j in range(half):
+        first, second = values[j], values[np.uint64(j + half)]
+        out[np.uint64(2 * j)], out[np.uint64(2 * j + 1)] = first + second, first - second
 
 
 @summing_kernel

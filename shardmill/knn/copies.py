@@ -7,7 +7,7 @@ from shardmill.knn.job import Job
 
 
 def without_surplus_copies(job: Job) -> Job:
-    """Drop each base row that has more than k earlier copies: ties go by index, so it is nobody's neighbour."""
+    """Drop each base row with more than k earlier copies: ties go by index, so it is nobody's neighbour."""
     data, rows = job.base.data, job.base_rows
     mixers = np.random.default_rng(0).integers(0, 1 << 63, data.shape[1], np.uint64) * np.uint64(
         2

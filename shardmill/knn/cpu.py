@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.knn import workers
 from shardmill.knn.arrays import aligned_empty, blocks
-from shardmill.knn.candidates import Lists, Pruning, Side, multiply_and_scan, scan
+from shardmill.knn.candidates import Lists, Pruning, Side, list_room, multiply_and_scan, scan
 from shardmill.knn.codes import ROW_MULTIPLE, Screen, padded
 from shardmill.knn.job import Frame, Job, Progress
 from shardmill.knn.multiply import STRIP, compiled_product
@@ -33,11 +33,15 @@ class CpuIndex:
         count = len(job.slots)
         size = queries_a_piece(count, capacity, TILE)
         proven, done = np.zeros(count, bool), np.zeros(-(-count // size))
+        own = threading.local()
 
         def answer(block: slice) -> None:
             part = job.asking(block)
             codes = self.screen.encode(part.queries, part.query_rows, self.frame)
-            lists = Lists.empty(part.radii(self.frame.scale), capacity)
+            # Fresh memory would cost a page fault a query, which is more than a short search does.
+            if not hasattr(own, "room"):
+                own.room = list_room(size, capacity)
+            lists = Lists.empty(part.radii(self.frame.scale), own.room)
             closed = Lists.closed(TILE)
             for tile in self.tiles:
                 workers.checkpoint()
@@ -50,9 +54,9 @@ class CpuIndex:
         return proven
 
     def search_self(self, job: Job, capacity: int, progress: Progress) -> np.ndarray:
-        """The same when the queries are the base rows, in order: each tile serves its rows and its columns."""
+        """The same when the queries are the base rows, in order: a tile serves its rows and its columns."""
         count, tiles = len(job.slots), self.tiles
-        lists = Lists.empty(job.radii(self.frame.scale), capacity)
+        lists = Lists.empty(job.radii(self.frame.scale), list_room(count, capacity))
         parts = [(self.codes.part(tile), lists.part(tile), tile.start) for tile in tiles]
         closed = Lists.closed(TILE)
         locks = [threading.RLock() for _ in tiles]
@@ -104,7 +108,7 @@ def queries_a_piece(count: int, capacity: int, most: int) -> int:
     threads = workers.thread_count()
     affordable = LIST_BYTES // (8 * capacity * threads * ROW_MULTIPLE) * ROW_MULTIPLE
     pieces = padded(-(-count // most), threads)
-    return max(ROW_MULTIPLE, min(padded(-(-count // pieces)), affordable))
+    return max(ROW_MULTIPLE, min(-(-count // pieces), affordable))
 
 
 def _similar_together(lowest: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ import torch
 
 from shardmill.knn import workers
 from shardmill.knn.arrays import blocks
-from shardmill.knn.candidates import Lists, Pruning, Side
+from shardmill.knn.candidates import Lists, Pruning, Side, list_room
 from shardmill.knn.codes import ROW_MULTIPLE, Codes, Screen
 from shardmill.knn.cpu import queries_a_piece
 from shardmill.knn.job import Frame, Job, Progress
@@ -64,7 +64,8 @@ class TorchIndex:
     def search(self, job: Job, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
         count = len(job.slots)
         proven, done = np.zeros(count, bool), np.zeros(count, bool)
-        kept = max(1, capacity * 3 // 4)
+        # A list that is handed over full would be closed.
+        kept = capacity * 9 // 10
         pruning = Pruning.after(1, job.k + job.skip_self, self.screen)
 
         def answer(block: slice) -> None:
@@ -77,14 +78,12 @@ class TorchIndex:
                     bounds, positions, beyond = (tensor.cpu().numpy() for tensor in nearest)
                 finally:
                     self._idle.append((device, base))
-            lists = Lists.empty(part.radii(self.frame.scale), max(capacity, kept + kept // 8 + 2))
             real = len(part.slots)
-            estimates = np.maximum(bounds[:real] + self.errors[positions[:real]], 0)
-            lists.entries[:real, : bounds.shape[1]] = (
-                estimates.view(np.int32).astype(np.int64) << 32 | positions[:real]
-            )
+            lists = Lists.empty(part.radii(self.frame.scale), list_room(real, capacity + 2))
+            estimates = np.maximum(bounds + self.errors[positions], 0).view(np.int32)
+            lists.entries[:, : bounds.shape[1]] = estimates.astype(np.int64) << 32 | positions
             lists.counts[:real] = np.isfinite(bounds[:real]).sum(axis=1)
-            np.minimum(lists.radii[:real], (beyond - codes.errors)[:real], out=lists.radii[:real])
+            lists.radii[:real] = np.minimum(lists.radii, beyond - codes.errors)[:real]
             proven[block] = close_and_rerank(
                 part, Side(codes, lists, 0, pruning), self.errors, self.frame.scale
             )
@@ -98,7 +97,7 @@ class TorchIndex:
 def _nearest(queries: _Tensors, base: _Tensors, kept: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     """Each query's `kept` lowest bounds in order, their positions, and a bound on all the others.
 
-    A bound here is the distance between the codes, less the base row's error; the query's is left to subtract.
+    A bound here is the distance between the codes less the base row's error, but not yet the query's.
     """
     count, device = len(queries.values), queries.values.device
     bounds = queries.norms.new_empty((count, 0))

@@ -23,7 +23,7 @@ def check_device(device: str) -> None:
 
 
 def measure_for(values: int) -> Measure:
-    """Both give the same bits; the compiled one is worth loading for many values, and worth using once loaded."""
+    """Both give the same bits. The compiled one is worth loading only for many values."""
     if values <= PLAIN_WORK // 8 and "shardmill.knn.cascade" not in sys.modules:
         return points.measure
     from shardmill.knn import rows

@@ -1,8 +1,10 @@
 """Compiling: numba for ordinary loops, and LLVM directly where the vector instructions must be chosen."""
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -22,10 +24,18 @@ _engines: list[Any] = []
 def kernel(function: Callable[..., Any], fastmath: bool | set[str] = False) -> Callable[..., Any]:
     """Compile for Python threads. A kernel allocates nothing, which spares it reference counting."""
     options = {"nogil": True, "error_model": "numpy", "fastmath": fastmath, "_nrt": False}
+    # numba's cache watches a kernel's own file only, and would miss a change in one that it calls.
+    function.__qualname__ += f"_{_source_digest()}"
     try:
         return numba.njit(cache=True, **options)(function)
     except RuntimeError:  # neither the install nor the home folder can be written
         return numba.njit(**options)(function)
+
+
+@cache
+def _source_digest() -> str:
+    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return hashlib.sha256(b"".join(sources)).hexdigest()[:8]
 
 
 def summing_kernel(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -66,7 +66,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Frame:
-    """Coordinates in which a typical row is near the origin and of size 1. Any frame gives the same answer."""
+    """Coordinates that centre the rows and give them a size near 1. Any frame gives the same answer."""
 
     center: np.ndarray
     scale: float
