@@ -39,8 +39,8 @@ def observe(
 def quantize_weights(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Weights (outputs, inputs, ...) as int8, with a scale for each output.
 
-    Without VNNI, x86 adds the products of two adjacent inputs in a saturating int16. The usual cure gives up a
-    bit of every weight. It is enough that no two adjacent weights sum past 128, as 255 * 128 fits.
+    Without VNNI, x86 adds the products of two adjacent inputs in a saturating int16. The usual cure gives up
+    a bit of every weight. It is enough that no two adjacent weights sum past 128, as 255 * 128 fits.
     """
     outputs, inputs = weights.shape[:2]
     flat = weights.reshape(outputs, inputs, -1)

@@ -58,7 +58,7 @@ class Model:
         return cls(dataclasses.replace(spec, flip=False, precision="auto"), revision)
 
     def key(self, *more: object) -> list[object]:
-        """For the machine's cache. The revision stands for the name, so a moved model is not exported again."""
+        """For the machine's cache. It leaves out the name, so a moved model is not exported again."""
         shape = dataclasses.astuple(dataclasses.replace(self.spec, model=""))
         return [VERSION, self.revision, shape, _library_versions(), *more]
 

@@ -114,7 +114,7 @@ def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, An
     preprocessor = _read_json(find(PREPROCESSOR))
     if "model_type" not in config or not IMAGE_MODEL_KEYS & {*config, *preprocessor}:
         raise InputError(
-            f"Model '{model}' is not a timm or transformers image model: use one such as facebook/dinov2-small."
+            f"Model '{model}' is not a timm or transformers image model: try facebook/dinov2-small."
         )
     return config, preprocessor
 

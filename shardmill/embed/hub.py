@@ -16,8 +16,7 @@ def fetch(model: str, filename: str, revision: str | None) -> Path | None:
     try:
         if (known := try_to_load_from_cache(model, filename, revision=revision)) is not None:
             return Path(known) if isinstance(known, str) else None
-        with quiet("huggingface_hub"):
-            disable_progress_bars("huggingface_hub")
+        with quiet("huggingface_hub"), disable_progress_bars("huggingface_hub"):
             return Path(hf_hub_download(model, filename, revision=revision))
     except errors.RemoteEntryNotFoundError:
         return None
@@ -42,7 +41,7 @@ def _explain(model: str, error: Exception) -> str:
     if isinstance(error, errors.HFValidationError) or getattr(response, "status_code", 0) in (401, 403, 404):
         return (
             f"Model '{model}' is neither a local path nor a model that the Hugging Face hub lets you read: "
-            "use a name such as facebook/dinov2-small or timm/resnet50.a1_in1k (a private one needs HF_TOKEN)."
+            "use a name like facebook/dinov2-small or timm/resnet50.a1_in1k (a private one needs HF_TOKEN)."
         )
     return (
         f"Model '{model}' is not in the local cache and could not be fetched from the Hugging Face hub "

@@ -9,7 +9,8 @@ from shardmill.embed.calibration import Ranges, observe, quantize_weights
 from shardmill.embed.graph import Graph, Node, attribute
 
 # Drawn pictures excite early layers as photographs do, but not the late ones, which respond to objects.
-# So with depth, each channel's own range counts for less, and the whole range gets up to this much headroom.
+# So with depth (0 to 1), each channel's own range counts for less, and the whole range gets more headroom.
+GAINS_END = 0.75
 DEEPEST_HEADROOM = 0.75
 LEAST_GAIN = 0.2
 
@@ -87,7 +88,7 @@ def _layers(graph: Graph) -> list[tuple[Node, str]]:
 def _codings(group: dict[str, Ranges], depth: float) -> dict[str, Coding]:
     reach = np.max([np.maximum(seen.high, -seen.low) for seen in group.values()], axis=0)
     usual = max(np.median(reach), reach.max() / 255, 1e-12)
-    gains = np.maximum(reach / usual, LEAST_GAIN) ** (1 - depth)
+    gains = np.maximum(reach / usual, LEAST_GAIN) ** max(0, 1 - depth / GAINS_END)
     headroom = 1 + DEEPEST_HEADROOM * depth**3
     codings = {}
     for name, seen in group.items():

@@ -8,6 +8,9 @@ import numpy as np
 from shardmill.embed.calibration import Ranges, observe, quantize_weights
 from shardmill.embed.graph import Graph, Node
 
+# Calibration only balances channels here, and never clips, so few will do.
+PICTURES = 8
+
 
 def quantize_linears(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
     """Rewrite the graph in place. False if it has nothing to quantise."""
@@ -20,7 +23,7 @@ def quantize_linears(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
             by_input.setdefault(node.input[0], []).append(node)
     if not by_input:
         return False
-    ranges = observe(graph, list(by_input), -1, pictures)
+    ranges = observe(graph, list(by_input), -1, pictures[:PICTURES])
     for name, nodes in by_input.items():
         source, centre, gains = _level(graph, name, nodes, ranges[name])
         coded = graph.add_several("DynamicQuantizeLinear", [source], outputs=3)

@@ -3,19 +3,19 @@
 import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Callable
 from pathlib import Path
+
+from shardmill.store.files import machine_cache
 
 DIGEST_BYTES = 32
 
 
 def cached(kind: str, key: object, build: Callable[[], bytes]) -> bytes:
-    """What `build` gave for this JSON key. A damaged entry is rebuilt, and an unwritable cache only costs time."""
+    """What `build` gave for this JSON key. Damage, or a cache that can't be written, costs only time."""
     from filelock import FileLock
-    from platformdirs import user_cache_path
 
-    folder = Path(os.environ.get("SHARDMILL_CACHE") or user_cache_path("shardmill")).expanduser() / "models"
+    folder = machine_cache() / "models"
     path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.{kind}"
     if (content := _read(path)) is not None:
         return content

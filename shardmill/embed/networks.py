@@ -3,6 +3,7 @@
 import inspect
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -74,7 +75,15 @@ def build_network(files: ModelFiles, spec: FeatureSpec) -> Network:
             network(torch.zeros(1, side, side, 3, dtype=torch.uint8))
         except InputError:
             raise
-        except (RuntimeError, ValueError, TypeError, KeyError, AssertionError, ImportError) as error:
+        except (
+            RuntimeError,
+            ValueError,
+            TypeError,
+            KeyError,
+            AttributeError,
+            AssertionError,
+            ImportError,
+        ) as error:
             raise InputError(
                 f"Model '{files.name}' gives no features for pictures of {spec.size} px "
                 f"({first_line(error)}): choose another size or model."
@@ -173,8 +182,10 @@ def _from_transformers(files: ModelFiles, weights: Weights, spec: FeatureSpec) -
             f"Model '{files.name}' is of type '{kind}', which transformers {transformers.__version__} lacks, "
             "and code that comes with a model is never run: upgrade transformers or choose another model."
         )
-    with quiet("transformers"):
-        transformers.logging.disable_progress_bar()
+    with quiet("transformers"), ExitStack() as restore:
+        if transformers.logging.is_progress_bar_enabled():
+            transformers.logging.disable_progress_bar()
+            restore.callback(transformers.logging.enable_progress_bar)
         # A masked autoencoder would otherwise hide a random part of each picture.
         unmasked = {"mask_ratio": 0.0} if "mask_ratio" in files.config else {}
         config = transformers.CONFIG_MAPPING[kind].from_dict(files.config | unmasked)

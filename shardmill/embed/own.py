@@ -65,7 +65,7 @@ def own_vectors(
 def read_own_vectors(
     uri: str, *, column: str | None, keys: str | None
 ) -> tuple[np.ndarray, np.ndarray, pa.Array | None]:
-    """The matrix, then for each of the file's entries its row (-1 for an unusable one) and its key, if any."""
+    """The matrix, each of the file's entries' row in it (-1 if unusable), and their keys, if any."""
     shown = files.redact(uri)
     try:
         with files.local_copy(uri) as path:
@@ -153,7 +153,7 @@ def _holds_vectors(kind: pa.DataType) -> bool:
 
 
 def _to_matrix(values: pa.ChunkedArray, owner: str) -> tuple[np.ndarray, np.ndarray]:
-    """Lists of numbers, or their text as a CSV holds it. An empty cell or one of an odd length gets no row."""
+    """Lists of numbers, or their text as a CSV holds it. An empty or odd-sized cell gets no row."""
     if values.type in (pa.string(), pa.large_string()):
         text = pc.utf8_trim(values, "[]()\t\r\n ")
         numeric = pc.match_substring_regex(text, rf"^{_NUMBER}(?:[\s,;]+{_NUMBER})+$")

@@ -27,7 +27,7 @@ class Resolved:
 
 
 def resolve(spec: FeatureSpec, device: str) -> Resolved:
-    """Pin the model's revision and the precision. The first call on a machine downloads and tries the model."""
+    """Pin the revision and the precision. The first call on a machine downloads and tries the model."""
     if spec.precision not in PRECISIONS:
         raise InputError(f"precision '{spec.precision}' is unknown: use one of {', '.join(PRECISIONS)}.")
     device = pick_device(device, spec.precision)

@@ -13,7 +13,7 @@ SMALL_SIDES = (32, 64)
 
 
 def calibration_pixels(spec: FeatureSpec) -> list[np.ndarray]:
-    return [fit(picture, spec) for picture in probe_pictures(16, seed=0)]
+    return [fit(picture, spec) for picture in probe_pictures(20, seed=0)]
 
 
 def trial_pixels(spec: FeatureSpec, count: int = 16) -> list[np.ndarray]:
@@ -28,8 +28,8 @@ def probe_pictures(count: int, seed: int) -> list[Image.Image]:
     pictures = []
     for index in range(count):
         picture = _scene(rng)
-        if index % 4 == 2 or index % 8 == 7:
-            picture = _on_plain_ground(picture, rng)
+        if index % 3 == 1:
+            picture = _on_plain_ground(picture, rng, framed=index % 2 == 1)
         if index % 5 == 4:
             picture = picture.convert("L").convert("RGB")
         side = SMALL_SIDES[index // 4 % 2] if index % 4 == 3 else SIDE
@@ -63,10 +63,15 @@ def _scene(rng: np.random.Generator) -> Image.Image:
     return Image.fromarray(np.clip(pixels, 0, 255).astype(np.uint8))
 
 
-def _on_plain_ground(picture: Image.Image, rng: np.random.Generator) -> Image.Image:
+def _on_plain_ground(picture: Image.Image, rng: np.random.Generator, *, framed: bool) -> Image.Image:
+    """Like a padded photo or a cut-out product. Some networks answer such edges with their largest values."""
     outline = Image.new("L", picture.size)
-    ImageDraw.Draw(outline).polygon(rng.uniform(0, SIDE, 14).tolist(), fill=255)
-    shade = int(rng.choice([0, 128, 255]))
+    if framed:
+        margins = rng.uniform(0.1, 0.3, 2) * SIDE
+        ImageDraw.Draw(outline).rectangle([*margins, *(SIDE - margins)], fill=255)
+    else:
+        ImageDraw.Draw(outline).polygon(rng.uniform(0, SIDE, 14).tolist(), fill=255)
+    shade = int(rng.choice([0, 128, 255, 255]))
     return Image.composite(picture, Image.new("RGB", picture.size, (shade, shade, shade)), outline)
 
 

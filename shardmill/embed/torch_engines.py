@@ -16,7 +16,6 @@ from shardmill.embed.networks import Network
 from shardmill.embed.threads import map_ahead, map_on_cores
 from shardmill.errors import ShardmillError
 
-
 BATCH = 128
 
 _thread = threading.local()
@@ -41,7 +40,7 @@ def _confine_to_one_thread() -> None:
 
 
 class Lane:
-    """One batch in flight on a device. On CUDA, two lanes take turns, so one copies while the other computes."""
+    """One batch in flight on a device. A CUDA GPU has two, so one copies while the other computes."""
 
     def __init__(self, network: Network, device: str) -> None:
         self.network = network

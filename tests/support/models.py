@@ -11,7 +11,7 @@ TINY_DIM = CHANNELS[-1]
 
 
 def tiny_model(folder, seed=0):
-    """Write a seeded timm ResNet into `folder` and return the name to embed with. Any size of 32 or more works.
+    """Write a seeded timm ResNet into `folder` and return the name to embed with. It is best at size 32.
 
     Its stem blurs, so resized and re-encoded copies stay close. Its later filters respond to layout, and tanh
     in place of ReLU gives features of both signs, so different pictures are far apart.
