@@ -17,9 +17,9 @@ class SourceOptions(Options):
     """Part of every sample's id. Give one when two sources hold the same relative paths."""
     split: str | None = None
     """The split of samples that don't name their own."""
-    only: list[str] | None = Field(None, min_length=1)
+    only: list[str] | None = Field(default=None, min_length=1)
     """List only these of the source's own splits, such as [test]."""
-    sha256: str | None = Field(None, pattern="^[0-9a-fA-F]{64}$", title="SHA-256")
+    sha256: str | None = Field(default=None, pattern="^[0-9a-fA-F]{64}$", title="SHA-256")
     """The hash that the file or archive must have."""
 
 
@@ -27,7 +27,7 @@ class FolderSource(SourceOptions):
     """Images in one sub-folder a class, or in one flat folder without labels."""
 
     kind: Literal["folder"] = "folder"
-    label: str | None = Field(None, min_length=1)
+    label: str | None = Field(default=None, min_length=1)
     """One class for all of its images, in place of the sub-folders' names."""
 
 
@@ -36,7 +36,7 @@ class TableColumns(Options):
 
     path: str | None = None
     """The column of paths or S3 keys."""
-    url: str | None = Field(None, title="URL")
+    url: str | None = Field(default=None, title="URL")
     """The column of URLs."""
     label: str | None = None
     """The column of class names."""
@@ -55,7 +55,7 @@ class TableSource(SourceOptions):
     root: Location | None = None
     """Where relative paths start. By default, the table's folder."""
     columns: TableColumns = TableColumns()
-    label_separator: str | None = Field(None, min_length=1)
+    label_separator: str | None = Field(default=None, min_length=1)
     """What stands between the labels of an image that has several, such as a semicolon."""
 
 

@@ -34,9 +34,12 @@ def shapes_of(
             report("Keypoints left out because they are not triples of numbers")
     if (box := numbers(annotation.get("bbox"))) and len(box) == 4 and min(box[2:]) >= 0:
         shapes["bbox"] = box
-    elif "bbox" not in shapes and (points := _points(shapes)):
-        xs, ys = points[0::2], points[1::2]
-        shapes["bbox"] = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+    else:
+        if "bbox" not in shapes and (points := _points(shapes)):
+            xs, ys = points[0::2], points[1::2]
+            shapes["bbox"] = [min(xs), min(ys), max(xs) - min(xs), max(ys) - min(ys)]
+        if annotation.get("bbox") and "bbox" in shapes:
+            report("Boxes computed from the mask or keypoints because they are not four usable numbers")
     if area := numbers([annotation.get("area")]):
         shapes["area"] = area[0]
     elif "polygons" in shapes:

@@ -113,7 +113,9 @@ def described(
     table: pa.Table, roles: dict[str, str], label_separator: str | None = None
 ) -> dict[str, pa.Array]:
     """The listing's columns for all that a table says about its images, apart from where they are."""
-    columns = {role: texts(table[roles[role]]) for role in ("split", "group") if role in roles}
+    columns: dict[str, pa.Array] = {
+        role: texts(table[roles[role]]) for role in ("split", "group") if role in roles
+    }
     if "label" in roles:
         labels = table[roles["label"]]
         if label_separator and not is_list(labels):

@@ -32,7 +32,7 @@ def read_delimited(text: str, name: str, wanted: TableColumns) -> pa.Table:
         raise InputError(f"{name} is empty; list one image a row.")
     # The header is the first row that holds the most known names. What stands above it is a title.
     candidates = ((line, delimiter) for line in head for delimiter in DELIMITERS)
-    line, delimiter = max(candidates, key=lambda candidate: _score(*candidate, wanted))
+    line, delimiter = max(candidates, key=lambda candidate: _score(candidate[0], candidate[1], wanted))
     if not _score(line, delimiter, wanted)[0]:
         return _plain_list(lines, head, name, wanted)
     rows = _rows(itertools.dropwhile(line.__ne__, lines), delimiter)

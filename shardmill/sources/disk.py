@@ -63,7 +63,7 @@ class FolderTree(Tree):
             raise InputError(
                 f"{self.source} is both a source and the store; give the store a folder of its own."
             )
-        waiting = [(self.root, "", (root,))]
+        waiting: list[tuple[str, str, tuple[str, ...]]] = [(self.root, "", (root,))]
         while waiting:
             folder, prefix, trail = waiting.pop()
             for item in self._scan(folder):

@@ -39,7 +39,7 @@ class Opener:
     """Opens locations. A path may go on inside an archive, as in `coco.zip/annotations/val.json`."""
 
     store: Store
-    download: Download = field(default_factory=Download)
+    download: Download = field(default_factory=Download.model_construct)
     uses: set[str] = field(default_factory=set)
     _archives: dict[str | None, ArchiveTree] = field(default_factory=dict)
 
@@ -167,7 +167,7 @@ class Opener:
         self.uses.add(folder)
         if not (known := find_result(self.store, folder)):
             with entry.open() as file:
-                digest = hashlib.file_digest(file, "sha256")  # type: ignore[arg-type]
+                digest = hashlib.file_digest(file, "sha256")  # type: ignore[call-overload]
             known = save_result(self.store, folder, {}, {"sha256": digest.hexdigest()})
         if known.summary["sha256"] != sha256.lower():
             raise wrong_hash(entry.source, known.summary["sha256"], sha256)

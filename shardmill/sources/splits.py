@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+import unicodedata
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +16,7 @@ _SPELLINGS = {"valid": "val", "validation": "val", "restval": TRAIN, "training":
 
 
 def split_name(word: str) -> str:
-    word = word.strip().lower()
+    word = unicodedata.normalize("NFKC", word).strip().lower().rstrip(".")
     return _SPELLINGS.get(word, word)
 
 

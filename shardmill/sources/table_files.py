@@ -3,6 +3,7 @@
 import io
 import json
 import lzma
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,6 +23,9 @@ from shardmill.sources.values import json_text, parse_json, records_table
 from shardmill.store import files
 
 TABLE_SUFFIX = r"\.(csv|tsv|jsonl|ndjson|parquet)(\.gz)?$"
+_PEEK_BYTES = 1024
+_COMMENTS = (b"#", b"//", b"```")
+_starts_as_json_lines = re.compile(r"((#|//|```).*\n\s*)*\{").match
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -35,10 +39,10 @@ def parse_table(data: bytes, name: str, wanted: TableColumns) -> pa.Table:
         return table.select([place for place, column in enumerate(table.column_names) if _is_own(column)])
     if data.startswith(_SPREADSHEETS):
         raise InputError(f"{name} is a spreadsheet; save it as CSV, and name that file.")
-    start = files.to_text(data[:64]).lstrip()
+    start = files.to_text(data[:_PEEK_BYTES]).lstrip()
     if start.startswith("[") and start[1:].lstrip().startswith(("{", '"', "]")):
         return records_table(map(_record, parse_json(data, name)))
-    if start.startswith("{"):
+    if _starts_as_json_lines(start):
         return records_table(_json_lines(json_text(data)))
     return read_delimited(files.to_text(data), name, wanted)
 
@@ -91,7 +95,8 @@ def _expanded(data: bytes, name: str) -> bytes:
 
 def _json_lines(text: str) -> Iterator[dict[str, Any]]:
     for line in io.BytesIO(text.replace("\r", "\n").encode()):
-        if line := line.strip().removeprefix(b"\xef\xbb\xbf").removesuffix(b","):
+        line = line.strip().removeprefix(b"\xef\xbb\xbf").removesuffix(b",")
+        if line and not line.startswith(_COMMENTS):
             try:
                 yield _record(json.loads(line.decode(), strict=False))
             except (ValueError, RecursionError) as error:

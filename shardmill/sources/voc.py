@@ -65,8 +65,12 @@ def parse_voc(data: bytes, name: str) -> VocAnnotation:
         box = numbers([_field(element, f"bndbox/{side}") for side in ("xmin", "ymin", "xmax", "ymax")])
         difficult = _field(element, "difficult").lower() in ("1", "true")
         objects.append(VocObject(_field(element, "name"), tuple(box) if box else None, difficult))
-    width, height = (numbers([_field(root, f"size/{side}")]) or [None] for side in ("width", "height"))
-    return VocAnnotation(_field(root, "filename"), whole_number(width[0]), whole_number(height[0]), objects)
+    width, height = (_side(_field(root, f"size/{side}")) for side in ("width", "height"))
+    return VocAnnotation(_field(root, "filename"), width, height, objects)
+
+
+def _side(text: str) -> int | None:
+    return whole_number(found[0]) if (found := numbers([text])) else None
 
 
 def _tag(element: ElementTree.Element) -> str:

@@ -52,7 +52,7 @@ def _shards(
             raise InputError(
                 f"{files.redact(source.uri)} names several tars, and sha256 is for one; remove it."
             )
-        entries = map(opener.file, _expand(source.uri))
+        entries = list(map(opener.file, _expand(source.uri)))
         return [(entry.name, opener.archive(entry)) for entry in entries], None
     tree = opener.tree(source.uri, source.sha256)
     if not isinstance(tree, ArchiveTree) and (tree.entry(MANIFEST).uri or tree.entry(LATEST).uri):
@@ -71,14 +71,14 @@ def _shards(
 
 
 def _expand(pattern: str) -> list[str]:
-    from braceexpand import UnbalancedBracesError, braceexpand
+    from braceexpand import braceexpand
 
     # braceexpand builds each range whole before it yields.
     ranges = [abs(int(last) - int(first)) for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
     too_many = max(ranges, default=0) > MAX_SHARD_NAMES
     try:
         uris = [] if too_many else list(itertools.islice(braceexpand(pattern), MAX_SHARD_NAMES + 1))
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise InputError(
             f"{files.redact(pattern)} has a brace without its partner; mend the pattern."
         ) from error

@@ -62,7 +62,7 @@ def test_coco_with_optional_keys_left_out_and_bad_annotations(list_, data):
     mask[2:5, 1:3] = 1
     counts = rle.encode(mask)["counts"].decode()
     shapes = [
-        {"segmentation": [0, 0, 4, 0, 4, 3]},
+        {"segmentation": [0, 0, 4, 0, 4, 3], "bbox": [0, None, 4, 3]},
         {"bbox": ["1", 2, 3, 4], "segmentation": [[1, 2, 3, 4]]},
         {"segmentation": {"size": [48, 64], "counts": [50, 3, 45, 3, 2971]}, "iscrowd": 1},
         {"segmentation": {"size": [48, 64], "counts": counts}},
@@ -90,6 +90,7 @@ def test_coco_with_optional_keys_left_out_and_bad_annotations(list_, data):
         ("kept", [], None),
     ]
     for words in (
+        "Boxes computed",
         "three or more points",
         "don't fit",
         "no usable box",

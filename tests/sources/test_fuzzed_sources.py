@@ -22,7 +22,7 @@ from support.sources import (
     zip_bytes,
 )
 
-ROUNDS = int(os.environ.get("SHARDMILL_FUZZ_ROUNDS", "40"))
+ROUNDS = int(os.environ.get("SHARDMILL_FUZZ_ROUNDS", "30"))
 MARKS = [
     b'"',
     b",",

@@ -86,7 +86,7 @@ def test_categories_of_two_sources_never_share_an_id(list_, data):
 
 
 def test_splits_are_spelled_one_way_and_a_bad_one_fails_its_row(list_, data):
-    words = ["TRAIN", " Validation", "restval", "", "../up", "avoid"]
+    words = ["TRAIN", " Validation.", "restval", "", "../up", "avoid"]
     source = table(
         data / "t.csv", "url,split\n" + "".join(f"http://h/{word},{word}\n" for word in words), split="test"
     )

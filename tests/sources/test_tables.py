@@ -54,6 +54,7 @@ FORMS = {
     "short row": saved().replace("c.jpg,,,", "c.jpg"),
     "gzip": gzip.compress(saved().encode()),
     "jsonl": JSONL,
+    "jsonl under a comment": f"// exported today\n{JSONL}",
     "jsonl in utf-16": (JSONL.replace("\n", "\r\n\r\n")).encode("utf-16"),
     "json": json.dumps(OBJECTS, indent=2).encode("utf-8-sig"),
     "parquet": parquet(pa.Table.from_pylist(OBJECTS)),
