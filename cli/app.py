@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import shardmill
-from shardmill.cli import cifar, datasets, demo, gc, icgan, knn, run, similar
+from shardmill.cli import cifar, datasets, demo, gc, icgan, init, knn, run, similar
 from shardmill.errors import InputError, ShardmillError
 
 app = App(
@@ -19,6 +19,7 @@ app = App(
 )
 for command in (
     run.run,
+    init.init,
     demo.demo,
     datasets.inspect,
     similar.similar,

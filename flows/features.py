@@ -12,6 +12,7 @@ from shardmill.errors import InputError, ShardmillError
 from shardmill.flows.crew import Crew, crew_for
 from shardmill.flows.outcome import Ledger
 from shardmill.flows.progress import Work
+from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.results import Result, find_result, save_result
 from shardmill.tasks import embedding, neighbors
@@ -31,8 +32,8 @@ class Request:
     main: bool
 
     @property
-    def is_own(self) -> bool:
-        return self.main and self.run.recipe.embedding.features is not None
+    def own(self) -> OwnFeatures | None:
+        return self.run.recipe.embedding.own_features if self.main else None
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,8 @@ def features(request: Request, reply_to: str | None = None) -> Reply:
 def _compute(crew: Crew, request: Request) -> Features:
     samples, spec = request.samples, request.spec
     cluster = crew.cluster if crew.cluster and not is_stored(request) else None
-    if request.is_own:
-        vectors = crew.one(embedding.match_own_vectors, samples=samples)
+    if request.own:
+        vectors = crew.one(embedding.match_own_vectors, samples=samples, own=request.own)
     else:
         # The plan settles `auto`, so it runs on the kind of worker that will embed.
         plan = crew.one(embedding.plan_embedding, gpu=bool(cluster), samples=samples, spec=spec)
@@ -107,8 +108,8 @@ def stored_features(request: Request, ledger: Ledger) -> Features:
     """Answer from the store alone, or count the missing work and raise WouldComputeError."""
     run = Run(request.run.recipe, request.run.store, request.run.refresh, dry=True)
     samples, spec = request.samples, request.spec
-    if request.is_own:
-        vectors = ledger.take("embed", embedding.match_own_vectors.function(run, samples))
+    if request.own:
+        vectors = ledger.take("embed", embedding.match_own_vectors.function(run, samples, request.own))
     else:
         plan = ledger.take("embed", embedding.plan_embedding.function(run, samples, spec))
         ledger.count("embed", computed=sum(part.size for part in plan.parts))

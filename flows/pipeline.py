@@ -32,7 +32,7 @@ _MOST_PASSES = 12
 _IDLE = [idle_task("embed"), idle_task("neighbors")]
 
 
-@flow(name="shardmill", persist_result=False)
+@flow(name="shardmill", flow_run_name="{recipe.name}", persist_result=False)
 def build(
     recipe: Recipe,
     refresh: Annotated[
@@ -93,6 +93,8 @@ def _stages(crew: Crew, abandoned: Ledger) -> RunResult:
         crew.one(curating.select_samples, samples=samples, graphs=graphs, classes=classes)
     )
 
+    if set(needs.carried_specs(run.recipe)) - {run.recipe.embedding.spec}:
+        crew.one(writing.check_outputs, samples=samples, listing=listed)
     selection = selection_of(run, samples, listed, main, lambda request: get_features(request, ledger))
     named = crew.one(naming.name_version, selection=selection)
     outputs = _write(crew, selection, named)

@@ -15,6 +15,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from shardmill.errors import ShardmillError
+from shardmill.store.files import redact
 
 _START_SECONDS = 180
 _DEFAULTS = {
@@ -42,6 +43,17 @@ def is_configured() -> bool:
     from prefect.settings import get_current_settings
 
     return bool(get_current_settings().api.url)
+
+
+def check_configured() -> None:
+    from prefect import get_client
+
+    with get_client(sync_client=True) as client:
+        if problem := client.api_healthcheck():
+            raise ShardmillError(
+                redact(f"The Prefect server at {client.api_url} does not answer ({problem}); ")
+                + "start it, or unset PREFECT_API_URL to use an embedded one."
+            )
 
 
 class Server:
@@ -72,7 +84,7 @@ class Server:
             stdout=self._log,
             stderr=self._log,
             env=environment,
-            start_new_session=True,  # Ctrl-C must leave it up, to record how the run ended
+            process_group=0,  # Ctrl-C must leave it up, to record how the run ended
         )
         atexit.register(self.stop)
 

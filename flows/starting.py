@@ -2,18 +2,19 @@
 
 import contextlib
 import os
-import re
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shardmill.errors import InputError, ShardmillError
+from shardmill.errors import InputError
 from shardmill.flows.outcome import RunResult
 
 if TYPE_CHECKING:
     from shardmill.recipe import Recipe
 
 _DRAIN_SECONDS = 5
+# Twice the interval at which the embedded server writes down what it has received.
+_RECORDER_SECONDS = 0.4
 
 
 def run(
@@ -48,8 +49,8 @@ def run(
         from shardmill.flows.preview import preview
 
         return preview(loaded, stages)
-    with on_a_server("shardmill.flows.pipeline") as pipeline:
-        result: RunResult = pipeline.build.with_options(flow_run_name=loaded.name)(loaded, list(stages))
+    with _on_a_server() as build:
+        result: RunResult = build(loaded, list(stages))
     return result
 
 
@@ -67,53 +68,39 @@ def load_recipe(given: Any, overrides: Sequence[str] = (), store: str | None = N
         return read_recipe(uri, overrides, store)
     if files.is_local(uri) and not os.path.exists(uri):
         raise InputError(f"{uri} does not exist; name a recipe file or a folder of images.")
-    from shardmill.sources import recognise
+    from shardmill.sources import name_for, recognise
+    from shardmill.store.objects import open_store
 
-    return make_recipe({"name": _name_for(uri), "sources": recognise(uri)}, overrides, store)
-
-
-def _name_for(uri: str) -> str:
-    last = uri.split("?")[0].rstrip("/").rsplit("/", 1)[-1]
-    return re.sub(r"[^A-Za-z0-9._-]+", "-", last)[:100].strip("._-") or "images"
+    return make_recipe(
+        {"name": name_for(uri), "sources": recognise(uri, open_store(store))}, overrides, store
+    )
 
 
 @contextlib.contextmanager
-def on_a_server(module: str) -> Iterator[Any]:
-    """Import a module of flows, while a server starts if one must, and keep the terminal clean for them."""
-    import importlib
-
+def _on_a_server() -> Iterator[Any]:
+    """The flow, with a server to run on and a clean terminal."""
     from shardmill.flows import server
     from shardmill.flows.terminal import progress_on_stderr
 
     embedded = None if server.is_configured() else server.embedded()
-    flows = importlib.import_module(module)
+    # Imported while the server starts; each takes seconds.
+    from shardmill.flows.pipeline import build
+
     with embedded.in_use() if embedded else contextlib.nullcontext(), progress_on_stderr():
-        _check_server()
+        if not embedded:
+            server.check_configured()
         try:
-            yield flows
+            yield build
         finally:
-            _send_what_is_queued(wait_for_recorder=embedded is not None)
+            if embedded:
+                _send_what_is_queued()
 
 
-def _check_server() -> None:
-    from prefect import get_client
-
-    from shardmill.store.files import redact
-
-    with get_client(sync_client=True) as client:
-        if problem := client.api_healthcheck():
-            raise ShardmillError(
-                redact(f"The Prefect server at {client.api_url} does not answer ({problem}); ")
-                + "start it, or unset PREFECT_API_URL to use an embedded one."
-            )
-
-
-def _send_what_is_queued(*, wait_for_recorder: bool) -> None:
+def _send_what_is_queued() -> None:
     """Prefect sends logs and task states in the background, and an embedded server ends with the process."""
     from prefect.events.worker import EventsWorker
     from prefect.logging.handlers import APILogWorker
 
     EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
     APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
-    if wait_for_recorder:
-        time.sleep(0.5)
+    time.sleep(_RECORDER_SECONDS)

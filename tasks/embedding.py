@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import embed
+from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.pixels import read_images
 from shardmill.store.keys import key_of, table_key
@@ -88,11 +89,11 @@ def join_vectors(run: Run, samples: Samples, spec: FeatureSpec, resolved: embed.
 
 
 @stage_task("embed", "embed: match your own vectors")
-def match_own_vectors(run: Run, samples: Samples) -> Step[Result]:
+def match_own_vectors(run: Run, samples: Samples, own: OwnFeatures) -> Step[Result]:
     from shardmill.embed.own import own_vectors
 
-    table, own = samples.load(), run.recipe.embedding.own_features
-    matrix, rows = own_vectors(table, **(own.model_dump() if own else {}))
+    table = samples.load()
+    matrix, rows = own_vectors(table, uri=own.uri, column=own.column, keys=own.key)
     has_vector = np.flatnonzero((rows >= 0) & pc.equal(table["status"], "kept").to_numpy())
     chosen = has_vector[first_rows(table.select(["image"]).take(has_vector))]
     hashes, rows = table["sha256"].take(chosen), rows[chosen]

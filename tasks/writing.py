@@ -21,7 +21,7 @@ from shardmill.store.versions import OBJECTS, SAMPLES
 from shardmill.tasks.base import Run, Step, stage_task
 from shardmill.tasks.naming import Named, Selection
 from shardmill.tasks.needs import output_specs
-from shardmill.tasks.samples import VECTORS, kept, vector_rows
+from shardmill.tasks.samples import VECTORS, Samples, kept, vector_rows
 from shardmill.tasks.watching import meter
 
 ENTRIES = "entries.json"
@@ -50,6 +50,15 @@ def _writer(run: Run, output: Output, listing: Result) -> Writer[Any]:
 
 def _cache_folder(named: Named, output: Output) -> str:
     return f"cache/write/{named.version}/{output.format}"
+
+
+@stage_task("write", "write: check the outputs")
+def check_outputs(run: Run, samples: Samples, listing: Result) -> Step[None]:
+    """Refuse samples that an output can't hold, before hours go into that output's own features."""
+    table = kept(samples.load())
+    for output in run.recipe.outputs if len(table) else ():
+        _writer(run, output, listing).plan(table)
+    return Step(None, cached=True)
 
 
 @stage_task("write", "write {output.format}: plan")

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.servers import free_port, running
+from support.servers import free_port, running, seaweedfs
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -66,7 +66,6 @@ def prefect_server():
     with server.in_use(), pytest.MonkeyPatch.context() as patch:
         patch.setenv("PREFECT_API_URL", server.api_url)
         yield server.api_url
-    server.stop()
 
 
 @pytest.fixture(scope="session")
@@ -89,6 +88,23 @@ def _new_bucket(endpoint, monkeypatch):
     name = f"test-{uuid.uuid4().hex[:12]}"
     s3fs.S3FileSystem().mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture(scope="session")
+def seaweedfs_endpoint(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(params=["moto", "seaweedfs"])
+def each_bucket(request, monkeypatch):
+    """Like `bucket`, on each of the two S3 servers in turn."""
+    return _new_bucket(request.getfixturevalue(f"{request.param}_endpoint"), monkeypatch)
+
+
+@pytest.fixture
+def seaweedfs_bucket(seaweedfs_endpoint, monkeypatch):
+    return _new_bucket(seaweedfs_endpoint, monkeypatch)
 
 
 @pytest.fixture

@@ -19,6 +19,8 @@ from pydantic import (
 
 from shardmill.store import files
 
+_BYTE_SIZE = TypeAdapter(ByteSize)
+
 
 class Options(BaseModel):
     # Unknown keys are errors. A number where text is wanted, such as a class named 7, is that text.
@@ -58,7 +60,10 @@ def _anchored_if_path(name: str, info: ValidationInfo) -> str:
 
 
 def _to_bytes(value: Any) -> int:
-    return int(TypeAdapter(ByteSize).validate_python(value))
+    try:
+        return int(_BYTE_SIZE.validate_python(value))
+    except ValueError:
+        raise ValueError(f"{value!r} is not a size, such as 256MB") from None
 
 
 # A path or URL.

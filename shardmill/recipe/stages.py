@@ -38,7 +38,7 @@ class OwnFeatures(Options):
     """A .npy, HDF5 or Parquet file. Leave it out when the vectors are a column of a table source."""
     column: str | None = None
     """The HDF5 dataset or the column that holds the vectors."""
-    keys: str | None = None
+    key: str | None = None
     """The dataset or column of each row's key. For .npy, a text file with one key a line."""
 
 

@@ -1,9 +1,25 @@
 """Real servers on loopback, each ended by its own process id."""
 
 import contextlib
+import json
+import os
+import shutil
 import socket
 import subprocess
 import time
+from pathlib import Path
+
+import pytest
+
+_TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+
+
+def program(name):
+    """The path of a program that .ci/run installs. Without it a test skips, except in CI."""
+    path = shutil.which(name, path=os.pathsep.join([str(_TOOLS), os.environ.get("PATH", "")]))
+    if path is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {name}, which .ci/run installs")
+    return path
 
 
 def free_port():
@@ -44,3 +60,21 @@ def running(command, log, *, port=None, env=None, cwd=None):
         except subprocess.TimeoutExpired:
             process.kill()
             process.wait()
+
+
+@contextlib.contextmanager
+def seaweedfs(folder):
+    """A SeaweedFS S3 endpoint that takes the tests' credentials."""
+    ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
+    credentials = [{"accessKey": "test-key-id", "secretKey": "test-secret-key"}]
+    identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
+    (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+    command = [program("weed"), "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"]
+    command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.telemetry=false"]
+    command += ["-master.volumeSizeLimitMB=64", "-volume.max=1000", "-volume.preStopSeconds=0"]
+    command += ["-master.electionTimeout=1s", "-volume.minFreeSpace=0"]
+    for name, port in ports.items():
+        command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
+    with running(command, folder / "log", port=ports["s3"], cwd=folder) as process:
+        yield f"http://127.0.0.1:{ports['s3']}"
+        process.kill()  # it takes many seconds to shut down politely

@@ -1,0 +1,208 @@
+"""Nothing is lost: damage, faults at each write, kills, and two runs at once."""
+
+import errno
+import itertools
+import os
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from shardmill import flows
+from shardmill.errors import ShardmillError
+from shardmill.store.integrity import verify
+from shardmill.store.objects import Store
+from shardmill.store.versions import open_version
+from support.pictures import encoded, image_folder, picture
+from support.runs import command, computed, recipe_for, rows_of, shard_hashes, write_recipe
+from support.web import serving
+
+SMALL_SHARDS = [{"format": "webdataset", "shard_size": "60KB"}]
+
+
+def flip_a_byte(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 0xFF
+    path.write_bytes(data)
+
+
+def assert_latest_is_whole(store):
+    if (store / "datasets/photos/latest").exists():
+        assert verify(open_version(store / "datasets/photos")) == {}
+
+
+@pytest.mark.parametrize("harm", [flip_a_byte, Path.unlink])
+@pytest.mark.parametrize("pattern", ["*.pack", "*.parquet", "*.npy", "done.json"])
+def test_damaged_or_missing_cache_objects_are_rebuilt(photos, store, model, harm, pattern):
+    recipe = recipe_for(photos, store, model)
+    first = flows.run(recipe)
+    expected = shard_hashes(first.uri)
+    shutil.rmtree(store / "datasets")
+    for path in (store / "cache").rglob(pattern):
+        harm(path)
+
+    again = flows.run(recipe, refresh=["neighbors"] if pattern == "*.pack" else [])
+
+    assert (again.version, shard_hashes(again.uri)) == (first.version, expected)
+
+
+def test_lost_published_files_are_rebuilt_with_their_recorded_hashes(photos, store, model):
+    recipe = recipe_for(photos, store, model, outputs=[*SMALL_SHARDS, {"format": "lmdb"}, {"format": "hdf5"}])
+    version = open_version(flows.run(recipe).uri)
+    tars = sorted(Path(version.uri, "webdataset").glob("*.tar"))
+
+    tars[1].unlink()
+    assert 0 < flows.run(recipe).stages["write"]["computed"] < 24
+    assert verify(version) == {}
+
+    flip_a_byte(tars[0])
+    assert list(verify(version)) == [f"webdataset/{tars[0].name}"]
+    flows.run(recipe, refresh="write")
+    assert verify(version) == {}
+
+    shutil.rmtree(store / "cache")
+    for path in version.files:
+        Path(version.uri, path).unlink()
+    flows.run(recipe)
+    assert verify(version) == {}
+
+
+def test_a_repair_that_gives_other_bytes_fails(photos, store, monkeypatch):
+    recipe = recipe_for(photos, store)
+    report = Path(flows.run(recipe).uri, "report.html")
+    report.unlink()
+    monkeypatch.setattr("shardmill.report.render_report", lambda inputs: "another page")
+    with pytest.raises(ShardmillError, match=r"report\.html is lost.*recorded hash"):
+        flows.run(recipe)
+    assert not report.exists()
+
+
+def test_a_file_changed_behind_its_time_stamp_is_caught_when_written(photos, store):
+    path = photos / "cat/bitmap.bmp"
+    picture(1).save(path)
+    before = rows_of(flows.run(recipe_for(photos, store)))["cat/bitmap.bmp"]["sha256"]
+    stat = path.stat()
+    picture(2).save(path)
+    os.utime(path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+
+    result = flows.run(recipe_for(photos, store, outputs=SMALL_SHARDS))
+
+    assert rows_of(result)["cat/bitmap.bmp"]["sha256"] != before
+    assert result.stages["ingest"]["computed"] == 1
+
+
+def test_downloads_outlive_their_urls_and_the_cache(tmp_path, store):
+    with serving({f"/{n}.jpg": encoded(picture(n)) for n in range(5)}) as site:
+        urls = [site.url(f"/{n}.jpg?X-Amz-Signature=hush-hush") for n in range(6)]
+        (tmp_path / "urls.csv").write_text("url,label\n" + "".join(f"{url},a\n" for url in urls))
+        sources = [{"kind": "table", "uri": str(tmp_path / "urls.csv")}]
+        recipe = recipe_for(None, store, sources=sources, download={"allow_private": True}, keep_last=1)
+        first = flows.run(recipe)
+    shutil.rmtree(store / "cache")
+
+    again = flows.run(recipe, overrides=["outputs.0.format=folder"])
+
+    assert first.counts == again.counts == {"kept": 5, "failed": 1}
+    assert "hush-hush" not in str(open_version(again.uri).table().to_pylist())
+    assert not any(b"hush-hush" in path.read_bytes() for path in Path(again.uri).rglob("*.*"))
+
+
+def test_a_fault_at_each_write_in_turn_loses_nothing(photos, tmp_path, model, monkeypatch):
+    recipe = recipe_for(photos, tmp_path / "first", model, outputs=SMALL_SHARDS)
+    flows.run(recipe)
+    picture(99).save(photos / "cat/new.jpg")
+    undisturbed = flows.run(recipe, store=shutil.copytree(tmp_path / "first", tmp_path / "undisturbed"))
+    put, lock = Store._put, threading.Lock()
+
+    for failing in itertools.count():
+        store, writes = shutil.copytree(tmp_path / "first", tmp_path / str(failing)), itertools.count()
+
+        def full_disk(self, path, content, *, replace, failing=failing, writes=writes):
+            with lock:
+                if next(writes) >= failing:
+                    raise OSError(errno.ENOSPC, "No space left on device")
+            put(self, path, content, replace=replace)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Store, "_put", full_disk)
+            try:
+                flows.run(recipe, store=store)
+                break
+            except (OSError, ShardmillError) as error:
+                assert "No space left" in str(error)
+        assert_latest_is_whole(store)
+        result = flows.run(recipe, store=store)
+        assert (result.version, shard_hashes(result.uri)) == (
+            undisturbed.version,
+            shard_hashes(undisturbed.uri),
+        )
+        assert_latest_is_whole(store)
+    assert failing > 30
+
+
+def test_a_fault_that_passes_is_retried(photos, store, monkeypatch):
+    put, faults = Store._put, ["tar"]
+
+    def flaky(self, path, content, *, replace):
+        if path.endswith(".tar") and faults:
+            raise ConnectionResetError(faults.pop())
+        put(self, path, content, replace=replace)
+
+    monkeypatch.setattr(Store, "_put", flaky)
+    assert flows.run(recipe_for(photos, store)).counts == {"kept": 24}
+    assert not faults
+
+
+@pytest.fixture
+def long_job(tmp_path):
+    photos = image_folder(tmp_path / "many", {"cat": 200, "dog": 200})
+    recipe = recipe_for(photos, tmp_path / "store", outputs=SMALL_SHARDS, compute={"part_size": 10})
+    recipe["outputs"] = [{"format": "webdataset", "shard_size": "100KB"}]
+    return recipe, write_recipe(tmp_path / "recipe.yaml", recipe)
+
+
+def start(recipe_file):
+    return subprocess.Popen(
+        command("run", recipe_file), stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
+    )
+
+
+def stop_at(process, store, pattern, how):
+    while process.poll() is None and not any(store.glob(pattern)):
+        time.sleep(0.002)
+    process.send_signal(how)
+    return process.communicate(timeout=60)[1]
+
+
+def test_kills_and_ctrl_c_keep_finished_parts_and_change_no_byte(long_job, store, tmp_path):
+    recipe, recipe_file = long_job
+    stopped = start(recipe_file)
+    said = stop_at(stopped, store, "cache/ingest/**/*.index.parquet", signal.SIGINT)
+    assert stopped.returncode == 1 and "finished parts are kept" in said and "Traceback" not in said
+    assert 0 < flows.run(recipe, dry_run=True).stages["ingest"]["reused"] < 400
+
+    for pattern in ("datasets/*/*/webdataset/*.tar", "datasets/*/*/report.html"):
+        stop_at(start(recipe_file), store, pattern, signal.SIGKILL)
+        assert_latest_is_whole(store)
+
+    result, undisturbed = flows.run(recipe), flows.run(recipe, store=tmp_path / "undisturbed")
+    assert "ingest" not in computed(result)
+    assert (result.version, shard_hashes(result.uri)) == (undisturbed.version, shard_hashes(undisturbed.uri))
+    assert_latest_is_whole(store)
+
+
+def test_two_runs_at_once_on_embedded_servers_agree(long_job, store, monkeypatch):
+    monkeypatch.delenv("PREFECT_API_URL")
+    processes = [start(long_job[1]) for _ in range(2)]
+    outputs = [process.communicate(timeout=300) for process in processes]
+
+    assert [process.returncode for process in processes] == [0, 0], outputs
+    version = open_version(store / "datasets/photos")
+    assert verify(version) == {}
+    for summary, progress in outputs:
+        assert f"{version.uri}/report.html" in summary
+        assert all(line.startswith(("ingest", "write")) for line in progress.split("\n") if line), progress

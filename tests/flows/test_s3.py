@@ -1,0 +1,75 @@
+"""Sources and the store on S3, against two real servers."""
+
+import collections
+
+import pytest
+import s3fs
+
+from shardmill import flows
+from shardmill.store import gc
+from shardmill.store.integrity import export, verify
+from shardmill.store.objects import Store
+from shardmill.store.versions import open_version
+from support.pictures import encoded, image_folder, picture
+from support.runs import computed, recipe_for, shard_hashes
+
+
+def upload(folder, uri):
+    for path in folder.rglob("*.jpg"):
+        Store(uri).write(path.relative_to(folder).as_posix(), path.read_bytes())
+    return uri
+
+
+def test_s3_gives_the_version_that_a_disk_gives(each_bucket, photos, store, model, tmp_path):
+    recipe = recipe_for(upload(photos, f"{each_bucket}/photos"), f"{each_bucket}/store", model)
+    remote, local = flows.run(recipe), flows.run(recipe_for(photos, store, model))
+    assert (remote.version, shard_hashes(remote.uri)) == (local.version, shard_hashes(local.uri))
+    assert computed(flows.run(recipe)) == {}
+
+    Store(each_bucket).write("photos/cat/new.jpg", encoded(picture(1)))
+    newer = flows.run(recipe)
+    assert computed(newer)["ingest"] == computed(newer)["embed"] == 1
+    garbage = gc.collect(Store(recipe["store"]), gc.Policy(1, 0, 0), delete=True)
+    assert garbage.versions == [f"photos/{remote.version}"]
+
+    latest = open_version(f"{each_bucket}/store/datasets/photos")
+    assert (latest.version, verify(latest)) == (newer.version, {})
+    assert "test-secret-key" not in str(latest.manifest)
+    export(latest, str(tmp_path / "copy"))
+    assert verify(open_version(tmp_path / "copy")) == {}
+
+
+@pytest.fixture
+def s3_calls(monkeypatch):
+    """Counts requests by operation. Put an operation's name in `failing` to have it refused."""
+    calls, original = collections.Counter(), s3fs.S3FileSystem._call_s3
+    calls.failing = set()
+
+    async def counted(self, method, *args, **kwargs):
+        calls[method] += 1
+        if method in calls.failing:
+            raise PermissionError(f"{method} was refused")
+        return await original(self, method, *args, **kwargs)
+
+    monkeypatch.setattr(s3fs.S3FileSystem, "_call_s3", counted)
+    return calls
+
+
+def test_requests_to_the_store_do_not_grow_with_images(bucket, tmp_path, model, s3_calls):
+    totals = []
+    for count in (10, 60):
+        photos = image_folder(tmp_path / str(count), {"cat": count, "dog": count})
+        s3_calls.clear()
+        flows.run(recipe_for(photos, f"{bucket}/{count}", model))
+        totals.append(s3_calls.total())
+    assert totals[1] <= totals[0] + 5
+
+
+def test_an_upload_that_fails_half_way_leaves_no_object(each_bucket, tmp_path, s3_calls):
+    store, big = Store(each_bucket), tmp_path / "big"
+    big.write_bytes(bytes(101 << 20))
+    s3_calls.failing.add("complete_multipart_upload")
+    with pytest.raises(PermissionError):
+        store.create("shards/big.tar", big)
+    assert s3_calls["upload_part"] > 1 and s3_calls["abort_multipart_upload"] == 1
+    assert store.list("shards") == {}

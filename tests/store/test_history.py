@@ -1,0 +1,180 @@
+"""`latest`, leases, gc, verify and export."""
+
+import json
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from shardmill.errors import DamagedError, InputError
+from shardmill.store import gc
+from shardmill.store.history import History
+from shardmill.store.integrity import export, verify
+from shardmill.store.leases import announce, announce_run
+from shardmill.store.objects import Store
+from shardmill.store.results import save_result
+from shardmill.store.versions import open_version
+
+DAY = 86_400
+EVERYTHING_OLD = gc.Policy(keep_last=1, keep_days=0, unfinished_days=0)
+
+
+@pytest.fixture
+def history(tmp_path):
+    return History(Store(str(tmp_path / "store")), "set")
+
+
+def publish(history, number, *, days_ago=0, advance=True):
+    """A version with one shard, one cached result and one pack of originals of its own."""
+    store, version = history.store, f"{number:016x}"
+    shard = f"webdataset/train-{number}.tar"
+    store.write(f"{history.folder(version)}/{shard}", b"shard")
+    save_result(store, f"cache/audit/{number}", {"a": b"a"})
+    for suffix in (".pack", ".index.parquet"):
+        store.write(f"originals/{number}{suffix}", b"x")
+    history.save_record(
+        version, time.time() - days_ago * DAY, [f"cache/audit/{number}", f"originals/{number}"]
+    )
+    entries = {shard: store.measure(f"{history.folder(version)}/{shard}")}
+    manifest = {
+        "format_version": 1,
+        "name": history.name,
+        "version": version,
+        "classes": [],
+        "files": entries,
+    }
+    store.write(
+        f"{history.folder(version)}/dataset.json",
+        json.dumps(manifest | {"counts": {}, "outputs": {}}).encode(),
+    )
+    if advance:
+        history.advance(version)
+    return version
+
+
+def test_latest_never_goes_back_to_an_older_listing(history):
+    newer, older = publish(history, 1), publish(history, 2, days_ago=1)
+    assert history.latest() == newer
+    history.save_record(older, time.time(), [])
+    assert history.advance(older) and history.latest() == older
+
+
+def test_latest_returns_to_a_version_that_was_reached_again_during_the_swap(history, monkeypatch):
+    first, second = publish(history, 1, days_ago=2), publish(history, 2, days_ago=1, advance=False)
+    swap = Store.swap
+
+    def overtaken(self, *arguments):
+        history.save_record(first, time.time(), [])
+        return swap(self, *arguments)
+
+    monkeypatch.setattr(Store, "swap", overtaken)
+    assert not history.advance(second)
+    assert history.latest() == first
+
+
+def test_gc_spares_the_last_the_recent_and_the_pinned(history):
+    store = history.store
+    old, pinned, recent, last = (publish(history, n, days_ago=days) for n, days in enumerate([30, 20, 2, 1]))
+    store.write(history.pin_path(pinned), b"")
+    save_result(store, "cache/audit/of-a-killed-run", {"a": b"a"})
+    policy, before = gc.Policy(keep_last=1, keep_days=7, unfinished_days=7), set(store.list("datasets"))
+
+    shown = gc.collect(store, policy, delete=False)
+    assert shown.versions == [f"set/{old}"] and set(store.list("datasets")) == before
+    assert gc.collect(store, policy, delete=True).sizes == shown.sizes
+
+    assert set(os.listdir(store.uri("datasets/set"))) == {pinned, recent, last, "latest"}
+    assert set(os.listdir(store.uri("cache/audit"))) == {"1", "2", "3", "of-a-killed-run"}
+    assert {path.split(".")[0] for path in store.list("originals")} == {f"originals/{n}" for n in (1, 2, 3)}
+    gc.collect(store, EVERYTHING_OLD, delete=True)
+    assert set(os.listdir(store.uri("cache/audit"))) == {"1", "3"}
+
+
+def test_gc_keeps_all_originals_when_a_version_has_no_record(history):
+    history.store.delete(history.record_path(publish(history, 1)))
+    assert gc.collect(history.store, EVERYTHING_OLD, delete=True).bytes_under("originals") == 0
+
+
+def test_gc_deletes_markers_before_their_files(history, monkeypatch):
+    publish(history, 1, days_ago=1), publish(history, 2)
+    turns = []
+    monkeypatch.setattr(Store, "delete", lambda self, *paths: turns.append({Path(p).name for p in paths}))
+    gc.collect(history.store, EVERYTHING_OLD, delete=True)
+    assert turns[0] == {"dataset.json", "done.json", "1.index.parquet"}
+    assert "train-1.tar" in turns[1]
+
+
+def test_gc_leaves_a_running_flow_alone(history):
+    other = History(history.store, "other")
+    publish(history, 1, days_ago=1), publish(history, 2)
+    finished = publish(other, 3, days_ago=1)
+    publish(other, 4)
+    with announce_run(history.store, "set", on_wait=pytest.fail):
+        garbage = gc.collect(history.store, EVERYTHING_OLD, delete=True)
+    assert (garbage.running, garbage.versions) == (["set"], [f"other/{finished}"])
+    assert garbage.bytes_under("cache") == garbage.bytes_under("originals") == 0
+
+
+def test_a_run_waits_for_gc(history):
+    waiting, started = threading.Event(), threading.Event()
+
+    def run():
+        with announce_run(history.store, "set", on_wait=waiting.set):
+            started.set()
+
+    with announce(history.store, "gc"):
+        (thread := threading.Thread(target=run)).start()
+        assert waiting.wait(30) and not started.is_set()
+    thread.join()
+    assert started.is_set()
+
+
+def test_the_lease_of_a_dead_run_holds_nothing_back(history):
+    store = history.store
+    code = "import os, sys; from shardmill.store import leases, objects\n"
+    code += "with leases.announce(objects.Store(sys.argv[1]), 'run', 'set'): os._exit(0)"
+    subprocess.run([sys.executable, "-c", code, store.url], check=True)
+    store.write("leases/run-elsewhere", b'{"dataset": "set", "machine": "another", "pid": 1}')
+    os.utime(store.uri("leases/run-elsewhere"), (0, time.time() - 600))
+    assert len(store.list("leases")) == 2
+    assert gc.collect(store, EVERYTHING_OLD, delete=False).running == []
+
+
+def test_export_replaces_an_earlier_export_and_nothing_else(history, tmp_path):
+    first, second = (history.open(publish(history, n)) for n in (1, 2))
+    (folder := tmp_path / "fixed").mkdir()
+    (folder / "notes.txt").write_text("mine")
+    assert (export(first, str(folder)), export(second, str(folder)), export(second, str(folder))) == (1, 1, 0)
+    assert sorted(path.name for path in folder.rglob("*")) == [
+        "dataset.json",
+        "notes.txt",
+        "train-2.tar",
+        "webdataset",
+    ]
+    assert verify(open_version(folder)) == {}
+
+    (folder / "webdataset/train-1.tar").write_text("mine too")
+    with pytest.raises(InputError, match=r"train-1\.tar is not from an export"):
+        export(first, str(folder))
+    Path(first.file_uri("webdataset/train-1.tar")).write_text("SHARD")
+    assert verify(first) == {"webdataset/train-1.tar": "has another SHA-256"}
+    with pytest.raises(DamagedError):
+        export(first, str(tmp_path / "other"))
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        ({"format_version": 2}, InputError, "format version 2"),
+        ({"files": {"../../escape": {"sha256": "", "bytes": 0}}}, DamagedError, "not a whole manifest"),
+    ],
+)
+def test_a_manifest_that_cannot_be_trusted_is_refused(history, change, error, message):
+    version = history.open(publish(history, 1))
+    Path(version.file_uri("dataset.json")).write_text(json.dumps(version.manifest | change))
+    with pytest.raises(error, match=message):
+        open_version(version.uri)

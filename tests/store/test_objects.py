@@ -1,0 +1,153 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardmill.errors import DamagedError
+from shardmill.store import files
+from shardmill.store.keys import table_key
+from shardmill.store.locators import Locator, read_locators
+from shardmill.store.objects import Store
+from shardmill.store.results import find_result, save_result
+from shardmill.store.segments import SPAN, Segments, read_records
+
+
+@pytest.fixture(params=["disk", "bucket", "seaweedfs_bucket"])
+def store(request, tmp_path):
+    root = tmp_path / "odd [name]*::1" if request.param == "disk" else request.getfixturevalue(request.param)
+    return Store(f"{root}/store")
+
+
+def test_create_keeps_what_is_there(store, tmp_path):
+    (tmp_path / "second").write_bytes(b"second")
+    assert store.create("a/b", b"first")
+    assert not store.create("a/b", b"second") and not store.create("a/b", tmp_path / "second")
+    assert (store.read("a/b"), store.read("a/c")) == (b"first", None)
+    assert (tmp_path / "second").exists()
+    store.write("ab/c", b"beside")
+    assert {path: info.size for path, info in store.list("a").items()} == {"a/b": 5}
+    store.delete("a/b", "a/never")
+    assert store.list("a") == {}
+
+
+def test_create_works_on_a_disk_without_hard_links(tmp_path, monkeypatch):
+    def refuse(*paths):
+        raise PermissionError
+
+    monkeypatch.setattr(os, "link", refuse)
+    store = Store(str(tmp_path))
+    assert (store.create("a", b"1"), store.create("a", b"2"), store.read("a")) == (True, False, b"1")
+
+
+def test_swap_refuses_a_stale_value(store):
+    assert store.swap("latest", None, b"1") and not store.swap("latest", None, b"x")
+    assert store.swap("latest", b"1", b"2") and not store.swap("latest", b"1", b"x")
+    assert store.read("latest") == b"2"
+
+
+def test_s3_refuses_a_swap_that_another_writer_overtook(each_bucket, monkeypatch):
+    store, read = Store(each_bucket), Store.read
+    store.write("latest", b"1")
+
+    def read_then_lose_the_race(self, path):
+        seen = read(self, path)
+        self.write(path, b"theirs")
+        return seen
+
+    monkeypatch.setattr(Store, "read", read_then_lose_the_race)
+    assert not store.swap("latest", b"1", b"ours")
+    assert read(store, "latest") == b"theirs"
+
+
+def test_swaps_on_a_disk_lose_no_update(tmp_path):
+    store = Store(str(tmp_path))
+    store.write("n", b"0")
+
+    def increment(_):
+        while not store.swap("n", seen := store.read("n"), b"%d" % (int(seen) + 1)):
+            pass
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(increment, range(20)))
+    assert store.read("n") == b"20"
+
+
+def test_locators_come_back_in_order_with_their_errors(store):
+    data = os.urandom(3 << 20)
+    store.write("pack", data)
+    store.write("whole", b"whole")
+    spans = [(3_000_000, 50), (0, 10), (5, 10), (20, 0), (2_000_000, 7)]
+    locators = [
+        *(Locator(store.uri("pack"), *span) for span in spans),
+        *map(Locator, map(store.uri, ["gone", "whole"])),
+    ]
+    *ranges, gone, whole = read_locators(locators)
+    assert ranges == [data[start : start + length] for start, length in spans]
+    assert isinstance(gone, FileNotFoundError) and whole == b"whole"
+
+
+def test_a_result_is_found_only_while_it_is_whole(store):
+    result = save_result(store, "cache/x/key", {"a": b"abc", "t": pa.table({"n": [1]})}, {"count": 1})
+    assert find_result(store, "cache/x/key") == result
+    store.write(result.path("a"), b"abd")
+    with pytest.raises(DamagedError):
+        result.read("a")
+    store.delete(result.path("a"))
+    assert find_result(store, "cache/x/key") is None
+
+
+def test_the_newest_whole_segment_answers(store):
+    segments, names = Segments(store, "cache/s", pa.schema([("key", pa.string()), ("data", SPAN)])), []
+    for records in ({"a": b"old", "b": b"bee"}, {"a": b"new"}):
+        with segments.append() as writer:
+            writer.commit(
+                pa.table({"key": list(records), "data": pa.array(map(writer.add, records.values()), SPAN)})
+            )
+            names.append(writer.name)
+
+    def answers():
+        found = segments.lookup(pa.array(["b", "missing", "a"]))
+        assert found["key"].to_pylist() == ["b", None, "a"]
+        found = found.drop_null()
+        return list(read_records(store, found["segment"], found["data"]))
+
+    assert answers() == [b"bee", b"new"]
+    store.write(f"{names[1]}.pack", b"NEW")
+    with pytest.raises(DamagedError):
+        answers()
+    store.write(f"{names[1]}.pack", b"n")
+    assert answers() == [b"bee", b"old"]
+
+
+ROWS = st.lists(
+    st.fixed_dictionaries(
+        {
+            "text": st.none() | st.text("ab", max_size=2),
+            "number": st.none() | st.integers(0, 2),
+            "nested": st.none() | st.lists(st.lists(st.text("a", max_size=1), max_size=2), max_size=2),
+        }
+    ),
+    max_size=4,
+)
+SCHEMA = pa.schema({"text": pa.string(), "number": pa.int64(), "nested": pa.list_(pa.list_(pa.string()))})
+
+
+@given(ROWS, ROWS, st.integers(0, 4))
+def test_a_table_key_follows_the_values_alone(rows, others, cut):
+    table = pa.Table.from_pylist(rows, SCHEMA)
+    padded = pa.Table.from_pylist(others + rows, SCHEMA).slice(len(others))
+    assert table_key(
+        pa.concat_tables([padded.slice(0, cut), padded.slice(min(cut, len(rows)))])
+    ) == table_key(table)
+    assert (table_key(pa.Table.from_pylist(others, SCHEMA)) == table_key(table)) == (rows == others)
+
+
+def test_secrets_leave_urls():
+    url = "https://me:p@ss@host/a@b.jpg?w=1&X-Amz-Signature=abc&token=def&sig=ghi"
+    assert (
+        files.redact(f"at {url} now")
+        == "at https://host/a@b.jpg?w=1&X-Amz-Signature=***&token=***&sig=*** now"
+    )
