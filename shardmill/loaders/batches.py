@@ -1,5 +1,6 @@
 """From steps to batches: the job for each step, and the batch around its pixels."""
 
+import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from shardmill.loaders.order import Order, Step, hashed
 from shardmill.loaders.views import Augment, boxes_in_view, choose_views
 from shardmill.loaders.workers import Decoded, Job, Workers
 
+_RECYCLED = 3
+
 
 class Normaliser:
     """uint8 NCHW pixels to `(pixels / 255 - mean) / std`. With `torch.uint8` they stay as they are."""
@@ -22,18 +25,32 @@ class Normaliser:
         self._scale = (1 / (255 * np.array(std))).astype(np.float32).reshape(3, 1, 1)
         self._shift = (-np.array(mean) / std).astype(np.float32).reshape(3, 1, 1)
         self._on_device: list[torch.Tensor] = []
+        self._lent: deque[tuple[np.ndarray, weakref.ref[np.ndarray]]] = deque(maxlen=_RECYCLED)
 
     def from_slot(self, pixels: np.ndarray) -> torch.Tensor:
         if self.dtype == torch.uint8:
             return torch.from_numpy(pixels.copy())
         # NumPy, because torch's threads would spin on the cores that the workers need.
-        batch = np.empty(pixels.shape, np.float32)
+        batch = self._floats(pixels.shape)
         for source, target in zip(pixels, batch, strict=True):
             # An image at a time stays in the CPU's cache through all three steps.
             target[:] = source
             target *= self._scale
             target += self._shift
         return torch.from_numpy(batch).to(self.dtype)
+
+    def _floats(self, shape: tuple[int, ...]) -> np.ndarray:
+        """The memory of a batch that nothing refers to any more, or else new memory, which costs page faults."""
+        for slot, (memory, lent) in enumerate(self._lent):
+            if lent() is None and memory.shape == shape:
+                del self._lent[slot]
+                break
+        else:
+            memory = np.empty(shape, np.float32)
+        # A tensor's storage keeps this view alive, for as long as any tensor or array shares it.
+        view = memory.view()
+        self._lent.append((memory, weakref.ref(view)))
+        return view
 
     def on_device(self, pixels: torch.Tensor) -> torch.Tensor:
         if self.dtype == torch.uint8:

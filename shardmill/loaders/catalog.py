@@ -145,8 +145,9 @@ class Catalog:
                 table = table.filter(where)
         except (pa.ArrowException, TypeError) as error:
             problem = str(error).split(" in id: ")[0].splitlines()[0]
+            columns = ", ".join(table.column_names)
             raise InputError(
-                f"`where` does not fit samples.parquet ({problem}); its columns are {', '.join(table.column_names)}."
+                f"`where` does not fit the samples ({problem}); their columns are {columns}."
             ) from error
         chosen = np.flatnonzero(pc.is_in(ids, table["id"].combine_chunks()).to_numpy())
         if not len(chosen):

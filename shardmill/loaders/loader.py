@@ -102,7 +102,7 @@ class ShardLoader:
         augment = split == TRAIN if augment is None else augment
         self._augment = augment if isinstance(augment, Augment) else Augment() if augment else None
         self._drop_last, self._device = drop_last, torch.device(device)
-        self._normaliser = Normaliser(self.mean, self.std, dtype)
+        self._dtype = dtype
         self._transforms = transform is not None
         self._choice = format, where, weights
 
@@ -132,6 +132,11 @@ class ShardLoader:
     def epoch(self) -> int:
         """The epoch under way or, after a whole loop, the next one."""
         return self._epoch
+
+    @property
+    def sampler(self) -> "ShardLoader":
+        """The loader itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
 
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
@@ -208,12 +213,13 @@ class ShardLoader:
         )
         # uint8 crosses to a device four times as fast as float32.
         on_device = self._device.type != "cpu" and not self._transforms
-        normaliser = Normaliser(self.mean, self.std, torch.uint8) if on_device else self._normaliser
-        batcher = Batcher(catalog, self._workers, self._shape, self._augment, normaliser)
+        normaliser = Normaliser(self.mean, self.std, self._dtype)
+        on_cpu = Normaliser(self.mean, self.std, torch.uint8) if on_device else normaliser
+        batcher = Batcher(catalog, self._workers, self._shape, self._augment, on_cpu)
         with contextlib.closing(read_ahead(own, order, catalog, self._reader)) as fetched:
             for batch, end in Prefetcher(batcher.batches(order, fetched, seed, epoch), self._device):
                 if on_device:
-                    batch["image"] = self._normaliser.on_device(batch["image"])
+                    batch["image"] = normaliser.on_device(batch["image"])
                 yield batch, end
 
     def _open(self, version: Version) -> None:

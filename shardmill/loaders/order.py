@@ -1,8 +1,9 @@
 """Who reads which sample when: pure functions of integers, with no I/O.
 
-Samples are known by their rows. A block is a run of them that lie together in a shard, and is what one request
-fetches. A shuffled epoch deals the blocks of shuffled shards into lanes, shuffles within each lane, and takes
-from the lanes in turn. A rank gets the same few lanes at every step, so nodes fetch different blocks.
+Samples are known by their rows. A block is a run of them that lie together in a shard, and is what one
+request fetches. A shuffled epoch deals the blocks of shuffled shards into lanes, shuffles within each lane,
+and takes from the lanes in turn. A rank gets the same few lanes at every step, so nodes fetch different
+blocks.
 """
 
 from collections.abc import Iterator

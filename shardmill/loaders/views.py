@@ -1,6 +1,5 @@
 """The part of a picture that a batch shows, chosen before decoding so that less is decoded."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,9 +8,13 @@ from torch.nn.functional import interpolate
 
 from shardmill.errors import InputError
 from shardmill.images import decode
+from shardmill.images.containers import START_OF_SCAN, jpeg_segments
 from shardmill.loaders.order import hashed, uniform
 
 _TRIES = 10
+_BASELINE_FRAME = 0xC0
+# A JPEG's colour is interpolated between rows, and a reduced scale merges up to eight of them.
+_ROWS_THAT_BLEND = 8
 
 
 @dataclass(frozen=True)
@@ -36,8 +39,9 @@ class Augment:
 def choose_views(
     sizes: np.ndarray, seeds: np.ndarray, shape: tuple[int, int], augment: Augment | None
 ) -> np.ndarray:
-    """For each picture's width and height: a view's left, top, width, height, and 1 if it is mirrored.
+    """A view of each picture, given its width and height.
 
+    A view is its left, top, width and height, 1 if it is mirrored, and the factor by which decoding may shrink.
     Without `augment` it is the largest centred part with the proportions of `shape` (height, width).
     """
     low, high = augment.ratio if augment else (shape[1] / shape[0],) * 2
@@ -55,18 +59,23 @@ def choose_views(
         extent = np.where(found, tries[np.arange(len(sizes)), fits.argmax(1)], extent)
         corner = np.where(found, (chance[:, -3:-1] * (sizes - extent + 1)).astype(np.int64), corner)
         flip = (chance[:, -1] < 0.5) & augment.flip
-    return np.column_stack([corner, extent, flip])
+    # Evaluation keeps twice the pixels that it needs, and so stays close to a resize of the full picture.
+    needed = np.array(shape[::-1]) * (1 if augment else 2)
+    shrink = 2 ** np.log2(np.clip((extent // needed).min(1), 1, 8)).astype(np.int64)
+    return np.column_stack([corner, extent, flip, shrink])
 
 
 def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> None:
     """Decode a view of a picture into `out`: uint8, of shape (3, height, width)."""
-    left, top, width, height, flip = view
-    shrink = max(1, min(width // out.shape[2], height // out.shape[1]))
-    picture = decode(data, at_least=(max(1, size[0] // shrink), max(1, size[1] // shrink)))
-    scale = round(max(size) / max(picture.size))
-    box = left // scale, top // scale, math.ceil((left + width) / scale), math.ceil((top + height) / scale)
+    left, top, width, height, flip, shrink = view
+    rows = min(size[1], top + height + _ROWS_THAT_BLEND)
+    picture = decode(_first_rows(data, rows), at_least=(size[0] // shrink, rows // shrink))
+    scale = 1 if picture.width == size[0] else shrink
+    box = [(edge + scale // 2) // scale for edge in (left, top, left + width, top + height)]
     # Pillow keeps four bytes to a pixel, which is also what torch's vectorised uint8 resize works on.
-    pixels = np.frombuffer(bytearray(picture.crop(box).tobytes("raw", "RGBX")), np.uint8)
+    pixels = np.frombuffer(
+        bytearray(picture.crop((box[0], box[1], box[2], box[3])).tobytes("raw", "RGBX")), np.uint8
+    )
     pixels = pixels.reshape(1, box[3] - box[1], box[2] - box[0], 4)
     resized = interpolate(
         torch.from_numpy(pixels).permute(0, 3, 1, 2), out.shape[1:], mode="bilinear", antialias=True
@@ -76,6 +85,20 @@ def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> No
         packed = packed[:, ::-1].copy()
     # Narrowing whole pixels is twice as fast as gathering every fourth byte.
     out[0], out[1], out[2] = packed, packed >> 8, packed >> 16
+
+
+def _first_rows(data: bytes, rows: int) -> bytes:
+    """A baseline JPEG whose header claims fewer rows, so that decoding stops there. Others stay whole.
+
+    Stored images are upright, so no rotation can turn the top into a side.
+    """
+    if data.startswith(b"\xff\xd8"):
+        for marker, start, _ in jpeg_segments(data):
+            if marker == _BASELINE_FRAME:
+                return b"".join([data[: start + 5], rows.to_bytes(2), memoryview(data)[start + 7 :]])
+            if marker == START_OF_SCAN:
+                break
+    return data
 
 
 def boxes_in_view(

@@ -23,6 +23,14 @@ from shardmill.store.versions import FORMAT_VERSION, open_version
 from support.pictures import encoded, picture
 
 FEATURES_DIM = 8
+GENERAL_FORMATS = ["webdataset", "hdf5", "lmdb", "huggingface", "folder"]
+
+
+def output(format, **options):
+    """An output's options. `shard_size` is left out for the one format that has no shards."""
+    if format == "folder":
+        options.pop("shard_size", None)
+    return {"format": format, **options}
 
 
 def labelled(count, classes=("cat", "dog", "eel"), split="train", size=(64, 48), start=0):
@@ -85,7 +93,7 @@ def publish(store, samples, outputs=({"format": "webdataset"},), *, name="pets",
         classes = sorted({*table["label"].drop_null().to_pylist(), *objects["label"].drop_null().to_pylist()})
     dataset = Dataset(name, list(classes), [], has_objects=bool(found))
     options = [TypeAdapter(Output).validate_python(output) for output in outputs]
-    settings = {output.format: output.model_dump(mode="json") for output in options}
+    settings = {one.format: one.model_dump(mode="json") for one in options}
     version = key_of(table_key(table), table_key(objects), settings, classes)[:16]
     kept = table.filter(pc.field("status") == "kept")
 

@@ -1,0 +1,229 @@
+"""ShardLoader beside ImageFolder, webdataset, litdata and Mosaic streaming.
+
+Photos to 224 px: random resized crop, flip, normalised float, batches of 64, two workers. A timing is a whole
+epoch in a new process, from making the loader to its last batch. The S3 part needs SeaweedFS's `weed`.
+"""
+
+import contextlib
+import importlib
+import importlib.util
+import multiprocessing
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import common
+import loader_peers as peers
+
+from shardmill.loaders import ShardLoader
+from shardmill.store.versions import open_version
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+from support.servers import free_port, running, wait_until
+from support.versions import publish
+
+PARTS = ("disk", "s3", "resume", "memory")
+# The module, writer and loader of each peer that has a format of its own.
+STREAMERS = {
+    "litdata": ("litdata", peers.write_litdata, peers.litdata),
+    "mosaic": ("streaming", peers.write_mosaic, peers.mosaic),
+}
+
+
+def installed_streamers() -> list[str]:
+    return [name for name, (module, *_) in STREAMERS.items() if importlib.util.find_spec(module)]
+
+
+def prepare(photos: Path, count: int, work: Path) -> None:
+    paths = sorted(photos.glob("*/*.jpg"))
+    classes = sorted({path.parent.name for path in paths})
+    samples = [
+        {"data": path.read_bytes(), "label": path.parent.name, "number": classes.index(path.parent.name)}
+        for path in paths
+    ]
+    samples = [samples[number % len(samples)] for number in range(count)]
+    publish(work, samples, [{"format": "webdataset", "shard_size": peers.SHARD_BYTES}, {"format": "folder"}])
+    for name in installed_streamers():
+        STREAMERS[name][1](samples, work / name)
+
+
+def ours(uri: str, cache: Path | None = None) -> ShardLoader:
+    if cache:
+        os.environ["SHARDMILL_CACHE"] = str(cache)
+    return ShardLoader(uri, batch_size=peers.BATCH, image_size=peers.SIDE, num_workers=peers.WORKERS)
+
+
+def in_new_process(work: Callable[[], Any]) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(work).result()
+
+
+def epoch_rate(make: Callable[[], Iterable[Any]]) -> float:
+    start, count = time.perf_counter(), 0
+    for batch in make():
+        count += len(batch["image"] if isinstance(batch, dict) else batch[0])
+        end = time.perf_counter()
+    return count / (end - start)
+
+
+def compare(title: str, rates: dict[str, list[float]]) -> None:
+    medians = {name: statistics.median(values) for name, values in rates.items()}
+    rows = [(name, round(rate), medians["shardmill"] / rate) for name, rate in medians.items()]
+    common.show(title, ["loader", "images/s", "shardmill is"], rows)
+
+
+def from_disk(work: Path, rounds: int) -> None:
+    version = Path(open_version(work / "datasets/pets").uri)
+    makers = {"shardmill": partial(ours, str(version))}
+    for tune, way in enumerate(("usual", "tuned")):
+        makers[f"ImageFolder, {way}"] = partial(peers.image_folder, version / "folder/train", bool(tune))
+        makers[f"webdataset, {way}"] = partial(peers.web_dataset, version / "webdataset", bool(tune))
+    rates: dict[str, list[float]] = {name: [] for name in makers}
+    for _ in range(rounds):
+        for name, make in makers.items():
+            rates[name].append(in_new_process(partial(epoch_rate, make)))
+    compare("From disk", rates)
+
+
+@contextlib.contextmanager
+def seaweedfs(weed: str, folder: Path) -> Iterator[None]:
+    port = free_port()
+    command = [
+        weed,
+        "server",
+        f"-dir={folder}",
+        "-ip=127.0.0.1",
+        "-ip.bind=127.0.0.1",
+        "-master.telemetry=false",
+    ]
+    command += [
+        "-s3",
+        f"-s3.port={port}",
+        f"-s3.port.grpc={free_port()}",
+        "-s3.port.iceberg=0",
+        "-volume.max=32",
+    ]
+    for service in ("master", "volume", "filer"):
+        command += [f"-{service}.port={free_port()}", f"-{service}.port.grpc={free_port()}"]
+    endpoint = f"http://127.0.0.1:{port}"
+    os.environ.update(AWS_ENDPOINT_URL=endpoint, S3_ENDPOINT_URL=endpoint, AWS_DEFAULT_REGION="us-east-1")
+    os.environ.update(AWS_ACCESS_KEY_ID="benchmark", AWS_SECRET_ACCESS_KEY="benchmark")
+    with running([*command, "-master.volumeSizeLimitMB=1024"], folder / "log", port=port, cwd=folder):
+        yield
+
+
+def upload(work: Path) -> None:
+    import s3fs
+
+    fs = s3fs.S3FileSystem()
+
+    def make_bucket() -> bool:
+        with contextlib.suppress(OSError):
+            fs.mkdir("bench")
+        return bool(fs.exists("bench"))
+
+    wait_until(make_bucket, "SeaweedFS")
+    for path in work.rglob("*"):
+        if path.is_file() and "folder" not in path.relative_to(work).parts:
+            fs.put_file(str(path), f"bench/{path.relative_to(work)}")
+
+
+def from_s3(work: Path, rounds: int, weed: str) -> None:
+    makers: dict[str, Callable[[Path], Iterable[Any]]] = {
+        "shardmill": partial(ours, "s3://bench/datasets/pets")
+    }
+    makers |= {name: partial(STREAMERS[name][2], f"s3://bench/{name}") for name in installed_streamers()}
+    for module in ("s3fs", "stamina", "boto3", *(STREAMERS[name][0] for name in installed_streamers())):
+        importlib.import_module(module)
+    rates: dict[str, dict[str, list[float]]] = {
+        way: {name: [] for name in makers} for way in ("cold", "cached")
+    }
+    with tempfile.TemporaryDirectory() as server, seaweedfs(weed, Path(server)):
+        in_new_process(partial(upload, work))
+        for _ in range(rounds):
+            for name, make in makers.items():
+                with tempfile.TemporaryDirectory() as cache:
+                    for found in rates.values():
+                        found[name].append(in_new_process(partial(epoch_rate, partial(make, Path(cache)))))
+    for way, found in rates.items():
+        compare(f"From S3, {way}", found)
+
+
+def first_batch(uri: str, state: dict[str, Any] | None) -> float:
+    start = time.perf_counter()
+    loader = ours(uri)
+    if state:
+        loader.load_state_dict(state)
+    next(iter(loader))
+    return time.perf_counter() - start
+
+
+def state_near_end(uri: str) -> dict[str, Any]:
+    loader = ours(uri)
+    return loader.state_dict() | {"position": len(loader) * 9 // 10 * peers.BATCH}
+
+
+def resume(uri: str) -> None:
+    states = None, in_new_process(partial(state_near_end, uri))
+    timings = [[in_new_process(partial(first_batch, uri, state)) for state in states] for _ in range(5)]
+    fresh, resumed = map(statistics.median, zip(*timings, strict=True))
+    common.show(
+        "Seconds to the first batch", ["fresh", "at 90%", "ratio"], [(fresh, resumed, resumed / fresh)]
+    )
+
+
+def worker_megabytes(uri: str) -> list[tuple[int, float]]:
+    loader, rows = ours(uri), []
+    for epoch in range(6):
+        for _ in loader:
+            pass
+        pids = ",".join(str(child.pid) for child in multiprocessing.active_children())
+        rows.append(
+            (epoch, max(map(int, subprocess.check_output(["ps", "-o", "rss=", "-p", pids]).split())) / 1024)
+        )
+    return rows
+
+
+def main() -> None:
+    arguments = common.parser(__doc__)
+    arguments.add_argument(
+        "--images", type=int, default=6000, help="the photos are repeated up to this count"
+    )
+    arguments.add_argument("--rounds", type=int, default=3)
+    arguments.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+    arguments.add_argument("--work", type=Path, help="keep the prepared datasets here, and reuse them")
+    arguments.add_argument("--weed", default=shutil.which("weed"))
+    options = arguments.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        work = options.work or Path(scratch)
+        uri = str(work / "datasets/pets")
+        if not os.path.exists(uri):
+            in_new_process(partial(prepare, options.data / "flowers", options.images, work))
+        if "disk" in options.parts:
+            importlib.import_module("webdataset")
+            from_disk(work, options.rounds)
+        if "resume" in options.parts:
+            resume(uri)
+        if "memory" in options.parts:
+            common.show(
+                "The largest worker",
+                ["epoch", "resident MiB"],
+                in_new_process(partial(worker_megabytes, uri)),
+            )
+        if "s3" in options.parts and options.weed:
+            from_s3(work, options.rounds, os.path.abspath(options.weed))
+        elif "s3" in options.parts:
+            print("Skipped S3: give SeaweedFS's program with --weed.")
+
+
+if __name__ == "__main__":
+    main()

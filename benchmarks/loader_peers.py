@@ -1,0 +1,113 @@
+"""Other loaders at the task of benchmarks/loader.py, each with its own format."""
+
+import io
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+from torchvision import transforms
+from torchvision.datasets import ImageFolder
+from torchvision.io import decode_image, read_file
+from torchvision.transforms import v2
+
+os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
+
+BATCH, WORKERS, SIDE, SHARD_BYTES = 64, 2, 224, 64 << 20
+_MEAN, _STD = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
+
+_on_pillow = transforms.Compose(
+    [
+        transforms.RandomResizedCrop(SIDE),
+        transforms.RandomHorizontalFlip(),
+        transforms.ToTensor(),
+        transforms.Normalize(_MEAN, _STD),
+    ]
+)
+_on_tensors = v2.Compose(
+    [
+        v2.RandomResizedCrop(SIDE),
+        v2.RandomHorizontalFlip(),
+        v2.ToDtype(torch.float32, scale=True),
+        v2.Normalize(_MEAN, _STD, inplace=True),
+    ]
+)
+
+
+def usual(data: bytes) -> torch.Tensor:
+    """Pillow and torchvision's classic transforms, as most training scripts have them."""
+    return _on_pillow(Image.open(io.BytesIO(data)).convert("RGB"))
+
+
+def tuned(data: bytes) -> torch.Tensor:
+    """torchvision's advice for speed: its own decoder, and v2 transforms on uint8 tensors."""
+    return _on_tensors(decode_image(torch.frombuffer(bytearray(data), dtype=torch.uint8), "RGB"))
+
+
+def image_folder(root: Path, tune: bool) -> Iterable[Any]:
+    if tune:
+        dataset = ImageFolder(root, _on_tensors, loader=lambda path: decode_image(read_file(path), "RGB"))
+    else:
+        dataset = ImageFolder(root, _on_pillow)
+    return DataLoader(dataset, BATCH, shuffle=True, num_workers=WORKERS)
+
+
+def web_dataset(root: Path, tune: bool) -> Iterable[Any]:
+    import webdataset
+
+    shards = sorted(map(str, root.glob("train-*.tar")))
+    samples = webdataset.WebDataset(shards, shardshuffle=len(shards)).shuffle(1000).to_tuple("jpg", "cls")
+    batches = samples.map_tuple(tuned if tune else usual, int).batched(BATCH)
+    return DataLoader(batches, None, num_workers=WORKERS)
+
+
+def write_litdata(samples: list[dict[str, Any]], folder: Path) -> None:
+    from litdata.streaming.writer import BinaryWriter
+
+    folder.mkdir()
+    writer = BinaryWriter(str(folder), chunk_bytes=SHARD_BYTES)
+    for number, sample in enumerate(samples):
+        writer.add_item(number, {"image": sample["data"], "label": sample["number"]})
+    writer.done()
+    writer.merge()
+
+
+def litdata(uri: str, cache: Path) -> Iterable[Any]:
+    from litdata import StreamingDataLoader, StreamingDataset
+    from litdata.streaming.downloader import _OBSTORE_CLIENT_OPTIONS
+
+    # The loopback server has no TLS, and litdata has no option for that.
+    _OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+    dataset = StreamingDataset(
+        uri,
+        str(cache),
+        shuffle=True,
+        max_cache_size="20GB",
+        transform=lambda one: (tuned(one["image"]), one["label"]),
+    )
+    return StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS)
+
+
+def write_mosaic(samples: list[dict[str, Any]], folder: Path) -> None:
+    from streaming import MDSWriter
+
+    with MDSWriter(
+        out=str(folder), columns={"image": "bytes", "label": "int"}, size_limit=SHARD_BYTES
+    ) as writer:
+        for sample in samples:
+            writer.write({"image": sample["data"], "label": sample["number"]})
+
+
+def mosaic(uri: str, cache: Path) -> Iterable[Any]:
+    from streaming import StreamingDataset
+
+    class Photos(StreamingDataset):
+        def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+            sample = super().__getitem__(index)
+            return tuned(sample["image"]), sample["label"]
+
+    dataset = Photos(remote=uri, local=str(cache), shuffle=True, batch_size=BATCH)
+    return DataLoader(dataset, BATCH, num_workers=WORKERS)
