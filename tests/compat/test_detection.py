@@ -9,6 +9,7 @@ from pycocotools import mask as rle
 
 from shardmill.compat import detection
 from shardmill.compat.detection import loaders
+from shardmill.compat.detection.buffers import Buffers
 from shardmill.errors import InputError
 from shardmill.store import files
 from support.detection import box, coco_folder, config
@@ -85,6 +86,26 @@ def test_a_resumed_run_repeats_the_same_pixels_with_any_workers(coco):
     assert len(resumed) == 5
     assert contents(resumed) == contents(whole)[4:]
     pickle.dumps(resumed.plan()[0])
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_view_of_a_batch_keeps_its_pixels_while_later_batches_reuse_memory(coco, workers):
+    loader, _ = detection.make_data_loader(config(*coco, iterations=30, workers=workers))
+    views, copies = [], []
+    for number, (images, _, _) in enumerate(loader):
+        copies.append(images.tensors[0, 1:].clone())
+        if number % 3 == 0:
+            views.append(images.tensors[0, 1:])
+    torch.testing.assert_close(views, copies[::3], rtol=0, atol=0)
+
+
+def test_a_buffer_is_lent_again_only_when_its_tensor_is_gone():
+    buffers = Buffers()
+    first = buffers.lend((4, 4), torch.float32)
+    row = first.hand_over()[0].numpy()
+    assert buffers.lend((2, 2), torch.float32).buffer is not first.buffer
+    del row
+    assert buffers.lend((2, 2), torch.float16).buffer is first.buffer
 
 
 @pytest.mark.parametrize(("batch", "iterations"), [(1, 5), (2, 3), (5, 1)])

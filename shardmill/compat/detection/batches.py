@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
-from torch.utils.data import get_worker_info
 
 from shardmill.compat.detection.boxes import BoxList
 from shardmill.compat.detection.outlines import moved
@@ -49,38 +48,31 @@ class BatchCollator:
 
     def __call__(self, items: Sequence[tuple[torch.Tensor, BoxList, int]]) -> Batch:
         pictures, targets, indices = zip(*items, strict=True)
-        images, places = self.blank([tuple(picture.shape[1:]) for picture in pictures], pictures[0].dtype)
-        for place, picture in zip(places, pictures, strict=True):
+        sizes: list[Any] = [tuple(picture.shape[1:]) for picture in pictures]
+        tensors = pictures[0].new_empty(self.shape(sizes))
+        for place, picture in zip(pad(tensors, sizes), pictures, strict=True):
             place.copy_(picture)
-        return images, targets, indices
+        return ImageList(tensors, sizes), targets, indices
 
-    def blank(self, sizes: list[Shape], dtype: torch.dtype) -> tuple[ImageList, list[torch.Tensor]]:
-        """A batch with its padding in place, and the part of it that each image must fill."""
-        tensors = _empty((len(sizes), 3, *self._padded(sizes)), dtype)
-        places = []
-        for tensor, (height, width) in zip(tensors, sizes, strict=True):
-            tensor[:, height:] = 0
-            tensor[:, :height, width:] = 0
-            places.append(tensor[:, :height, :width])
-        return ImageList(tensors, sizes), places
-
-    def _padded(self, sizes: list[Shape]) -> Shape:
+    def shape(self, sizes: list[Shape]) -> tuple[int, ...]:
         height, width = map(max, zip(*sizes, strict=True))
         if self.shapes is None or not len(self.shapes):
             step = max(self.size_divisible, 1)
-            return -(-height // step) * step, -(-width // step) * step
+            return len(sizes), 3, -(-height // step) * step, -(-width // step) * step
         fitting = [(high, wide) for high, wide in self.shapes if high >= height and wide >= width]
         if not fitting:
             raise InputError(
                 f"A batch is {height} high and {width} wide, and none of the shapes {list(self.shapes)} "
                 "holds it; add a larger shape."
             )
-        return min(fitting, key=math.prod)
+        return len(sizes), 3, *min(fitting, key=math.prod)
 
 
-def _empty(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
-    if get_worker_info() is None:
-        return torch.empty(shape, dtype=dtype)
-    # As torch's own collation does: a batch that is born in shared memory is never copied there.
-    storage = torch.UntypedStorage._new_shared(math.prod(shape) * dtype.itemsize)
-    return torch.empty(0, dtype=dtype).set_(storage).view(shape)
+def pad(tensors: torch.Tensor, sizes: list[Shape]) -> list[torch.Tensor]:
+    """Zero a batch's padding, and return the part of it that each image must fill."""
+    places = []
+    for tensor, (height, width) in zip(tensors, sizes, strict=True):
+        tensor[:, height:] = 0
+        tensor[:, :height, width:] = 0
+        places.append(tensor[:, :height, :width])
+    return places

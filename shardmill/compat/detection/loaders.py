@@ -9,8 +9,9 @@ from typing import Any
 import torch
 
 from shardmill import loaders
-from shardmill.compat.detection.batches import Batch, BatchCollator, ImageList, Shape
+from shardmill.compat.detection.batches import Batch, BatchCollator, ImageList, Shape, pad
 from shardmill.compat.detection.boxes import BoxList
+from shardmill.compat.detection.buffers import Buffers
 from shardmill.compat.detection.config import count_option, option
 from shardmill.compat.detection.datasets import COCODataset, build_dataset
 from shardmill.compat.detection.samplers import (
@@ -143,20 +144,21 @@ class _DetectionLoader(WholeBatchLoader):
         rank, first = world()[0], getattr(self.batch_sampler, "start_iter", 0)
         batches: Any = self.batch_sampler
         jobs = ((indices, f"{rank} {iteration}") for iteration, indices in enumerate(batches, first))
-        return functools.partial(_make_batch, self.dataset, self.collate_fn), jobs
+        return functools.partial(_make_batch, self.dataset, self.collate_fn, Buffers()), jobs
 
 
-def _make_batch(dataset: Any, collate: Any, indices: list[int], seed: str) -> Batch:
+def _make_batch(dataset: Any, collate: Any, buffers: Buffers, indices: list[int], seed: str) -> Batch:
     transform = dataset.transforms
     if not isinstance(transform, Transform) or not isinstance(collate, BatchCollator):
         return collate([dataset[index] for index in indices])  # the caller has put in their own
     chance = random.Random(seed)
     pictures, targets = zip(*dataset.load(indices), strict=True)
     targets, flips = zip(*(transform.choose(target, chance) for target in targets), strict=True)
-    images, places = collate.blank([target.size[::-1] for target in targets], transform.dtype)
-    for picture, flipped, place in zip(pictures, flips, places, strict=True):
+    sizes = [target.size[::-1] for target in targets]
+    loan = buffers.lend(collate.shape(sizes), transform.dtype)
+    for picture, flipped, place in zip(pictures, flips, pad(loan.to_fill(), sizes), strict=True):
         transform.draw(picture, flipped, place)
-    return images, targets, tuple(indices)
+    return ImageList(loan.hand_over(), sizes), targets, tuple(indices)
 
 
 class Prefetcher:
