@@ -1,7 +1,9 @@
 """int8 for convolutional networks: fixed scales, and activations that stay in uint8 from layer to layer."""
 
+import itertools
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -13,32 +15,47 @@ from shardmill.embed.graph import Graph, Node, attribute
 GAINS_END = 0.75
 DEEPEST_HEADROOM = 0.75
 LEAST_GAIN = 0.2
+# A smaller feature map stays in floating point: calibration would see too few of its values.
+LEAST_POSITIONS = 25
 
 
 @dataclass(frozen=True)
 class Coding:
     """value = (code - zero) * scale * gain[channel]. Only the weights on either side know of the gains."""
 
-    scale: np.float32
-    zero: np.uint8
+    low: float
+    high: float
     gains: np.ndarray
 
     @property
-    def steps(self) -> np.ndarray:
-        return self.scale * self.gains
+    def scale(self) -> np.float32:
+        return np.float32((self.high - self.low) / 255)
+
+    @property
+    def zero(self) -> np.uint8:
+        return np.uint8(round(-self.low / self.scale))
 
 
 def quantize_convs(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
     """Rewrite the graph in place. False if it has nothing to quantise."""
-    layers = _layers(graph)
+    every = _layers(graph)
+    layers = [
+        (node, result) for node, result in every if math.prod(graph.shapes[result][2:]) >= LEAST_POSITIONS
+    ]
     if not layers:
         return False
     names = list(dict.fromkeys(name for node, result in layers for name in (*_operands(node), result)))
     ranges = observe(graph, names, 1, pictures)
     codings: dict[str, Coding] = {}
     for group in _summed_together(layers, names):
-        depth = max(map(names.index, group)) / len(names)
+        depth = max(map(names.index, group)) / len(names) * len(layers) / len(every)
         codings |= _codings({name: ranges[name] for name in group}, depth)
+    for node, result in layers:
+        if node.op_type == "Add" and result != node.output[0]:
+            # Under a ReLU, a term need not reach lower than the other term can lift it.
+            for term, other in itertools.permutations(node.input):
+                if graph.sole_reader(term, "Add"):
+                    codings[term] = replace(codings[term], low=max(codings[term].low, -codings[other].high))
 
     coded: dict[str, str] = {}
 
@@ -94,8 +111,7 @@ def _codings(group: dict[str, Ranges], depth: float) -> dict[str, Coding]:
     for name, seen in group.items():
         low = headroom * min((seen.low / gains).min(), 0)
         high = headroom * max((seen.high / gains).max(), 1e-6)
-        scale = (high - low) / 255
-        codings[name] = Coding(np.float32(scale), np.uint8(round(-low / scale)), gains)
+        codings[name] = Coding(low, high, gains)
     return codings
 
 

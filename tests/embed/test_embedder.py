@@ -27,7 +27,7 @@ PRECISIONS = ["int8", "fp32", "bf16"]
 @pytest.mark.parametrize("precision", PRECISIONS)
 @given(order=st.lists(st.integers(0, 5), max_size=8))
 def test_a_vector_depends_on_its_image_alone(tiny, photos, precision, order):
-    model = embedder(tiny, precision=precision)
+    model = embedder(tiny, 64, precision=precision)
     found = model.embed(photos[index] for index in order)
     assert found.dtype == np.float32
     assert found.shape == (len(order), TINY_DIM)
@@ -36,7 +36,7 @@ def test_a_vector_depends_on_its_image_alone(tiny, photos, precision, order):
 
 @pytest.mark.parametrize("precision", PRECISIONS)
 def test_vectors_are_the_same_with_one_core_and_from_many_threads(tiny, photos, precision, monkeypatch):
-    model = embedder(tiny, precision=precision)
+    model = embedder(tiny, 64, precision=precision)
     with ThreadPoolExecutor(4) as pool:
         together = list(pool.map(model.embed, [photos] * 4))
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
@@ -64,7 +64,7 @@ def test_torch_keeps_its_threads_for_other_code(tiny, photos):
         with ThreadPoolExecutor(1) as pool:
             return pool.submit(torch.get_num_threads).result()
 
-    embedder(tiny, precision="bf16").embed(photos)
+    embedder(tiny, 64, precision="bf16").embed(photos)
     assert threads_of_a_new_thread() == torch.get_num_threads()
 
 
@@ -106,7 +106,7 @@ import sys
 from shardmill import embed
 from shardmill.samples.features import FeatureSpec
 
-spec = FeatureSpec(sys.argv[1], 32)
+spec = FeatureSpec(sys.argv[1], 64)
 embed.check_model(spec.model)
 vectors = embed.load(spec, embed.resolve(spec, "cpu"), "cpu").embed([sys.stdin.buffer.read()])
 print([vectors[0].tolist(), len({"torch", "timm", "transformers", "pydantic", "prefect"} & set(sys.modules))])
@@ -121,7 +121,7 @@ def in_new_process(model, photo, **environment):
 
 
 def test_a_fresh_machine_quietly_gives_the_same_vectors_and_then_needs_no_torch(tiny, photos, tmp_path):
-    expected = embedder(tiny).embed(photos[:1])[0].tolist()
+    expected = embedder(tiny, 64, precision="int8").embed(photos[:1])[0].tolist()
     machine = {"SHARDMILL_CACHE": str(tmp_path), "OMP_NUM_THREADS": "1"}
     assert in_new_process(tiny, photos[0], **machine)[0] == expected
     assert in_new_process(tiny, photos[0], **machine) == [expected, 0]

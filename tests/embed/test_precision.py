@@ -20,7 +20,7 @@ from support.embedding import cosines, embedder
 
 @pytest.mark.parametrize("name", ["int8", "bf16", "fp16"])
 def test_reduced_precisions_round_and_stay_close(tiny, photos, name):
-    found, exact = (embedder(tiny, precision=each).embed(photos) for each in (name, "fp32"))
+    found, exact = (embedder(tiny, 64, precision=each).embed(photos) for each in (name, "fp32"))
     assert not np.array_equal(found, exact)
     assert cosines(found, exact).mean() > 0.99
 
