@@ -12,11 +12,11 @@ import pyarrow as pa
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
 from shardmill.sources.columns import PROBLEM, find_roles, no_location_column
+from shardmill.sources.entries import to_table
 from shardmill.sources.pictures import IMAGE_SUFFIXES
 
 DELIMITERS = ",\t;|"
 _HEAD_LINES = 100
-_ROWS_AT_ONCE = 1 << 14
 _SUFFIX = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 _ends_as_image = re.compile(rf"(?i){_SUFFIX}([?#]\S*)?\s*$").search
 _has_more_cells = re.compile(rf"(?i)\t|{_SUFFIX}\"?\s*[,;|]|[,;|]\s*\"?https?://").search
@@ -89,10 +89,7 @@ def _table(header: list[str], rows: Iterator[list[str]], delimiter: str, wanted:
         if row != header and "".join(row).strip()
     )
     schema = pa.schema((name, pa.string()) for name in [*_distinct(header), PROBLEM])
-    batches = []
-    while batch := list(itertools.islice(filled, _ROWS_AT_ONCE)):
-        batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
-    table = pa.Table.from_batches(batches, schema)
+    table = to_table(filled, schema)
     # Spreadsheets save columns that have neither a name nor a value.
     unused = [
         name

@@ -5,7 +5,7 @@ import io
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -31,6 +31,8 @@ MISSING = "the file is missing"
 ESCAPES = "its path leaves the source's root"
 
 _ROWS_AT_ONCE = 1 << 16
+# So few that rows are freed before the garbage collector walks them, which would double the time.
+_YOUNG_ROWS = 512
 _READ_AHEAD = 8 << 20
 _DRIVE = re.compile(r"[A-Za-z]:/")
 
@@ -112,12 +114,12 @@ def _unreadable(entry: Entry, error: OSError) -> InputError:
     return InputError(f"{entry.source} can't be read ({error.strerror or error}); check its permissions.")
 
 
-def to_table(entries: Iterable[tuple]) -> pa.Table:
-    rows = iter(entries)
+def to_table(rows: Iterable[Sequence[Any]], schema: pa.Schema = ENTRIES) -> pa.Table:
+    waiting = iter(rows)
     batches = []
-    while batch := list(itertools.islice(rows, _ROWS_AT_ONCE)):
-        batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=ENTRIES))
-    return pa.Table.from_batches(batches, ENTRIES)
+    while batch := list(itertools.islice(waiting, _YOUNG_ROWS)):
+        batches.append(pa.record_batch(list(zip(*batch, strict=True)), schema=schema))
+    return pa.Table.from_batches(batches, schema).combine_chunks()
 
 
 def from_table(table: pa.Table) -> list[Entry]:
