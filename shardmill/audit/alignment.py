@@ -11,32 +11,52 @@ import numpy as np
 
 _COARSE = 14
 # Along each axis: the second picture's scale, and its shift in picture widths.
-_SCALES = 1.16 ** np.arange(-3, 4)
+_SCALES = 1.18 ** np.arange(-2, 3)
 _SHIFTS = np.arange(-2, 3) / _COARSE
 _STEPS = 3
 # Below this, a coarse match is not worth refining.
-_PROMISING = 0.55
+_PROMISING = 0.62
+# What mirroring adds to an edit.
+_MIRRORING = 0.6
 _SUBPIXELS = 32
 
 
-class Agreement(NamedTuple):
-    correlation: np.ndarray  # of the fine detail, where the two overlap
-    change: np.ndarray  # how far the warp is from none, in picture widths
-    mirrored: np.ndarray
+# A record for each pair.
+AGREEMENT = np.dtype(
+    [
+        ("correlation", np.float32),  # of the fine detail, where the two overlap
+        ("richness", np.float32),  # the share of the picture that has detail to compare
+        ("edit", np.float32),  # how far the warp is from none, in picture widths
+        ("mismatch", np.float32),  # the difference in the worst spot: about 2 for unrelated detail
+    ]
+)
 
 
-def agreement(first: np.ndarray, second: np.ndarray) -> Agreement:
+def agreement(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Compare two stacks of square uint8 pictures, pair by pair."""
     fixed, moving = first.astype(np.float32), second.astype(np.float32)
     warp, mirrored, promise = _coarse_search(fixed, moving)
-    moving[mirrored] = moving[mirrored, :, ::-1]
+    found = np.zeros(len(fixed), AGREEMENT)
+    # The best of so many warps always looks fair, and a third of it is what holds in the fine detail.
+    found["correlation"], found["mismatch"] = promise / 3, 2
     chosen = np.flatnonzero(promise > _PROMISING)
     if len(chosen):
-        warp[chosen] = _refine(fixed[chosen], moving[chosen], warp[chosen])
-    warped, overlap = _apply(moving, warp)
-    correlation = _correlate(_even(_detail(fixed)) * overlap, _even(_detail(warped)) * overlap)
-    change = np.abs(warp[:, :, 0] - 1).sum(1) / 2 + np.abs(warp[:, :, 1]).sum(1)
-    return Agreement(correlation, change, mirrored)
+        moving[mirrored] = moving[mirrored, :, ::-1]
+        fixed, moving, side = fixed[chosen], moving[chosen], fixed.shape[1]
+        warp[chosen] = _refine(fixed, moving, warp[chosen])
+        warped, overlap = _apply(moving, warp[chosen])
+        # The slight blur hides what resampling and compression do to single pixels.
+        ours, theirs = (
+            _even(_detail(_filter(one, _blur(side, 0.6)), 1.2)) * overlap for one in (fixed, warped)
+        )
+        energies = np.stack([_dot(ours, ours), _dot(theirs, theirs)])
+        found["correlation"][chosen] = _dot(ours, theirs) / np.sqrt(energies.prod(0) + 1e-6)
+        found["richness"][chosen] = energies.min(0) / side**2
+        found["mismatch"][chosen] = _filter(np.square(ours - theirs), _blur(side, 2.5)).max((1, 2))
+    found["edit"] = (
+        np.abs(warp[:, :, 0] - 1).sum(1) / 2 + np.abs(warp[:, :, 1]).sum(1) + _MIRRORING * mirrored
+    )
+    return found
 
 
 @functools.cache
@@ -52,7 +72,7 @@ def _filter(pictures: np.ndarray, matrix: np.ndarray) -> np.ndarray:
     return matrix @ (pictures.reshape(-1, side) @ matrix.T).reshape(count, side, -1)
 
 
-def _detail(pictures: np.ndarray, sigma: float = 1.5) -> np.ndarray:
+def _detail(pictures: np.ndarray, sigma: float) -> np.ndarray:
     return pictures - _filter(pictures, _blur(pictures.shape[1], sigma))
 
 
@@ -65,10 +85,6 @@ def _even(detail: np.ndarray) -> np.ndarray:
 
 def _dot(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     return np.vecdot(first.reshape(len(first), -1), second.reshape(len(second), -1))
-
-
-def _correlate(first: np.ndarray, second: np.ndarray) -> np.ndarray:
-    return _dot(first, second) / np.sqrt(_dot(first, first) * _dot(second, second) + 1e-6)
 
 
 @functools.cache
@@ -140,9 +156,9 @@ def _coarse_search(fixed: np.ndarray, moving: np.ndarray) -> tuple[np.ndarray, n
 
 def _refine(fixed: np.ndarray, moving: np.ndarray, warp: np.ndarray) -> np.ndarray:
     count, side, _ = fixed.shape
-    smooth, grid = _blur(side, 0.8), _grid(side)
-    target = _even(_detail(_filter(fixed, smooth), 2.0))
-    moving = _even(_detail(_filter(moving, smooth), 2.0))
+    smooth, grid = _blur(side, side / 40), _grid(side)
+    target = _even(_detail(_filter(fixed, smooth), side / 16))
+    moving = _even(_detail(_filter(moving, smooth), side / 16))
     down, across = np.gradient(target, 1 / side, axis=(1, 2))
     slopes = np.stack([down * grid[:, None], down, across * grid, across], 1).reshape(count, 4, -1)
     for _ in range(_STEPS):

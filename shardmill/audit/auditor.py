@@ -4,14 +4,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.audit.copies import Copies, find_copies
+from shardmill.audit.copies import PLACEHOLDER_LABELS, Copies, find_copies
 from shardmill.audit.evidence import Evidence, Findings
+from shardmill.audit.labels import SMALLEST_CLASS, LabelScores, score_labels
 from shardmill.audit.matches import Matcher
+from shardmill.audit.outliers import FEWEST_IMAGES, OUTLIER, score_outliers
 from shardmill.audit.rows import Rows, read_rows
 from shardmill.audit.verdicts import Verdicts
 from shardmill.recipe.curation import Action, Audit
-from shardmill.samples.codes import Column, equals, sentence
+from shardmill.samples.codes import Column, equals, sentence, some
 from shardmill.samples.schema import AVOID
+from shardmill.samples.vectors import Space
 
 VERSION = 1
 
@@ -23,10 +26,23 @@ def audit(samples: pa.Table, evidence: Evidence | None, options: Audit) -> Findi
     notes: list[str] = []
     avoided = np.flatnonzero(equals(samples["split"], AVOID))
     verdicts.add(avoided, None, "filtered", "Listed in audit.avoid, so only compared against.")
-    if evidence is not None and rows.live.any():
-        if {options.duplicates, options.leaks} != {"ignore"}:
-            copies = find_copies(rows, Matcher(evidence), options)
-            _record_copies(samples, rows, copies, options, verdicts)
+    if evidence is None or not rows.live.any():
+        return Findings(verdicts.table(), [])
+
+    space = Space(evidence.features, np.unique(rows.image[rows.live]), cosine=evidence.metric == "cosine")
+    family, distinct = np.arange(len(evidence.features)), rows.live
+    if {options.duplicates, options.leaks} != {"ignore"}:
+        copies = find_copies(rows, Matcher(evidence, space), options)
+        notes += _record_copies(samples, rows, copies, options, verdicts)
+        family, distinct = (
+            copies.family,
+            (copies.duplicate_of < 0) & (copies.conflict_with < 0) & ~copies.placeholder,
+        )
+    if options.labels != "ignore":
+        scores = score_labels(rows, space, evidence.graph.indices, family, distinct)
+        notes += _record_labels(rows, scores, options.labels, verdicts)
+    if options.outliers != "ignore":
+        notes += _record_outliers(score_outliers(rows, evidence, family), options.outliers, verdicts)
     return Findings(verdicts.table(), notes)
 
 
@@ -34,7 +50,9 @@ def _status(action: Action, status: str) -> str | None:
     return status if action == "drop" else None
 
 
-def _record_copies(samples: pa.Table, rows: Rows, copies: Copies, options: Audit, verdicts: Verdicts) -> None:
+def _record_copies(
+    samples: pa.Table, rows: Rows, copies: Copies, options: Audit, verdicts: Verdicts
+) -> list[str]:
     def found(partner: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray, Column]:
         own = np.flatnonzero((partner >= 0) & among)
         identical = rows.image[own] == rows.image[partner[own]]
@@ -69,3 +87,46 @@ def _record_copies(samples: pa.Table, rows: Rows, copies: Copies, options: Audit
     )
     reason = sentence("Conflict: ", pc.utf8_lower(relation), "an image ", difference, ".")
     verdicts.add(own, "duplicate", None, reason, other)
+
+    notes = []
+    if len(own):
+        notes.append(
+            f"Copies disagree about their label or group ({len(own):,} samples): flagged, not dropped."
+        )
+    if len(placeholders):
+        notes.append(
+            f"{len(placeholders):,} samples are placeholders: one picture under {PLACEHOLDER_LABELS} or more labels."
+        )
+    return notes
+
+
+def _record_labels(rows: Rows, scores: LabelScores, action: Action, verdicts: Verdicts) -> list[str]:
+    suggested = rows.classes.take(pa.array(scores.suggested, mask=scores.suggested < 0))
+    verdicts.set("label_score", pa.array(scores.score, from_pandas=True))
+    verdicts.set("suggested_label", suggested)
+    own = np.flatnonzero(scores.suspect(rows.label))
+    reason = sentence(
+        "Labelled '", rows.classes.take(rows.label[own]), "', but looks like '", suggested.take(own), "'."
+    )
+    verdicts.add(own, "mislabeled", _status(action, "mislabeled"), reason)
+
+    notes = []
+    if len(scores.too_small):
+        names = some(sorted(rows.classes.take(scores.too_small).to_pylist()))
+        notes.append(
+            f"Classes with under {SMALLEST_CLASS} distinct training images are too small to judge labels: {names}."
+        )
+    if several := np.count_nonzero(rows.live & ~rows.avoid & (rows.label < 0) & (rows.annotation >= 0)):
+        notes.append(f"Pictures with several labels get no label score ({several:,} samples).")
+    return notes
+
+
+def _record_outliers(score: np.ndarray, action: Action, verdicts: Verdicts) -> list[str]:
+    verdicts.set("outlier_score", pa.array(score, from_pandas=True))
+    reason = "Far from every other image in the dataset."
+    verdicts.add(np.flatnonzero(score > OUTLIER), "outlier", _status(action, "outlier"), reason)
+    return (
+        [f"Outliers are judged only among {FEWEST_IMAGES} or more distinct images."]
+        if np.isnan(score).all()
+        else []
+    )

@@ -6,19 +6,22 @@ import numpy as np
 
 from shardmill.audit.links import Links, Partners, best_of, partners
 from shardmill.audit.matches import Matcher
+from shardmill.audit.previews import Previews
 from shardmill.audit.rows import Rows
 from shardmill.recipe.curation import Audit
-from shardmill.samples.codes import combine
+from shardmill.samples.codes import combine, leaders
 
 # Two labels on one picture are a disagreement. From this many on, it shows none of them.
 PLACEHOLDER_LABELS = 3
+# The levels by which a channel's mean moves under more than compression.
+_RECOLOURED = 4
 
 
 @dataclass(frozen=True)
 class Copies:
-    """Each array has an item for every row. Those that name another row hold −1 for none."""
+    """But for `family`, each array has an item for every row. Those that name a row hold −1 for none."""
 
-    family: np.ndarray  # shared by rows that a chain of copies joins
+    family: np.ndarray  # for each image, the lowest image that a chain of copies leads to
     score: np.ndarray
     duplicate_of: np.ndarray
     conflict_with: np.ndarray
@@ -27,10 +30,11 @@ class Copies:
 
 
 def find_copies(rows: Rows, matcher: Matcher, options: Audit) -> Copies:
-    family = matcher.links().families()[rows.image]
+    families = matcher.families()
+    family = families[rows.image]
     related = np.flatnonzero(rows.live)
     related = related[np.bincount(family[related])[family[related]] > 1]
-    rank = _ranks(rows, related)
+    rank = _ranks(rows, matcher.previews, family, related)
     kind = _kinds(rows, family, rank, related)
     _compare_with_best(rows, matcher, family, kind, rank, related)
     links = matcher.links()
@@ -43,7 +47,7 @@ def find_copies(rows: Rows, matcher: Matcher, options: Audit) -> Copies:
         leak_with[related] = _across_splits(rows, links, rank, related, related)
     if options.duplicates != "ignore":
         own = related[~rows.avoid[related]]
-        placeholder[own] = _placeholders(rows, links, in_split, rank, own)
+        placeholder[own] = _placeholders(rows, matcher.previews, _keepers(links, in_split, rank, own), own)
         own = own[~placeholder[own]]
         if options.leaks == "drop":
             own = own[~rows.train[own] | (leak_with[own] < 0)]
@@ -56,16 +60,21 @@ def find_copies(rows: Rows, matcher: Matcher, options: Audit) -> Copies:
         staying = related[duplicate_of[related] < 0]
         better = _across_splits(rows, links, rank, related, staying)
         leak_with[related] = np.where(better >= 0, better, leak_with[related])
-    return Copies(family, _scores(rows, links, rank), duplicate_of, conflict_with, leak_with, placeholder)
+    return Copies(families, _scores(rows, links, rank), duplicate_of, conflict_with, leak_with, placeholder)
 
 
 def _copy(found: Partners) -> np.ndarray:
     return np.where(found.sure, found.row, -1)
 
 
-def _ranks(rows: Rows, related: np.ndarray) -> np.ndarray:
+def _ranks(rows: Rows, previews: Previews, family: np.ndarray, related: np.ndarray) -> np.ndarray:
     """The best copy has the lowest rank: labelled, then most pixels, then least compressed, then first."""
-    keys = (-rows.size[related], -rows.pixels[related], rows.group[related] < 0, rows.annotation[related] < 0)
+    image, pixels = rows.image[related], rows.pixels[related]
+    # Padding adds pixels and no picture, so it counts against a copy, where there is a choice of sizes.
+    choice = np.isin(family[related], family[related][pixels != pixels[leaders(family[related], pixels)]])
+    looked, which = np.unique(image[choice], return_inverse=True)
+    pixels[choice] *= previews.content(looked)[which] ** 2
+    keys = (-rows.size[related], -pixels, rows.group[related] < 0, rows.annotation[related] < 0)
     rank = np.zeros(len(rows), np.int64)
     rank[related[np.lexsort(keys)]] = np.arange(len(related))
     return rank
@@ -114,14 +123,19 @@ def _keepers(links: Links, place: np.ndarray, rank: np.ndarray, rows: np.ndarray
     return best[np.array(owner, np.int64)[spot]]
 
 
-def _placeholders(
-    rows: Rows, links: Links, place: np.ndarray, rank: np.ndarray, own: np.ndarray
-) -> np.ndarray:
-    keeper = _keepers(links, place, rank, own)
-    labelled = rows.annotation[own] >= 0
-    pairs = np.unique(keeper[labelled] << 32 | rows.annotation[own][labelled])
-    found = np.bincount(pairs >> 32, minlength=len(rows))[keeper] >= PLACEHOLDER_LABELS
-    return np.isin(rows.image[own], rows.image[own[found]])
+def _placeholders(rows: Rows, previews: Previews, keeper: np.ndarray, own: np.ndarray) -> np.ndarray:
+    """Which rows show a picture that has many labels in one split. Its files go from every split."""
+
+    def many_labels(counted: np.ndarray) -> np.ndarray:
+        counted = counted & (rows.annotation[own] >= 0)
+        pairs = np.unique(keeper[counted] << 32 | rows.annotation[own[counted]])
+        return np.bincount(pairs >> 32, minlength=len(rows))[keeper] >= PLACEHOLDER_LABELS
+
+    # One product in several colours is not one picture.
+    plain = many_labels(np.ones(len(own), bool))
+    edited = plain & (rows.image[own] != rows.image[keeper])
+    plain[edited] = previews.colour_change(rows.image[own[edited]], rows.image[keeper[edited]]) < _RECOLOURED
+    return np.isin(rows.image[own], rows.image[own[plain & many_labels(plain)]])
 
 
 def _across_splits(

@@ -32,25 +32,10 @@ class Links:
         source = np.concatenate([first, second], dtype=np.int32)
         target = np.concatenate([second, first], dtype=np.int32)
         score, sure = np.tile(score, 2), np.tile(sure, 2)
-        order = np.lexsort((-score, ~sure, source))
+        worseness = ((3 - score - 2 * sure) * 2**30).astype(np.uint32)
+        order = np.argsort(source.astype(np.int64) << 32 | worseness, kind="stable")
         starts = np.concatenate([[0], np.bincount(source, minlength=images).cumsum()])
         return cls(starts, target[order], score[order], sure[order])
-
-    @classmethod
-    def none(cls, images: int) -> Self:
-        nothing = np.empty(0, np.int32)
-        return cls.between(images, nothing, nothing, np.empty(0, np.float32), np.empty(0, bool))
-
-    def families(self) -> np.ndarray:
-        """For each image, the lowest image that a chain of copies leads to."""
-        places = np.flatnonzero(self.sure)
-        source, target = np.searchsorted(self.starts, places, "right") - 1, self.target[places]
-        root = np.arange(len(self.starts) - 1)
-        while (root[source] != root[target]).any():
-            np.minimum.at(root, root[source], root[target])
-            while (root != root[root]).any():
-                root = root[root]
-        return root
 
     def joined(self, askers: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Every link between two lists of places, as positions in each list and in the links.
@@ -63,6 +48,17 @@ class Links:
         link = np.arange(len(asker)) + (self.starts[images] - counts.cumsum() + counts)[asker]
         found = lookup((askers - images)[asker] + self.target[link], among)
         return asker[found >= 0], found[found >= 0], link[found >= 0]
+
+
+def families(images: int, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """For each image, the lowest image that a chain of these pairs leads to."""
+    root = np.arange(images)
+    while (root[first] != root[second]).any():
+        ours, theirs = root[first], root[second]
+        np.minimum.at(root, np.maximum(ours, theirs), np.minimum(ours, theirs))
+        while (root != root[root]).any():
+            root = root[root]
+    return root
 
 
 def lookup(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:

@@ -13,6 +13,8 @@ Result = TypeVar("Result")
 
 # NumPy holds the interpreter's lock between calls, so more threads than this only wait for it.
 _MOST_THREADS = 8
+_DIRECTIONS = 384
+_SAMPLE_VALUES = 1 << 23
 
 
 def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
@@ -41,3 +43,54 @@ def spread(count: int, most: int) -> np.ndarray:
     if count <= most:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))
+
+
+class Space:
+    """Features in their main directions, half whitened and of length 1, at a byte a number.
+
+    A few loud directions rule raw features, and full whitening gives noise as much say as signal.
+    """
+
+    def __init__(self, features: np.ndarray, images: np.ndarray, *, cosine: bool = True) -> None:
+        """The directions are those of `images`. Every row of `features` can be taken."""
+
+        def read(rows: np.ndarray | slice) -> np.ndarray:
+            vectors = np.asarray(features[rows], np.float32) / peak
+            return unit_rows(vectors) if cosine else vectors
+
+        def store(rows: slice) -> None:
+            vectors = unit_rows((read(rows) - centre) @ axes)
+            self._codes[rows] = np.rint(np.clip(vectors / self._step, -127, 127))
+
+        sampled = images[spread(len(images), _SAMPLE_VALUES // features.shape[1] + 1)]
+        peak = np.abs(features[sampled]).max().astype(np.float32) or 1
+        sample = read(sampled)
+        centre = sample.mean(0)
+        ((axes, deviation),) = in_threads(_half_whitening, [sample - centre])
+        self._step = deviation * 5 / 127
+        self._codes = np.empty((len(features), axes.shape[1]), np.int8)
+        in_threads(store, blocks(len(features), 2048))
+        self.width: int = axes.shape[1]
+
+    def take(self, images: np.ndarray) -> np.ndarray:
+        return self._codes.take(images, 0) * self._step
+
+    def similarity(self, images: np.ndarray, others: np.ndarray) -> np.ndarray:
+        """The cosine of each image to each of its row of others."""
+        return np.vecdot(
+            self._codes.take(others, 0).astype(np.float32), (self.take(images) * self._step)[:, None]
+        )
+
+
+def _half_whitening(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The projection, and how far each of its outputs spreads in rows of length 1."""
+    count, width = centred.shape
+    if count < width:
+        variance, mixtures = np.linalg.eigh((centred @ centred.T).astype(np.float64))
+        axes = unit_rows(mixtures[:, -_DIRECTIONS:].T @ centred).T
+    else:
+        variance, axes = np.linalg.eigh((centred.T @ centred).astype(np.float64))
+    variance = np.maximum(variance[-_DIRECTIONS:], 0)
+    variance = variance / (variance.mean() or 1) + 0.1
+    deviation = np.sqrt(variance**0.5 / (variance**0.5).sum())
+    return (axes[:, -_DIRECTIONS:] / variance**0.25).astype(np.float32), deviation.astype(np.float32)

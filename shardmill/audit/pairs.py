@@ -1,0 +1,79 @@
+"""The pairs of images whose pixels have been compared."""
+
+import tempfile
+
+import numpy as np
+
+from shardmill.audit.alignment import AGREEMENT, agreement
+from shardmill.audit.evidence import Evidence
+from shardmill.audit.links import lookup
+from shardmill.audit.previews import Previews
+from shardmill.images.thumbnails import GRAY_SIDE
+from shardmill.samples.vectors import blocks, in_threads
+
+# From this correlation on, two pictures are copies or look-alikes.
+ALIKE = 0.85
+
+_BATCH = 128
+
+
+class Pairs:
+    """`first` is below `second`, and `found` has each pair's agreement. No pair is compared twice."""
+
+    def __init__(self, evidence: Evidence) -> None:
+        self.previews = Previews(evidence.previews)
+        self.found = np.empty(0, AGREEMENT)
+        self._keys = np.empty(0, np.int64)
+        self._looked = np.empty(0, np.int64)
+        # Pairs come in any order and the store may be remote, so the thumbnails are read once, to disk.
+        count = len(evidence.features)
+        with tempfile.TemporaryFile() as file:
+            for part in blocks(count, 1 << 16):
+                file.write(evidence.grays(np.arange(part.start, part.stop)).tobytes())
+            file.flush()
+            self._grays = np.asarray(np.memmap(file, np.uint8, "r", shape=(count, GRAY_SIDE, GRAY_SIDE)))
+
+    @property
+    def first(self) -> np.ndarray:
+        return (self._keys >> 32).astype(np.int32)
+
+    @property
+    def second(self) -> np.ndarray:
+        return self._keys.astype(np.int32)
+
+    @property
+    def alike(self) -> np.ndarray:
+        return self.found["correlation"] >= ALIKE
+
+    def compare(self, first: np.ndarray, second: np.ndarray) -> None:
+        keys = _keys(first, second)
+        keys = keys[lookup(keys, self._keys) < 0]
+        found = np.empty(len(keys), AGREEMENT)
+
+        def work(part: slice) -> None:
+            found[part] = agreement(self._grays[keys[part] >> 32], self._grays[keys[part] & 0xFFFFFFFF])
+
+        in_threads(work, blocks(len(keys), _BATCH))
+        places = np.searchsorted(self._keys, keys)
+        self._keys, self.found = np.insert(self._keys, places, keys), np.insert(self.found, places, found)
+
+    def look_closer(self, first: np.ndarray, second: np.ndarray) -> None:
+        """Compare these pairs, and try padding and deep crops on those that are not clearly the same."""
+        self.compare(first, second)
+        keys = _keys(first, second)
+        places = lookup(keys, self._keys)
+        unsettled = (self.found["correlation"][places] < ALIKE) & (lookup(keys, self._looked) < 0)
+        keys, places = keys[unsettled], places[unsettled]
+        if len(keys):
+            closer = self.previews.best_agreement(keys >> 32, keys & 0xFFFFFFFF)
+            better = closer["correlation"] > self.found["correlation"][places]
+            self.found[places[better]] = closer[better]
+            self._looked = np.sort(np.concatenate([self._looked, keys]))
+
+
+def _keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Distinct pairs of distinct images, sorted. The two arrays broadcast."""
+    keys = np.sort(
+        (np.minimum(first, second).astype(np.int64) << 32 | np.maximum(first, second))[first != second]
+    )
+    return keys[np.diff(keys, prepend=-1) > 0]
