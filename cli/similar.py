@@ -1,5 +1,6 @@
 """`shardmill similar`: the samples that look most like a picture."""
 
+import dataclasses
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -59,7 +60,7 @@ def _embed(image: bytes, spec: dict[str, Any], resolved: dict[str, Any]) -> "np.
     settled = embed.Resolved(**resolved)
     if not embed.can_run(settled, "auto"):
         # Every precision stays close to fp32, which is close enough for a search.
-        settled = embed.Resolved(**resolved | {"precision": "fp32"})
+        settled = dataclasses.replace(settled, precision="fp32")
     return embed.load(FeatureSpec(**spec), settled, "auto").embed([image])[0]
 
 

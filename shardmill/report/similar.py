@@ -65,7 +65,7 @@ def find_similar(version: Version, query: str, count: int, embed: Embed) -> Simi
             if np.isfinite(distances[images[rows]]).sum() < min(count, len(rows)):
                 features = open_features(path, "features")
                 vector = features[image] if data is None or image >= 0 else _embedded(data, file, embed)
-                unwanted = len(features) - np.count_nonzero(np.bincount(images[rows]))
+                unwanted = len(features) - int(np.count_nonzero(np.bincount(images[rows])))
                 k = min(count + unwanted, len(features))
                 found = search(features, k=k, queries=np.asarray(vector)[None], metric=metric)
                 distances[found.indices[0]] = found.distances[0]

@@ -23,7 +23,8 @@ def flipped_axis(method: int) -> int:
 
 def moved(tensor: torch.Tensor, *arguments: Any, **options: Any) -> torch.Tensor:
     """`Tensor.to`, which doesn't wait for a copy from pinned memory."""
-    return tensor.to(*arguments, **{"non_blocking": tensor.is_pinned()} | options)
+    options.setdefault("non_blocking", tensor.is_pinned())
+    return tensor.to(*arguments, **options)
 
 
 def chosen_rows(count: int, item: Any) -> torch.Tensor:

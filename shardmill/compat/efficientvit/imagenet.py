@@ -18,7 +18,11 @@ from shardmill.compat.efficientvit.transforms import (
 )
 from shardmill.errors import InputError
 
-_RRC_CONFIG = {"train_interpolate": "random", "test_interpolate": "bicubic", "test_crop_ratio": 1.0}
+_RRC_CONFIG: dict[str, Any] = {
+    "train_interpolate": "random",
+    "test_interpolate": "bicubic",
+    "test_crop_ratio": 1.0,
+}
 
 
 class ImageNetDataProvider(DataProvider):
@@ -44,7 +48,7 @@ class ImageNetDataProvider(DataProvider):
         drop_last: bool = False,
     ) -> None:
         self.data_dir = self.data_dir if data_dir is None else data_dir
-        self.rrc_config: dict[str, Any] = _RRC_CONFIG | dict(rrc_config or {})
+        self.rrc_config = _RRC_CONFIG | dict(rrc_config or {})
         self.data_aug = data_aug
         for key in ("train_interpolate", "test_interpolate"):
             check_interpolation(self.rrc_config[key], f"rrc_config's {key}")
