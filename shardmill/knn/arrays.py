@@ -1,5 +1,6 @@
 """Turns whatever holds the vectors into a NumPy matrix whose rows can be read in any order."""
 
+import math
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -24,9 +25,9 @@ def row_blocks(count: int, width: int, values: int = _BLOCK_VALUES) -> Iterator[
     return blocks(count, max(1, values // width))
 
 
-def aligned_empty(shape: tuple[int, int], dtype: DTypeLike) -> np.ndarray:
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An array that starts on a cache line, since a vector load that straddles two costs double."""
-    size = shape[0] * shape[1] * np.dtype(dtype).itemsize
+    size = math.prod(shape) * np.dtype(dtype).itemsize
     memory = np.empty(size + 64, np.uint8)
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 

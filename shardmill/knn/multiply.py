@@ -6,13 +6,16 @@ another row. x86 wants that broadcast operand unsigned, so it is given an offset
 holds the sums that cancel it, and the accumulators start from there.
 """
 
+import ctypes
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
 
+from shardmill.knn.arrays import aligned_empty
 from shardmill.knn.jit import F64, I8, I16, I32, I64, POINTER, Routine, host_features, splat
 
 # The rows of one call's left operand: a whole number of panels in every instruction set.
@@ -71,7 +74,23 @@ INSTRUCTION_SETS = (
 
 
 def best_instruction_set() -> InstructionSet | None:
-    return next((isa for isa in INSTRUCTION_SETS if isa.needs <= host_features()), None)
+    usable = (isa for isa in INSTRUCTION_SETS if isa.needs <= host_features() and multiplies_exactly(isa))
+    return next(usable, None)
+
+
+@cache
+def multiplies_exactly(isa: InstructionSet) -> bool:
+    """The proof rests on code that is compiled on the spot, so it must first get a known product right."""
+    chunks, rng = 2, np.random.default_rng(0)
+    shape = (STRIP // isa.panel, chunks, 1 + UNROLL, isa.panel, 4)
+    left, right = rng.integers(-20, 21, shape) + isa.offset, rng.integers(-20, 21, shape)
+    right[:, :, 0] = 0
+    operands = [aligned_empty(shape, np.uint8), aligned_empty(shape, np.uint8)]
+    operands[0][...], operands[1][...] = left, right
+    out = aligned_empty((STRIP, STRIP), np.int32)
+    call = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 7)(compiled_product(isa))
+    call(*(each.ctypes.data for each in operands), shape[0], chunks, UNROLL, out.ctypes.data, out.strides[0])
+    return np.array_equal(out, np.einsum("pcsrb,qcstb->prqt", left, right).reshape(STRIP, STRIP))
 
 
 @cache

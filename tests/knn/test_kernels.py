@@ -79,6 +79,7 @@ def test_each_product_compiles_to_its_instruction(isa):
 )
 def test_the_instruction_set_follows_the_cpu(monkeypatch, features, name):
     monkeypatch.setattr(multiply, "host_features", lambda: features)
+    monkeypatch.setattr(multiply, "multiplies_exactly", lambda isa: True)
     assert getattr(multiply.best_instruction_set(), "name", None) == name
 
 
