@@ -17,7 +17,7 @@ from shardmill.store import files
 _SCHEMA = pa.schema([("id", pa.string()), ("decision", pa.string()), ("label", pa.string())])
 _DECISIONS = ("keep", "drop", "relabel")
 # The apostrophe that stops a spreadsheet from running a cell as a formula.
-_GUARD = re.compile(r"^'(?='*\s*[=+\-@]|'*[\t\r])")
+_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
 
 
 def read_decisions(uri: str) -> pa.Table:
@@ -69,7 +69,9 @@ def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) 
     rows = np.flatnonzero((line >= 0) & ~unusable)
     chosen = decisions.take(line[rows])
     drop, relabel = equals(chosen["decision"], "drop"), equals(chosen["decision"], "relabel")
-    labels = chosen["label"].filter(relabel)
+    labels = chosen["label"].filter(relabel).combine_chunks()
+    sole = pa.ListArray.from_arrays(np.arange(len(labels) + 1, dtype=np.int32), labels)
+    several = samples["labels"].take(rows[relabel]).is_valid().to_numpy()
 
     reason = pc.if_else(
         relabel, sentence(KEPT_BY_REVIEW, " as '", chosen["label"], "'."), f"{KEPT_BY_REVIEW}."
@@ -78,6 +80,7 @@ def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) 
         "status": replace(samples["status"], rows, pc.if_else(drop, "filtered", "kept")),
         "reason": replace(samples["reason"], rows, pc.if_else(drop, "Dropped by a reviewer.", reason)),
         "label": replace(samples["label"], rows[relabel], labels),
+        "labels": replace(samples["labels"], rows[relabel][several], sole.filter(several)),
     }
     if unknown := sorted(set(labels.to_pylist()) - set(classes)):
         raise InputError(

@@ -17,7 +17,6 @@ _POOREST = 0.22
 _STRANGER = 3
 # More alike images than this are a crowd (digits, forms, scans) unless many of their pairs have no spot that differs.
 _CROWD, _SAME_SHARE, _SAMPLED = 6, 0.3, 24
-_SAME = 0.3
 
 
 class Matcher:
@@ -25,7 +24,7 @@ class Matcher:
         self._space, self._count = space, len(evidence.features)
         self._pairs = Pairs(evidence)
         self.previews = self._pairs.previews
-        self._mismatches = (np.empty(0, np.int64), np.empty(0))
+        self._sameness = (np.empty(0, np.int64), np.empty(0, bool))
         propose(self._pairs, evidence, space)
         first, second, alike = self._pairs.first, self._pairs.second, self._pairs.alike
         kin = families(self._count, first[alike], second[alike])
@@ -66,14 +65,13 @@ class Matcher:
         return sure
 
     def _same(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """Whether no spot differs."""
-        wanted, (keys, mismatch) = first.astype(np.int64) << 32 | second, self._mismatches
+        wanted, (keys, same) = first.astype(np.int64) << 32 | second, self._sameness
         new = lookup(wanted, keys) < 0
         keys = np.concatenate([keys, wanted[new]])
-        mismatch = np.concatenate([mismatch, self.previews.mismatch(first[new], second[new])])
+        same = np.concatenate([same, self.previews.same(first[new], second[new])])
         order = np.argsort(keys)
-        self._mismatches = keys, mismatch = keys[order], mismatch[order]
-        return mismatch[lookup(wanted, keys)] < _SAME
+        self._sameness = keys, same = keys[order], same[order]
+        return same[lookup(wanted, keys)]
 
     def _crowds(self, kin: np.ndarray) -> np.ndarray:
         """Whether each family of alike images is a crowd. Any two copies are the same; in a crowd, few are."""

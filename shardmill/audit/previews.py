@@ -17,6 +17,8 @@ _WINDOW = 0.66
 _CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0.5)]
 # A preview with a shorter side holds no more than the grey thumbnail does.
 _DETAILED = 48
+# The side to compare at, and the mismatch that resampling may cause there. Other words on a form cause over 1.
+_FINE, _COARSE = (2 * GRAY_SIDE, 0.6), (GRAY_SIDE, 0.3)
 
 
 class Previews:
@@ -27,9 +29,9 @@ class Previews:
         """The best agreement of each pair, as it is, without padding, or with one side cropped."""
         return self._each(_best_agreement, first, second)
 
-    def mismatch(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
-        """How much each pair differs in its worst spot, in finer detail than the grey thumbnails have."""
-        return self._each(_mismatch, first, second)
+    def same(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Whether no spot of a pair differs, in finer detail than the grey thumbnails have."""
+        return self._each(_same, first, second).astype(bool)
 
     def colour_change(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """The largest difference between a channel's means, in levels."""
@@ -79,10 +81,10 @@ def _best_agreement(first: Image.Image, second: Image.Image) -> np.generic:
     return found[found["correlation"].argmax()]
 
 
-def _mismatch(first: Image.Image, second: Image.Image) -> np.generic:
-    side = 2 * GRAY_SIDE if min(*first.size, *second.size) >= _DETAILED else GRAY_SIDE
+def _same(first: Image.Image, second: Image.Image) -> np.generic:
+    side, limit = _FINE if min(*first.size, *second.size) >= _DETAILED else _COARSE
     found = agreement(*(_squares(list(views), side) for views in zip(*_views(first, second), strict=True)))
-    return found["mismatch"].min()
+    return found["mismatch"].min() < limit
 
 
 def _unpadded(luma: Image.Image) -> Image.Image:

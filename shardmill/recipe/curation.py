@@ -18,7 +18,7 @@ class Filters(Options):
     max_aspect: float | None = Field(None, ge=1)
     """The most that the longer side may be, in shorter sides."""
     blurry: bool = False
-    """Drop blurred images."""
+    """Drop images that are blurred all over, even as thumbnails."""
     blank: bool = False
     """Drop images of one colour."""
 
@@ -53,15 +53,18 @@ class Select(Options):
     """Samples in all, as evenly over classes (or clusters, without labels) as they allow."""
     fraction: float | None = Field(None, gt=0, le=1)
     """A share of what the audit left, in the same proportions."""
+    clusters: int | None = Field(None, ge=1)
+    """For data without labels: how many clusters stand in for classes. By default it follows the size."""
     strategy: Literal["representative", "random", "first"] = "representative"
     """How to choose within a class."""
     short: Literal["keep", "oversample", "error"] = "keep"
     """What to do with a class that has too few samples."""
     apply_to: list[str] = ["train"]
-    """The splits to select from. The others stay whole."""
+    """The splits to filter and select from. The others stay whole."""
     seed: int = Field(0, ge=0)
     """The seed of every random choice."""
     filters: Filters = Filters()
+    """Limits on size, shape and quality, applied before balancing."""
 
     @model_validator(mode="after")
     def _one_size(self) -> Self:
@@ -70,5 +73,9 @@ class Select(Options):
         return self
 
     @property
+    def has_size(self) -> bool:
+        return bool(self.per_class or self.total or self.fraction)
+
+    @property
     def needs_features(self) -> bool:
-        return self.strategy == "representative" and bool(self.per_class or self.total or self.fraction)
+        return self.has_size and (self.strategy == "representative" or self.clusters is not None)

@@ -45,13 +45,14 @@ def members(groups: np.ndarray, count: int) -> list[np.ndarray]:
     return np.split(order, np.searchsorted(groups[order], np.arange(count + 1)))[1:-1]
 
 
-def replace(column: Column, rows: np.ndarray, values: Column | str | None) -> pa.Array:
-    """The column with one value, or a value for each, in these rows, which ascend."""
-    mask = np.zeros(len(column), bool)
-    mask[rows] = True
-    if values is None or isinstance(values, str):
-        return pc.if_else(mask, pa.scalar(values, column.type), column)
-    return pc.replace_with_mask(whole(column), pa.array(mask), whole(values).cast(column.type))
+def replace(column: Column, rows: np.ndarray, values: Column | str) -> Column:
+    """The column with one value, or a value for each, in these rows."""
+    if not len(rows):
+        return column
+    new = pa.array([values]) if isinstance(values, str) else whole(values)
+    places = np.arange(len(column))
+    places[rows] = len(column) + np.arange(len(new))
+    return pa.concat_arrays([whole(column), new.cast(column.type)]).take(places)
 
 
 def whole(column: Column) -> pa.Array:

@@ -6,4 +6,4 @@ from shardmill.select.pool import Pool
 
 
 def choose(pool: Pool, count: int) -> np.ndarray:
-    return np.arange(count)
+    return pool.rows[:count]

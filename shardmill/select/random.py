@@ -6,4 +6,4 @@ from shardmill.select.pool import Pool
 
 
 def choose(pool: Pool, count: int) -> np.ndarray:
-    return np.argsort(pool.lots, kind="stable")[:count]
+    return pool.sample(count).rows

@@ -1,30 +1,36 @@
-"""The select stage."""
+"""The select stage: filters, then each split's balance, and what a user should know of it."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from shardmill.errors import InputError
 from shardmill.recipe.curation import Select
-from shardmill.samples.codes import encode, equals, members, replace
-from shardmill.samples.schema import with_columns
-from shardmill.samples.vectors import unit_rows
-from shardmill.select import first, random, representative
-from shardmill.select.pool import Pool, Strategy
+from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, replace, some
+from shardmill.samples.schema import TRAIN, with_columns
+from shardmill.samples.vectors import Space, in_threads
+from shardmill.select.balance import balance
+from shardmill.select.classes import Classes
+from shardmill.select.doubt import doubts
+from shardmill.select.filters import failures
+from shardmill.select.kmeans import clusters
+from shardmill.select.pool import Pool, draw_lots
 
 if TYPE_CHECKING:
     from shardmill.knn import Neighbors
 
-VERSION = 1
+VERSION = 2
 INPUT_COLUMNS = [
-    *("id", "split", "label", "labels", "status", "reason", "width", "height"),
-    *("sharpness", "contrast", "image", "flags", "label_score"),
+    *("id", "split", "label", "labels", "status", "reason", "flags"),
+    *("width", "height", "sharpness", "contrast", "image"),
 ]
-STRATEGIES: dict[str, Strategy] = {
-    "first": first.choose,
-    "random": random.choose,
-    "representative": representative.choose,
-}
+
+# Classes are uneven when the largest is this many times the smallest.
+_UNEVEN = 1.2
+_MOST_CLUSTERS = 256
 
 
 class Selection(NamedTuple):
@@ -39,25 +45,126 @@ def select(
     classes: list[str],
     options: Select,
 ) -> Selection:
+    """Set the status, reason and repeat count of the samples that the audit left."""
+    split = samples["split"].fill_null(TRAIN)
     kept = equals(samples["status"], "kept")
+    applies = pc.is_in(split, pa.array(options.apply_to, pa.string())).to_numpy()
+    reviewed = pc.starts_with(samples["reason"], KEPT_BY_REVIEW).fill_null(False).to_numpy()
+    status, reason = samples["status"], samples["reason"]
+    notes = []
+
+    def drop(rows: np.ndarray, verdict: str, why: Column | str) -> None:
+        nonlocal status, reason
+        status, reason = replace(status, rows, verdict), replace(reason, rows, why)
+        kept[rows] = False
+
+    for rows, why in failures(samples, kept & applies & ~reviewed, options.filters):
+        drop(rows, "filtered", why)
+    if spared := sum(
+        len(rows) for rows, _ in failures(samples, kept & ~applies & ~reviewed, options.filters)
+    ):
+        notes.append(f"Outside select.apply_to, samples that fail the filters stay ({spared:,} of them).")
+
     repeat = kept.astype(np.int32)
-    label = encode(samples["label"])[0] + 1
-    image = samples["image"].fill_null(0).to_numpy()
-    for split in options.apply_to if options.per_class or options.total or options.fraction else []:
-        rows = np.flatnonzero(kept & equals(samples["split"], split))
-        for own in (rows[part] for part in members(label[rows], label.max() + 1)):
-            count = options.per_class or max(
-                1, round(len(own) * (options.fraction or options.total / len(rows)))
+    splits = encode(split)[1].to_pylist()
+    for name in dict.fromkeys(options.apply_to):
+        rows = np.flatnonzero(kept & equals(split, name))
+        if name not in splits and options.has_size:
+            notes.append(f"select.apply_to names '{name}', but the splits are: {some(splits)}.")
+        if not len(rows):
+            continue
+        known = Classes.of(samples.select(["label", "labels"]).take(rows), classes)
+        if not options.has_size:
+            notes += _unevenness(known, name)
+            continue
+        pool = _pool(samples, rows, features, graph, reviewed[rows], options)
+        if not len(known.item):
+            known = _clustered(pool, name, options)
+        else:
+            notes += _shortfall(known, name, options)
+        repeat[rows] = balance(pool, known, options)
+        if options.total and repeat[rows].sum() < options.total:
+            notes.append(
+                f"select.total is {options.total:,}, but {name} has only {len(rows):,} samples left."
             )
-            if count < len(own):
-                lots = np.random.default_rng(options.seed).random(len(own))
-                pool = Pool(lots, np.zeros(len(own)), lambda some: unit_rows(features[image[own[some]]]))
-                repeat[own] = 0
-                repeat[own[STRATEGIES[options.strategy](pool, count)]] = 1
-    left = np.flatnonzero(kept & (repeat == 0))
-    changed = {
-        "status": replace(samples["status"], left, "unselected"),
-        "reason": replace(samples["reason"], left, "Its class has enough samples."),
-        "repeat": pa.array(repeat),
-    }
-    return Selection(with_columns(samples, changed), [])
+        drop(rows[repeat[rows] == 0], "unselected", _why_unselected(options))
+    return Selection(
+        with_columns(samples, {"status": status, "reason": reason, "repeat": pa.array(repeat)}), notes
+    )
+
+
+def _pool(
+    samples: pa.Table,
+    rows: np.ndarray,
+    features: np.ndarray | None,
+    graph: "Neighbors | None",
+    reviewed: np.ndarray,
+    options: Select,
+) -> Pool:
+    candidates = samples.select(["id", "label", "flags", "image"]).take(rows)
+    doubt = doubts(candidates, graph if options.needs_features else None, reviewed)
+    vectors = _vectors(samples, rows, features if options.needs_features else None)
+    return Pool(rows, draw_lots(candidates["id"], options.seed), doubt, vectors)
+
+
+def _vectors(
+    samples: pa.Table, rows: np.ndarray, features: np.ndarray | None
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A sample without features lies at the centre, where it is near nothing."""
+    image = samples["image"].fill_null(-1).to_numpy()
+    described = image[rows][image[rows] >= 0]
+    if features is None or not len(described):
+        return lambda some: np.zeros((len(some), 1), np.float32)
+    space = Space(features, described)
+    return lambda some: space.take(image[some]) * (image[some, None] >= 0)
+
+
+def _clustered(pool: Pool, split: str, options: Select) -> Classes:
+    """Clusters in place of classes."""
+    if options.per_class and not options.clusters:
+        raise InputError(
+            f"select.per_class needs labels, and {split} has none; use select.total or select.fraction, "
+            "or set select.clusters."
+        )
+    size = options.total or (options.fraction or 1) * len(pool)
+    count = min(options.clusters or min(round(size**0.5), _MOST_CLUSTERS), len(pool))
+    cluster = np.zeros(len(pool), np.int64)
+    if options.needs_features and count > 1:
+        (cluster,) = in_threads(lambda count: clusters(pool, count), [count])
+    return Classes(
+        [str(number) for number in range(cluster.max() + 1)], len(pool), np.arange(len(pool)), cluster
+    )
+
+
+def _shortfall(classes: Classes, split: str, options: Select) -> list[str]:
+    counts = classes.counts()
+    each = options.per_class or (options.total or 0) // np.count_nonzero(counts)
+    short = [label for label in np.argsort(counts, kind="stable") if counts[label] < each]
+    if not short:
+        return []
+    names = some([f"{classes.names[label]} ({counts[label]:,})" for label in short])
+    problem = f"In {split}, these classes have fewer than {each:,} samples: {names}"
+    if options.short == "error":
+        size = "per_class" if options.per_class else "total"
+        raise InputError(f"{problem}; lower select.{size}, or set select.short to keep or oversample.")
+    remedy = (
+        "Their samples are repeated." if options.short == "oversample" else "They keep all that they have."
+    )
+    return [f"{problem}. {remedy}"]
+
+
+def _unevenness(classes: Classes, split: str) -> list[str]:
+    counts = classes.counts()
+    present = np.flatnonzero(counts)
+    if len(present) < 2 or counts.max() < _UNEVEN * counts[present].min():
+        return []
+    fewest, most = present[counts[present].argmin()], counts.argmax()
+    return [
+        f"Classes in {split} are uneven, from {counts[fewest]:,} ({classes.names[fewest]}) to {counts[most]:,} "
+        f"({classes.names[most]}). To balance them: --set select.per_class={counts[fewest]}"
+    ]
+
+
+def _why_unselected(options: Select) -> str:
+    size = next(name for name in ("per_class", "total", "fraction") if getattr(options, name))
+    return f"Not needed for select.{size} of {getattr(options, size):,}."
