@@ -1,7 +1,5 @@
 """Rewrites that spare a vision transformer work and leave its result as it is."""
 
-import math
-
 import numpy as np
 from onnx import helper
 
@@ -33,16 +31,14 @@ def fuse_attention(graph: Graph) -> None:
         scores = softmax and _producer(graph, softmax.input[0], "MatMul")
         if not (mixed and softmax and scores) or attribute(softmax, "axis", -1) not in (-1, 3):
             continue
-        names, scales = zip(
-            _unsplit(graph, scores.input[0], HEADS_FIRST),
-            _unsplit(graph, scores.input[1], HEADS_FIRST_TRANSPOSED),
-            _unsplit(graph, mixed.input[1], HEADS_FIRST),
-            strict=True,
-        )
+        queries, query_scale = _unsplit(graph, scores.input[0], HEADS_FIRST)
+        keys, key_scale = _unsplit(graph, scores.input[1], HEADS_FIRST_TRANSPOSED)
+        values, value_scale = _unsplit(graph, mixed.input[1], HEADS_FIRST)
+        names = [queries, keys, values]
         shape, split = graph.shapes.get(node.output[0], ()), graph.shapes.get(mixed.output[0], ())
         same = len(shape) == 3 and all(graph.shapes.get(name) == shape for name in names)
-        if same and split[::2] == shape[:2] and scales[2] == 1:
-            settings = {"num_heads": split[1], "scale": math.prod(scales)}
+        if same and split[::2] == shape[:2] and value_scale == 1:
+            settings = {"num_heads": split[1], "scale": query_scale * key_scale}
             attributes = [helper.make_attribute(*setting) for setting in settings.items()]
             graph.add("MultiHeadAttention", names, attributes, output=node.output[0])
 
