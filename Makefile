@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint types tree
+.PHONY: demo test lint types tree reference
 
 demo: .venv/.demo
 	$(BIN)/shardmill demo
@@ -16,6 +16,9 @@ lint: types
 
 types: .venv/.dev tree
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill
+
+reference: .venv/.dev
+	$(BIN)/python docs/reference.py
 
 # mypy and import-linter need the top-level folders inside the package that they install into.
 tree:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import shardmill
-from shardmill.cli import cifar, datasets, demo, gc, icgan, init, knn, run, similar
+from shardmill.cli import cifar, datasets, demo, deploy, gc, icgan, init, knn, run, serve, similar
 from shardmill.errors import InputError, ShardmillError
 
 app = App(
@@ -16,9 +16,12 @@ app = App(
     version=shardmill.__version__,
     default_parameter=Parameter(negative=()),
     result_action="return_value",
+    suppress_keyboard_interrupt=False,
 )
 for command in (
     run.run,
+    serve.serve,
+    deploy.deploy,
     init.init,
     demo.demo,
     datasets.inspect,
@@ -42,6 +45,13 @@ def main(arguments: Sequence[str] | None = None) -> None:
         app(arguments, exit_on_error=False)
     except CycloptsError:
         sys.exit(2)  # cyclopts has said what is wrong
+    except KeyboardInterrupt:
+        print(
+            "shardmill: stopped. The finished parts are kept; run again to go on.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # an ordinary exit would wait for the tasks' threads
     except InputError as error:
         _fail(error, 2)
     except Exception as error:

@@ -1,7 +1,6 @@
 """shardmill run"""
 
 import dataclasses
-import sys
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -43,13 +42,7 @@ def run(
     """
     from shardmill import flows
 
-    try:
-        result = flows.run(
-            recipe, store=store, overrides=overrides or (), refresh=refresh or (), dry_run=dry_run
-        )
-    except KeyboardInterrupt:
-        print("shardmill: stopped. The finished parts are kept; run again to go on.", file=sys.stderr)
-        sys.exit(1)
+    result = flows.run(recipe, store=store, overrides=overrides or (), refresh=refresh or (), dry_run=dry_run)
     if json:
         print_json(dataclasses.asdict(result))
     elif dry_run:

@@ -2,7 +2,9 @@
 
 import contextlib
 import queue
+import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -18,6 +20,7 @@ from shardmill.tasks.watching import Meter
 
 T = TypeVar("T")
 Arguments = Mapping[str, Any]
+_STOP_SECONDS = 2
 
 
 class Crew:
@@ -27,8 +30,8 @@ class Crew:
         self.run = run
         self.ledger = Ledger()
         self.errors: list[BaseException] = []
-        self.cluster = Cluster(run.recipe, stack) if run.recipe.compute.ray else None
-        self._threads: ThreadPoolTaskRunner[Any] = stack.enter_context(ThreadPoolTaskRunner())
+        self.cluster = Cluster(run, stack) if run.recipe.compute.ray else None
+        self._threads = stack.enter_context(_thread_runner())
         self._before: list[PrefectFuture[Any]] = []
 
     def one(
@@ -57,11 +60,12 @@ class Crew:
         # Prefect hangs edges on a parameter, and every task has `run`.
         edges: dict[str, set[Any]] = {"run": {TaskRunResult(id=done.task_run_id) for done in self._before}}
         futures: list[PrefectFuture[Any]] = []
+        needs = cluster.needs(gpu=gpu) if cluster else {}
 
         def submit(arguments: Arguments) -> PrefectFuture[Any]:
             parameters = {"run": self.run, **arguments}
             if cluster:
-                futures.append(cluster.submit(task.task, parameters, edges, gpu=gpu))
+                futures.append(cluster.submit(task.task, parameters, edges, needs))
             else:
                 futures.append(self._threads.submit(task.task, parameters, dependencies=edges))
             return futures[-1]
@@ -69,7 +73,7 @@ class Crew:
         at_once = cluster.tasks_at_once() if cluster else at_once
         start = time.perf_counter()
         with metered(work) as meter:
-            steps = self._gather(submit, parts, at_once, meter, task.stage)
+            steps = self._gather(submit, parts, at_once, meter, task.stage, cluster)
         setup = max(step.setup_seconds for step in steps)
         self.ledger.count(task.stage, seconds=max(time.perf_counter() - start - setup, 0))
         self._before = futures
@@ -82,20 +86,27 @@ class Crew:
         at_once: int,
         meter: Meter,
         stage: str,
+        cluster: Cluster | None,
     ) -> list[Step[Any]]:
         ended: queue.SimpleQueue[tuple[int, PrefectFuture[Any]]] = queue.SimpleQueue()
         steps: dict[int, Step[Any]] = {}
         errors: list[BaseException] = []
-        started = running = 0
-        while running or (started < len(parts) and not errors):
-            if started < len(parts) and running < at_once and not errors:
-                submit(parts[started]).add_done_callback(_reporter(ended, started))
-                started, running = started + 1, running + 1
+        # The limit on a host's connections is kept by each process, so on a cluster its parts take turns.
+        held = {n for n, part in enumerate(parts) if cluster and getattr(part.get("part"), "follows", False)}
+        ready = deque(number for number in range(len(parts)) if number not in held)
+        running = 0
+        while running or (ready and not errors):
+            if ready and running < at_once and not errors:
+                number = ready.popleft()
+                submit(parts[number]).add_done_callback(_reporter(ended, number))
+                running += 1
                 continue
             number, future = ended.get()
             running -= 1
+            if number + 1 in held:
+                ready.appendleft(number + 1)
             try:
-                steps[number] = step = future.result()
+                steps[number] = step = cluster.result(future) if cluster else future.result()
             except Exception as error:
                 errors.append(error)  # The parts in progress finish, and are kept.
                 continue
@@ -106,6 +117,19 @@ class Crew:
         if errors:
             raise errors[0]
         return [steps[number] for number in range(len(parts))]
+
+
+@contextlib.contextmanager
+def _thread_runner() -> Iterator[ThreadPoolTaskRunner[Any]]:
+    runner: ThreadPoolTaskRunner[Any] = ThreadPoolTaskRunner().__enter__()
+    try:
+        yield runner
+    finally:
+        # Tasks outlast their call only after Ctrl-C or a cancel. One that is deep in a library can't be
+        # stopped, and loses nothing by being left behind.
+        closing = threading.Thread(target=runner.__exit__, args=(None, None, None), daemon=True)
+        closing.start()
+        closing.join(_STOP_SECONDS)
 
 
 def _reporter(ended: queue.SimpleQueue[Any], number: int) -> Callable[[PrefectFuture[Any]], None]:

@@ -22,7 +22,8 @@ def _search(
     folder, name = out.rsplit("/", 1)
     with contextlib.ExitStack() as stack:
         try:
-            x, asked = (uri and stack.enter_context(files.local_copy(uri)) for uri in (features, queries))
+            x = stack.enter_context(files.local_copy(features))
+            asked = stack.enter_context(files.local_copy(queries)) if queries else None
         except FileNotFoundError as error:
             raise InputError(f"{error} does not exist; name a .npy or HDF5 file of features.") from error
         target = Path(out) if files.is_local(out) else stack.enter_context(Store(folder).scratch()) / name

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +12,6 @@ if TYPE_CHECKING:
     from shardmill.recipe import Recipe
 
 _DRAIN_SECONDS = 5
-# Twice the interval at which the embedded server writes down what it has received.
-_RECORDER_SECONDS = 0.4
 
 
 def run(
@@ -103,4 +100,3 @@ def _send_what_is_queued() -> None:
 
     EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
     APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
-    time.sleep(_RECORDER_SECONDS)

@@ -96,7 +96,7 @@ def test_a_file_changed_behind_its_time_stamp_is_caught_when_written(photos, sto
 
 
 def test_downloads_outlive_their_urls_and_the_cache(tmp_path, store):
-    with serving({f"/{n}.jpg": encoded(picture(n)) for n in range(5)}) as site:
+    with serving({f"/{n}.jpg?X-Amz-Signature=hush-hush": encoded(picture(n)) for n in range(5)}) as site:
         urls = [site.url(f"/{n}.jpg?X-Amz-Signature=hush-hush") for n in range(6)]
         (tmp_path / "urls.csv").write_text("url,label\n" + "".join(f"{url},a\n" for url in urls))
         sources = [{"kind": "table", "uri": str(tmp_path / "urls.csv")}]
