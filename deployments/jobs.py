@@ -10,8 +10,11 @@ from pydantic import ByteSize, TypeAdapter
 
 from shardmill.deployments.templates import GPU, PoolType
 from shardmill.errors import InputError
+from shardmill.store.files import redact
 
 _MEMORY = re.compile(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B?", re.IGNORECASE)
+_CREDENTIAL = re.compile(r"(^|_)(SECRET|TOKEN|PASSWORD|KEY|KEY_ID|AUTH_STRING)$", re.IGNORECASE)
+_BLOCK = re.compile(r"{{\s*prefect\.blocks\.[\w.-]+\s*}}")
 
 
 @dataclass(frozen=True)
@@ -21,7 +24,7 @@ class Job:
     image: str | None = None
     cpus: float | None = None
     memory: str | None = None
-    gpus: int = 0
+    gpus: int | None = None
     env: Mapping[str, str] = field(default_factory=dict)
     namespace: str | None = None
     service_account: str | None = None
@@ -29,6 +32,17 @@ class Job:
     node_selector: Mapping[str, str] = field(default_factory=dict)
     volumes: Sequence[str] = ()
     networks: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.memory is not None:
+            _quantity(self.memory)
+        for name, value in self.env.items():
+            is_credential = _CREDENTIAL.search(name) or redact(value) != value
+            if is_credential and not _BLOCK.fullmatch(value):
+                raise InputError(
+                    f"--env {name} holds a credential, which anyone who opens the UI could read; keep it in "
+                    f"a Secret block, and give --env '{name}={{{{ prefect.blocks.secret.NAME }}}}'."
+                )
 
 
 def job_variables(job: Job, pool_type: PoolType) -> dict[str, Any]:

@@ -78,7 +78,7 @@ def completed(template: Template, pool_type: PoolType) -> Template:
 
 def _complete_kubernetes(template: Template) -> None:
     pod = _pod(template)
-    container = pod["containers"][0]
+    container = container_of(template)
     limits = container.setdefault("resources", {}).setdefault("limits", {})
     _add(template, limits, GPU, "gpus")
     _add(template, pod, "tolerations", "tolerations")
@@ -94,7 +94,11 @@ def _complete_kubernetes(template: Template) -> None:
 
 def _add_security_context(template: Template) -> None:
     # Only for new pools: the other jobs of an existing one may need root.
-    _add(template, _pod(template)["containers"][0], "securityContext", "security_context")
+    _add(template, container_of(template), "securityContext", "security_context")
+
+
+def container_of(template: Template) -> dict[str, Any]:
+    return _pod(template)["containers"][0]
 
 
 def _pod(template: Template) -> dict[str, Any]:

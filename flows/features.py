@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from prefect import flow
 from prefect.deployments import run_deployment
+from prefect.exceptions import ObjectNotFound
 from pydantic import TypeAdapter
 
 from shardmill import embed
@@ -12,6 +13,7 @@ from shardmill.errors import InputError, ShardmillError
 from shardmill.flows.crew import Crew, crew_for
 from shardmill.flows.outcome import Ledger
 from shardmill.flows.progress import Work
+from shardmill.flows.states import fails_with_its_cause, wait_for_child
 from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.results import Result, find_result, save_result
@@ -60,6 +62,7 @@ class StartAgainError(ShardmillError):
     flow_run_name="{request.run.recipe.name}: embed and neighbors",
     persist_result=False,
 )
+@fails_with_its_cause
 def features(request: Request, reply_to: str | None = None) -> Reply:
     """Embed images and search their neighbours. The shardmill flow starts this one; don't run it by hand."""
     with crew_for(request.run) as crew:
@@ -145,10 +148,16 @@ def get_features(request: Request, ledger: Ledger) -> Features:
 def _on_gpu_pool(request: Request, deployment: str) -> Reply:
     store, reply_to = request.run.store, f"cache/replies/{uuid.uuid4().hex}"
     parameters = {"request": TypeAdapter(Request).dump_python(request, mode="json"), "reply_to": reply_to}
-    flow_run = run_deployment(deployment, parameters=parameters, poll_interval=1)
-    state = flow_run.state  # type: ignore[union-attr]
-    if state is None or not state.is_completed():
-        raise ShardmillError(f"{deployment} ended as {state and state.name}: {state and state.message}")
+    try:
+        child = run_deployment(deployment, parameters=parameters, timeout=0)
+    except (ObjectNotFound, ValueError) as error:
+        raise InputError(
+            f"compute.gpu_deployment: the Prefect server has no deployment {deployment}; "
+            "make it with `shardmill deploy --gpu-pool`, or leave the key out."
+        ) from error
+    state = wait_for_child(child.id)  # type: ignore[union-attr]
+    if not state.is_completed():
+        raise ShardmillError(f"{state.message or state.name} ({deployment} ended as {state.name}.)")
     if (stored := find_result(store, reply_to)) is None:
         raise InputError(f"{deployment} left no answer in {store.url}; both pools must reach the same store.")
     reply = TypeAdapter(Reply).validate_json(stored.read("reply.json"))

@@ -14,6 +14,7 @@ from shardmill.flows.crew import Crew, crew_for
 from shardmill.flows.features import Features, Request, StartAgainError, get_features
 from shardmill.flows.outcome import Ledger, RunResult, Stage, facts_of
 from shardmill.flows.progress import Work, say
+from shardmill.flows.states import fails_with_its_cause, skip_missed_runs
 from shardmill.recipe import Recipe
 from shardmill.recipe.loading import settled
 from shardmill.store import gc
@@ -33,6 +34,7 @@ _IDLE = [idle_task("embed"), idle_task("neighbors")]
 
 
 @flow(name="shardmill", flow_run_name="{recipe.name}", persist_result=False)
+@fails_with_its_cause
 def build(
     recipe: Recipe,
     refresh: Annotated[
@@ -40,6 +42,7 @@ def build(
     ] = [],  # noqa: B006
 ) -> RunResult:
     """Turn raw images into a curated, balanced, versioned dataset."""
+    skip_missed_runs()
     recipe = settled(recipe)
     check_before_work(recipe)
     run = Run(recipe, open_store(recipe.store), checked_stages(refresh))

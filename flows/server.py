@@ -3,18 +3,20 @@
 import atexit
 import contextlib
 import functools
+import json
 import os
 import socket
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from filelock import FileLock
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import InputError, ShardmillError
+from shardmill.flows.reports import ROUTE, STORES_VARIABLE
 from shardmill.store.files import redact
 
 _START_SECONDS = 180
@@ -24,18 +26,22 @@ _DEFAULTS = {
     # Recorded one at a time, a run's tasks would still be on their way when it ends.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_READ_BATCH_SIZE": "200",
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_BATCH_SIZE": "200",
-    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "0.2",
-    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "0.2",
+    # Prefect rounds this down to whole seconds, and spins at zero.
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
     # The servers of two runs share one SQLite file, and wait their turn.
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+}
+_FULL_DEFAULTS = {
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "5",
 }
 # The parent never writes to stdin, so its end, by any signal, is an end of file.
 _CHILD = """
 import os, sys, threading
 threading.Thread(target=lambda: (sys.stdin.buffer.read(), os._exit(0)), daemon=True).start()
 import uvicorn
-uvicorn.run("prefect.server.api.server:create_app", factory=True, host="127.0.0.1", port=int(sys.argv[1]),
-            log_level="warning")
+uvicorn.run(sys.argv[1], factory=True, host="127.0.0.1", port=int(sys.argv[2]), log_level="warning")
 """
 
 
@@ -57,14 +63,20 @@ def check_configured() -> None:
 
 
 class Server:
-    """Starts at once, and is ready after `wait`. Only a `full` one has the UI and runs schedules."""
+    """Starts at once, and is ready after `wait`.
 
-    def __init__(self, *, full: bool, port: int = 0) -> None:
+    Only a `full` one has the UI, runs schedules and shows the reports that lie in `stores`.
+    """
+
+    def __init__(self, *, full: bool, port: int = 0, stores: Sequence[str] = ()) -> None:
         from prefect.settings import get_current_settings
 
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            probe.bind(("127.0.0.1", port))
+            try:
+                probe.bind(("127.0.0.1", port))
+            except OSError as error:
+                raise InputError(f"Port {port} can't be used ({error.strerror}); choose another.") from error
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api"
@@ -72,14 +84,24 @@ class Server:
         Path(settings.home).mkdir(parents=True, exist_ok=True)
         environment = _DEFAULTS | dict(os.environ) | settings.to_environment_variables(exclude_unset=True)
         environment |= {"PREFECT__SERVER_FINAL": "1", "PREFECT_UI_API_URL": self.api_url}
-        if not full:
+        self.log = Path(settings.home, f"shardmill-server-{port}.log") if full else None
+        app, self.reports_url = "prefect.server.api.server:create_app", None
+        if full:
+            # Prefect would unpack its UI into its own install, which may be read-only.
+            ui = {"PREFECT_UI_STATIC_DIRECTORY": str(Path(settings.home, "ui"))}
+            environment = _FULL_DEFAULTS | ui | environment
+        else:
             environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
+        # Prefect's password guards only its API, and a report shows the images.
+        if stores and not settings.server.api.auth_string:
+            app, self.reports_url = "shardmill.flows.reports:create_app", f"{self.url}{ROUTE}"
+            environment[STORES_VARIABLE] = json.dumps(list(stores))
         # Two servers must not migrate one database at once.
         self._starting = FileLock(Path(settings.home, "shardmill-server.lock"), thread_local=False)
         self._starting.acquire()
-        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (open for as long as the server runs)
+        self._log = self.log.open("w+b") if self.log else tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD, str(port)],
+            [sys.executable, "-P", "-c", _CHILD, app, str(port)],
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
@@ -94,7 +116,7 @@ class Server:
         deadline = time.monotonic() + _START_SECONDS
         try:
             with httpx.Client(trust_env=False) as client:
-                while self._process.poll() is None and time.monotonic() < deadline:
+                while self.is_running and time.monotonic() < deadline:
                     with contextlib.suppress(httpx.TransportError):
                         if client.get(f"{self.api_url}/health").is_success:
                             return
@@ -102,14 +124,19 @@ class Server:
         finally:
             self._starting.release()
         self._log.seek(0)
-        last = [line for line in self._log.read().decode(errors="replace").splitlines() if "Error" in line][
-            -1:
-        ]
-        raise ShardmillError(
-            f"The embedded Prefect server did not start: {''.join(last) or 'it gave no reason'}"
-        )
+        errors = [line for line in self._log.read().decode(errors="replace").splitlines() if "Error" in line]
+        reason = errors[-1] if errors else "it gave no reason"
+        raise ShardmillError(f"The embedded Prefect server did not start: {reason}")
+
+    @property
+    def is_running(self) -> bool:
+        return self._process.poll() is None
 
     def stop(self) -> None:
+        # On its way down, it records the task states that it still holds.
+        self._process.terminate()
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(5)
         self._process.kill()
         self._process.wait()
         self._starting.release()

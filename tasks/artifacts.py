@@ -1,8 +1,10 @@
 """What a run shows in Prefect's UI, and the event that announces a version."""
 
 import base64
+import os
 import re
 from pathlib import Path
+from urllib.parse import urlencode
 
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
 from prefect.events import emit_event
@@ -14,6 +16,8 @@ from shardmill.tasks.base import Run
 from shardmill.tasks.naming import Selection
 
 PUBLISHED_EVENT = "shardmill.version.published"
+# Set by `shardmill serve` to where its server shows reports.
+REPORTS_VARIABLE = "SHARDMILL_REPORTS_URL"
 
 
 def announce_version(name: str, version: str, uri: str, counts: dict[str, int]) -> None:
@@ -34,8 +38,12 @@ def show_summary(name: str, uri: str, facts: list[tuple[str, str]], notes: list[
     lines += ["", *(f"- {_as_text(note)}" for note in notes)]
     create_markdown_artifact("\n".join(lines), _key(name, "summary"), "Summary")
     report = files.join(uri, REPORT)
-    link = Path(report).as_uri() if files.is_local(report) else report
-    create_link_artifact(link, "Open the report", _key(name, "report"), "Report")
+    if served := os.environ.get(REPORTS_VARIABLE):
+        link = f"{served}?{urlencode({'version': uri})}"
+    else:
+        link = Path(report).as_uri() if files.is_local(report) else report
+    # A browser follows no file:// or s3:// link from the UI, so the text is there to be copied.
+    create_link_artifact(link, _as_text(report), _key(name, "report"), "Report")
 
 
 def show_pictures(run: Run, selection: Selection) -> None:

@@ -1,0 +1,38 @@
+# For `prefect deploy`, in place of `shardmill deploy`. Copy it, put your recipe under `parameters`, and run:
+#
+#   prefect work-pool create shardmill-cpu --type process
+#   prefect work-pool create shardmill-gpu --type process
+#   prefect deploy --all --prefect-file prefect.yaml
+#
+# Paths are not made absolute here, so write URLs or absolute paths. Credentials never go in a recipe.
+name: shardmill
+
+# Workers import the flows from their installed shardmill, so there is no code to fetch.
+pull: []
+
+deployments:
+  - name: flowers
+    entrypoint: shardmill.flows.pipeline.build
+    concurrency_limit: 1
+    schedules:
+      - {slug: nightly, cron: "0 2 * * *", timezone: UTC}
+    work_pool:
+      name: shardmill-cpu
+      job_variables: &job
+        env: {DO_NOT_TRACK: "1"}
+    parameters:
+      recipe:
+        name: flowers
+        sources:
+          - {kind: folder, uri: "s3://my-bucket/flowers"}
+        splits: {val: 0.1}
+        store: "s3://my-bucket/shardmill"
+        # To run every stage on one pool, leave out this key and the deployment below.
+        compute: {gpu_deployment: shardmill-features/gpu}
+
+  # Embed and neighbors. Any number of recipes can share it.
+  - name: gpu
+    entrypoint: shardmill.flows.features.features
+    work_pool:
+      name: shardmill-gpu
+      job_variables: *job

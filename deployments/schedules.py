@@ -1,0 +1,41 @@
+"""The schedule that --cron names. It has a slug, so schedules added in the UI are left alone."""
+
+from uuid import UUID
+
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentScheduleCreate
+from prefect.client.schemas.schedules import CronSchedule
+from pydantic import ValidationError
+
+from shardmill.errors import InputError
+
+_SLUG = "shardmill"
+
+
+def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None:
+    if cron is None:
+        if timezone:
+            raise InputError("--timezone is the time zone of --cron; give both.")
+        return None
+    try:
+        return CronSchedule(cron=cron, timezone="UTC" if timezone is None else timezone)
+    except ValidationError as error:
+        if error.errors()[0]["loc"] == ("timezone",):
+            raise InputError(f"--timezone {timezone!r} is not a time zone, such as Europe/Paris.") from None
+        raise InputError(
+            f"--cron {cron!r} is not a cron expression, such as '0 2 * * *' for 02:00 every day."
+        ) from None
+
+
+def set_schedule(client: SyncPrefectClient, deployment_id: UUID, schedule: CronSchedule | None) -> None:
+    """One that was switched off in the UI stays off."""
+    old = next((each for each in client.read_deployment_schedules(deployment_id) if each.slug == _SLUG), None)
+    if old and schedule:
+        if old.schedule != schedule:
+            client.update_deployment_schedule(deployment_id, old.id, schedule=schedule)
+    elif old:
+        client.delete_deployment_schedule(deployment_id, old.id)
+    elif schedule:
+        client.create_deployment_schedules(
+            deployment_id, [DeploymentScheduleCreate(schedule=schedule, slug=_SLUG)]
+        )
