@@ -31,6 +31,9 @@ sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.servers import free_port, running, wait_until
 from support.versions import publish
 
+# Images a second, and milliseconds of CPU for each.
+Rate = tuple[float, float]
+
 PARTS = ("disk", "s3", "resume", "memory")
 # The module, writer and loader of each peer that has a format of its own.
 STREAMERS = {
@@ -67,18 +70,19 @@ def in_new_process(work: Callable[[], Any]) -> Any:
         return pool.submit(work).result()
 
 
-def epoch_rate(make: Callable[[], Iterable[Any]]) -> float:
+def epoch_rate(make: Callable[[], Iterable[Any]]) -> Rate:
     start, count = time.perf_counter(), 0
     for batch in make():
         count += len(batch["image"] if isinstance(batch, dict) else batch[0])
         end = time.perf_counter()
-    return count / (end - start)
+    # The loader is gone, so its workers have ended and their time is counted.
+    return count / (end - start), 1000 * sum(os.times()[:4]) / count
 
 
-def compare(title: str, rates: dict[str, list[float]]) -> None:
-    medians = {name: statistics.median(values) for name, values in rates.items()}
-    rows = [(name, round(rate), medians["shardmill"] / rate) for name, rate in medians.items()]
-    common.show(title, ["loader", "images/s", "shardmill is"], rows)
+def compare(title: str, rates: dict[str, list[Rate]]) -> None:
+    medians = {name: list(map(statistics.median, zip(*found, strict=True))) for name, found in rates.items()}
+    rows = [(name, round(rate), medians["shardmill"][0] / rate, cpu) for name, (rate, cpu) in medians.items()]
+    common.show(title, ["loader", "images/s", "shardmill is", "CPU ms an image"], rows)
 
 
 def from_disk(work: Path, rounds: int) -> None:
@@ -87,7 +91,7 @@ def from_disk(work: Path, rounds: int) -> None:
     for tune, way in enumerate(("usual", "tuned")):
         makers[f"ImageFolder, {way}"] = partial(peers.image_folder, version / "folder/train", bool(tune))
         makers[f"webdataset, {way}"] = partial(peers.web_dataset, version / "webdataset", bool(tune))
-    rates: dict[str, list[float]] = {name: [] for name in makers}
+    rates: dict[str, list[Rate]] = {name: [] for name in makers}
     for _ in range(rounds):
         for name, make in makers.items():
             rates[name].append(in_new_process(partial(epoch_rate, make)))
@@ -144,7 +148,7 @@ def from_s3(work: Path, rounds: int, weed: str) -> None:
     makers |= {name: partial(STREAMERS[name][2], f"s3://bench/{name}") for name in installed_streamers()}
     for module in ("s3fs", "stamina", "boto3", *(STREAMERS[name][0] for name in installed_streamers())):
         importlib.import_module(module)
-    rates: dict[str, dict[str, list[float]]] = {
+    rates: dict[str, dict[str, list[Rate]]] = {
         way: {name: [] for name in makers} for way in ("cold", "cached")
     }
     with tempfile.TemporaryDirectory() as server, seaweedfs(weed, Path(server)):
@@ -208,8 +212,10 @@ def main() -> None:
         uri = str(work / "datasets/pets")
         if not os.path.exists(uri):
             in_new_process(partial(prepare, options.data / "flowers", options.images, work))
+        # No timing includes an import. Where pandas is installed, pyarrow imports it on first use.
+        for module in ("pandas", "webdataset"):
+            importlib.import_module(module)
         if "disk" in options.parts:
-            importlib.import_module("webdataset")
             from_disk(work, options.rounds)
         if "resume" in options.parts:
             resume(uri)

@@ -85,7 +85,7 @@ def litdata(uri: str, cache: Path) -> Iterable[Any]:
         uri,
         str(cache),
         shuffle=True,
-        max_cache_size="20GB",
+        max_cache_size="50GB",
         transform=lambda one: (tuned(one["image"]), one["label"]),
     )
     return StreamingDataLoader(dataset, batch_size=BATCH, num_workers=WORKERS)

@@ -20,7 +20,7 @@ from shardmill.formats.names import safe_names
 from shardmill.formats.pictures import EXTENSIONS, stored_images, stored_objects, stored_shapes
 from shardmill.formats.records import record_layout, records, to_json
 from shardmill.formats.sharding import cut_shards
-from shardmill.recipe.outputs import ImageOutput, ShardedOutput
+from shardmill.recipe.outputs import ImageOutput
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.tables import to_parquet
 
@@ -31,6 +31,7 @@ Places = tuple[Place, Place | None]
 
 _FEATURES = "features"
 _VECTORS_AT_ONCE = 4096
+_UNSHARDED_PART_BYTES = 256_000_000
 
 
 @dataclass(frozen=True)
@@ -83,7 +84,7 @@ class GeneralWriter(Writer[OptionsT]):
             "extension": EXTENSIONS.get(formats[0], "jpg") if len(formats) == 1 else "jpg",
             "layout": record_layout(samples, self.dataset.has_objects),
         }
-        size = (self.options if isinstance(self.options, ShardedOutput) else ShardedOutput()).shard_size
+        size = getattr(self.options, "shard_size", _UNSHARDED_PART_BYTES)
         shards = list(cut_shards(samples, shapes["bytes"].to_numpy() + self.overhead, size))
         stems = safe_names((split for split, *_ in shards), words_only=True)
         parts = []

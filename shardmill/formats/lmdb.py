@@ -39,7 +39,7 @@ class LmdbWriter(GeneralWriter[LmdbOutput]):
             start = _map_start(database, transaction)
 
             def place(name: str, last: int = 0) -> Place:
-                value = transaction.get(name.encode())[-last:]
+                value = transaction.get(name.encode(), b"")[-last:]
                 return Place.of(bytes(value), path.name, _address(value) - start)
 
             return [
@@ -48,7 +48,7 @@ class LmdbWriter(GeneralWriter[LmdbOutput]):
             ]
 
 
-def _address(view: memoryview) -> int:
+def _address(view: memoryview | bytes) -> int:
     return int(np.frombuffer(view, np.uint8).ctypes.data)
 
 

@@ -40,7 +40,7 @@ class Normaliser:
         return torch.from_numpy(batch).to(self.dtype)
 
     def _floats(self, shape: tuple[int, ...]) -> np.ndarray:
-        """The memory of a batch that nothing refers to any more, or else new memory, which costs page faults."""
+        """The memory of a batch that nothing refers to any more, since new memory costs page faults."""
         for slot, (memory, lent) in enumerate(self._lent):
             if lent() is None and memory.shape == shape:
                 del self._lent[slot]

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,7 @@ from shardmill.formats.sharding import copy_numbers
 from shardmill.loaders.reading import Piece, Record
 from shardmill.store.versions import OBJECTS, Version
 
-Where = pc.Expression | Mapping[str, Any]
+Where: TypeAlias = pc.Expression | Mapping[str, Any]
 
 _BLOCK_BYTES = 4 << 20
 _FEWEST_BLOCKS = 64

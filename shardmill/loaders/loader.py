@@ -6,6 +6,7 @@ import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import torch
 
@@ -55,6 +56,10 @@ class ShardLoader:
     cache_size
         Bounds this machine's cache of remote shards.
     """
+
+    _catalog: Catalog
+    _weights: np.ndarray | None
+    _fingerprint: str
 
     def __init__(
         self,

@@ -89,8 +89,8 @@ class Reader:
             raise OSError(str(error)) from error
 
 
-def _may_pass(error: Exception) -> bool:
-    return not isinstance(error, FileNotFoundError | PermissionError)
+def _may_pass(error: BaseException) -> bool:
+    return isinstance(error, Exception) and not isinstance(error, FileNotFoundError | PermissionError)
 
 
 def _read_file(path: str, offset: int, length: int) -> bytes | OSError:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from PIL import Image
 from torch.nn.functional import interpolate
 
 from shardmill.errors import InputError
@@ -41,7 +42,7 @@ def choose_views(
 ) -> np.ndarray:
     """A view of each picture, given its width and height.
 
-    A view is its left, top, width and height, 1 if it is mirrored, and the factor by which decoding may shrink.
+    A view is its left, top, width and height, 1 if it is mirrored, and how far decoding may shrink it.
     Without `augment` it is the largest centred part with the proportions of `shape` (height, width).
     """
     low, high = augment.ratio if augment else (shape[1] / shape[0],) * 2
@@ -58,7 +59,7 @@ def choose_views(
         found = fits.any(1)[:, None]
         extent = np.where(found, tries[np.arange(len(sizes)), fits.argmax(1)], extent)
         corner = np.where(found, (chance[:, -3:-1] * (sizes - extent + 1)).astype(np.int64), corner)
-        flip = (chance[:, -1] < 0.5) & augment.flip
+        flip = ((chance[:, -1] < 0.5) & augment.flip).astype(np.int64)
     # Evaluation keeps twice the pixels that it needs, and so stays close to a resize of the full picture.
     needed = np.array(shape[::-1]) * (1 if augment else 2)
     shrink = 2 ** np.log2(np.clip((extent // needed).min(1), 1, 8)).astype(np.int64)
@@ -71,16 +72,18 @@ def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> No
     rows = min(size[1], top + height + _ROWS_THAT_BLEND)
     picture = decode(_first_rows(data, rows), at_least=(size[0] // shrink, rows // shrink))
     scale = 1 if picture.width == size[0] else shrink
-    box = [(edge + scale // 2) // scale for edge in (left, top, left + width, top + height)]
+    left, top, right, bottom = (
+        (edge + scale // 2) // scale for edge in (left, top, left + width, top + height)
+    )
     # Pillow keeps four bytes to a pixel, which is also what torch's vectorised uint8 resize works on.
-    pixels = np.frombuffer(
-        bytearray(picture.crop((box[0], box[1], box[2], box[3])).tobytes("raw", "RGBX")), np.uint8
-    )
-    pixels = pixels.reshape(1, box[3] - box[1], box[2] - box[0], 4)
+    # Pasting onto an array's memory crops in one copy, where `crop` and `tobytes` would make four.
+    pixels = np.empty((1, bottom - top, right - left, 4), np.uint8)
+    canvas = Image.frombuffer("RGBX", (right - left, bottom - top), pixels, "raw", "RGBX", 0, 1)
+    canvas.im.paste(picture.im, (-left, -top, picture.width - left, picture.height - top))
     resized = interpolate(
-        torch.from_numpy(pixels).permute(0, 3, 1, 2), out.shape[1:], mode="bilinear", antialias=True
+        torch.from_numpy(pixels.transpose(0, 3, 1, 2)), out.shape[1:], mode="bilinear", antialias=True
     )
-    packed = np.ascontiguousarray(resized.permute(0, 2, 3, 1).numpy()).view("<u4")[0, :, :, 0]
+    packed = np.ascontiguousarray(resized.numpy().transpose(0, 2, 3, 1)).view("<u4")[0, :, :, 0]
     if flip:
         packed = packed[:, ::-1].copy()
     # Narrowing whole pixels is twice as fast as gathering every fourth byte.

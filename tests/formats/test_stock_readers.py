@@ -70,9 +70,20 @@ def test_webdataset_reads_the_tars(root, expected):
     record = json.loads(rich["json"])
     assert json.loads(record.pop("objects")) == [BOX]
     assert record == {
-        **{"id": sample_id(7), "split": "train", "width": 64, "height": 48, "format": "jpeg", "label": "dog"},
-        **{"group": "g", "labels": ["dog"], "captions": ["A café", "two"], "price": 3.5, "user_id": "sku7"},
-        **{"stock": "3", "note": "new", "tags": '["x"]'},
+        "id": sample_id(7),
+        "split": "train",
+        "width": 64,
+        "height": 48,
+        "format": "jpeg",
+        "label": "dog",
+        "group": "g",
+        "labels": ["dog"],
+        "captions": ["A café", "two"],
+        "price": 3.5,
+        "user_id": "sku7",
+        "stock": "3",
+        "note": "new",
+        "tags": '["x"]',
     }
 
 
