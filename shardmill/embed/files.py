@@ -20,7 +20,7 @@ USUAL_WEIGHTS = (
     "pytorch_model.bin.index.json",
 )
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
-IMAGE_MODEL_KEYS = {"architecture", "num_channels", "vision_config", "image_size", "image_mean"}
+IMAGE_MODEL_KEYS = {"num_channels", "vision_config", "image_size", "patch_size"}
 
 Finder = Callable[[str], Path | None]
 
@@ -111,12 +111,11 @@ def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, An
     config = _read_json(find(CONFIG))
     if "architecture" in config:
         return config, {}
-    preprocessor = _read_json(find(PREPROCESSOR))
-    if "model_type" not in config or not IMAGE_MODEL_KEYS & {*config, *preprocessor}:
+    if "model_type" not in config or not IMAGE_MODEL_KEYS & config.keys():
         raise InputError(
             f"Model '{model}' is not a timm or transformers image model: try facebook/dinov2-small."
         )
-    return config, preprocessor
+    return config, _read_json(find(PREPROCESSOR))
 
 
 def _weights(model: str, names: list[str], find: Finder) -> tuple[Path, ...]:

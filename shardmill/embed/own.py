@@ -144,7 +144,7 @@ def _choose(owner: str, option: str, name: str | None, candidates: list[str], ev
 def _key_name(shown: str, keys: str | None, texts: list[str], every: list[str]) -> str | None:
     usual = [name for word in USUAL_KEY_NAMES for name in every if name.lower() in (word, f"{word}s")]
     candidates = usual[:1] or texts
-    return _choose(shown, "keys", keys, candidates, every) if keys or candidates else None
+    return _choose(shown, "key", keys, candidates, every) if keys or candidates else None
 
 
 def _holds_vectors(kind: pa.DataType) -> bool:
@@ -175,7 +175,7 @@ def _in_listing_order(samples: pa.Table, count: int, shown: str) -> np.ndarray:
     if listed.sum() != count:
         raise InputError(
             f"{shown} has {count:,} vectors and no keys, but {listed.sum():,} samples were listed; "
-            "set embed.features.keys to say which image each vector belongs to."
+            "set embed.features.key to say which image each vector belongs to."
         )
     return np.where(listed, np.cumsum(listed) - 1, -1)
 

@@ -104,6 +104,7 @@ def test_a_text_model(hub):
     hub.models["lab/bert"] = {FIRST: {"config.json": json.dumps({"model_type": "bert"}).encode()}}
     with pytest.raises(InputError, match="'lab/bert' is not a timm or transformers image model"):
         embed.check_model("lab/bert")
+    assert all(path.endswith("/config.json") for path in hub.requests)
 
 
 def test_a_hub_that_does_not_answer(hub, monkeypatch):
