@@ -39,7 +39,7 @@ def connected() -> Iterator[SyncPrefectClient]:
 def dataset_deployment(client: SyncPrefectClient, recipe: Recipe) -> RunnerDeployment:
     deployment = _deployment(client, build, recipe.name)
     deployment.description = f"Builds the dataset `{recipe.name}`. Custom run changes the recipe for one run."
-    deployment.parameters = {"recipe": recipe.model_dump(mode="json", exclude_none=True)}
+    deployment.parameters = {"recipe": recipe.model_dump(mode="json")}
     deployment.concurrency_limit = 1
     return deployment
 

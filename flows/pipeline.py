@@ -12,6 +12,7 @@ from shardmill.errors import ShardmillError
 from shardmill.flows.checks import check_before_work, checked_stages
 from shardmill.flows.crew import Crew, crew_for
 from shardmill.flows.features import Features, Request, StartAgainError, get_features
+from shardmill.flows.form import AsForm
 from shardmill.flows.outcome import Ledger, RunResult, Stage, facts_of
 from shardmill.flows.progress import Work, say
 from shardmill.flows.states import fails_with_its_cause, skip_missed_runs
@@ -36,7 +37,7 @@ _IDLE = [idle_task("embed"), idle_task("neighbors")]
 @flow(name="shardmill", flow_run_name="{recipe.name}", persist_result=False)
 @fails_with_its_cause
 def build(
-    recipe: Recipe,
+    recipe: Annotated[Recipe, AsForm()],
     refresh: Annotated[
         list[Stage], Field(description="Stages to compute again, whatever the cache holds.")
     ] = [],  # noqa: B006
