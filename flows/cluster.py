@@ -3,61 +3,159 @@
 import contextlib
 import functools
 import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
 from typing import Any
+from urllib.parse import urlsplit
 
 from prefect import Task
 from prefect.futures import PrefectFuture
 
-from shardmill.errors import InputError
-from shardmill.recipe import Recipe
+from shardmill.errors import InputError, ShardmillError
+from shardmill.flows.nodes import check_nodes
+from shardmill.tasks.base import Run
+
+_CLIENT_PORT = 10001
+_CONNECT_SECONDS = 10
+_STOP_SECONDS = 5
+_MOST_CORES = 16
 
 
 class Cluster:
     """Connects on first use, so that a run with nothing to do leaves the cluster alone."""
 
-    def __init__(self, recipe: Recipe, stack: contextlib.ExitStack) -> None:
-        self._recipe = recipe
+    def __init__(self, run: Run, stack: contextlib.ExitStack) -> None:
+        self._run = run
         self._stack = stack
+        self._checked: set[str] = set()
+        self._unfinished: set[Any] = set()
 
     @functools.cached_property
     def _runner(self) -> Any:
-        os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
         from prefect_ray import RayTaskRunner
 
-        # prefect-ray's own `address` would start a new cluster for "auto".
-        options = {"address": self._recipe.compute.ray, "log_to_driver": False, "logging_level": "error"}
-        try:
-            return self._stack.enter_context(RayTaskRunner(init_kwargs=options))
-        except (ConnectionError, ValueError) as error:
-            raise InputError(
-                f"compute.ray: no cluster answers at {self._recipe.compute.ray} ({error})"
-            ) from error
+        self._stack.enter_context(_connected(self._run.recipe.compute.ray or "auto"))
+        runner = self._stack.enter_context(RayTaskRunner())
+        self._stack.callback(self._stop_tasks)
+        return runner
 
-    def _resource(self, name: str) -> int:
+    def _nodes(self) -> list[dict[str, Any]]:
+        """The nodes that can be given a task. Each has been checked, those that joined in mid-run too."""
         import ray
 
         _ = self._runner
-        return int(ray.cluster_resources().get(name, 0))
+        nodes = [node for node in ray.nodes() if node["Alive"] and {"CPU", "GPU"} & node["Resources"].keys()]
+        if new := [node for node in nodes if node["NodeID"] not in self._checked]:
+            check_nodes(self._run, new)
+            self._checked.update(node["NodeID"] for node in new)
+        return nodes
 
-    def _uses_gpus(self) -> bool:
-        device = self._recipe.embedding.device
-        # Naming cuda asks for a GPU even while there is none, which is what makes an autoscaler add one.
-        return device.startswith("cuda") or (device == "auto" and self._resource("GPU") > 0)
+    def _resources(self) -> list[dict[str, float]]:
+        return [node["Resources"] for node in self._nodes()]
+
+    def needs(self, *, gpu: bool) -> dict[str, int]:
+        """What a task asks of Ray, which states its cores in OMP_NUM_THREADS."""
+        return heavy_share(self._resources(), self._run.recipe.embedding.device) if gpu else {"num_cpus": 1}
 
     def searchers(self) -> int:
-        return max(1, self._resource("GPU" if self._uses_gpus() else "CPU"))
+        needs = self.needs(gpu=True)
+        name, share = ("GPU", 1) if "num_gpus" in needs else ("CPU", needs["num_cpus"])
+        return max(1, sum(int(node.get(name, 0)) // share for node in self._resources()))
 
     def tasks_at_once(self) -> int:
         # More than can run, so that an autoscaler sees demand.
-        return max(64, 4 * self._resource("CPU"))
+        return max(32, 2 * int(sum(node.get("CPU", 0) for node in self._resources())))
 
     def submit(
-        self, task: Task[..., Any], parameters: dict[str, Any], edges: dict[str, set[Any]], *, gpu: bool
+        self,
+        task: Task[..., Any],
+        parameters: dict[str, Any],
+        edges: dict[str, set[Any]],
+        needs: dict[str, int],
     ) -> PrefectFuture[Any]:
         from prefect_ray.context import remote_options
 
         # Without max_calls=0, Ray ends a GPU worker after each task, and its model with it.
-        options = {"num_gpus": 1, "max_calls": 0} if gpu and self._uses_gpus() else {"num_cpus": 1}
-        with remote_options(**options):
-            future: PrefectFuture[Any] = self._runner.submit(task, parameters, dependencies=edges)
+        with remote_options(**needs, max_calls=0):
+            future = self._runner.submit(task, parameters, dependencies=edges)
+        self._unfinished.add(future.wrapped_future)
         return future
+
+    def result(self, future: Any) -> Any:
+        """The answer of a task that has ended, or its own error."""
+        from ray.exceptions import RayError
+
+        self._unfinished.discard(future.wrapped_future)
+        try:
+            return future.result()
+        except Exception as error:
+            self._nodes()  # A node that has just joined without the store would be the true cause.
+            if not isinstance(error, RayError):
+                raise
+            cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
+            raise ShardmillError(
+                f"Ray could not finish a task: {cause} Run again to resume; a worker may be short of memory."
+            ) from error
+
+    def _stop_tasks(self) -> None:
+        """Only Ctrl-C or a cancel leaves any. Ray interrupts them, so that they record how they ended."""
+        import ray
+
+        if tasks := list(self._unfinished):
+            for task in tasks:
+                ray.cancel(task)
+            for task in ray.wait(tasks, num_returns=len(tasks), timeout=_STOP_SECONDS)[1]:
+                ray.cancel(task, force=True)
+
+
+def heavy_share(nodes: list[dict[str, float]], device: str) -> dict[str, int]:
+    """What an embed or k-NN task asks for, so that it fits on each of the nodes that it may run on."""
+    if device.startswith("cuda:"):
+        raise InputError(f"embed.device is {device}, but Ray picks each task's GPU; use cuda or auto.")
+    cores_a_gpu = [int(node.get("CPU", 0) // node["GPU"]) for node in nodes if node.get("GPU")]
+    # Naming cuda asks for a GPU even while there is none, which is what makes an autoscaler add one.
+    if device == "cuda" or (device == "auto" and cores_a_gpu):
+        return {"num_gpus": 1, "num_cpus": min(*cores_a_gpu or [1], _MOST_CORES)}
+    # Each task holds a model or all the features, so they are few; with two, one reads while one computes.
+    halves = [int(node["CPU"] // 2) for node in nodes if node.get("CPU")]
+    return {"num_cpus": max(1, min(*halves or [1], _MOST_CORES))}
+
+
+@contextlib.contextmanager
+def _connected(address: str) -> Iterator[None]:
+    """A connection that the caller's program or an outer flow has made is used, and left open."""
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    on_cancel = signal.getsignal(signal.SIGTERM)
+    try:
+        if address != "auto":
+            _knock(address)
+        ray.init(address, log_to_driver=False, logging_level="error")
+    except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise InputError(
+            f"compute.ray: can't join a cluster at {address} ({cause}); "
+            f"give ray://HOST:{_CLIENT_PORT}, or auto on one of its nodes."
+        ) from error
+    # Ray replaces the handler through which Prefect cancels a run.
+    if on_cancel is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_cancel)
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Ray itself would try a dead address for many minutes."""
+    url = urlsplit(address if "://" in address else f"//{address}")
+    port = url.port or (_CLIENT_PORT if url.scheme else None)
+    if url.scheme not in ("", "ray") or not url.hostname or not port:
+        raise ValueError("that is not a Ray address")
+    socket.create_connection((url.hostname, port), _CONNECT_SECONDS).close()

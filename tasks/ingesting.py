@@ -1,11 +1,12 @@
 """The ingest stage: find the misses, read them in parts, and join what is known to the listing."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import ingest
+from shardmill.ingest.planning import host_names
 from shardmill.store.keys import table_key
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
@@ -31,9 +32,19 @@ def plan_ingest(run: Run, listing: Result) -> Step[IngestPlan]:
         part_size=recipe.compute.part_size,
         refresh="ingest" in run.refresh,
     )
-    parts = store_parts(run, [plan.rows(part) for part in plan.parts])
+    tables = [plan.rows(part) for part in plan.parts]
+    parts = [
+        replace(part, follows=number > 0 and _share_a_host(tables[number - 1], tables[number]))
+        for number, part in enumerate(store_parts(run, tables))
+    ]
     at_once = recipe.compute.workers or ingest.parts_at_once(plan, recipe.download)
     return Step(IngestPlan(parts, at_once), cached=not parts, reused=plan.reused, uses=folders_of(parts))
+
+
+def _share_a_host(first: pa.Table, second: pa.Table) -> bool:
+    """Downloads are in order of host, so only the rows at the cut can."""
+    ends = pa.concat_tables([first.slice(len(first) - 1), second.slice(0, 1)])
+    return all(ends["fetch"].to_pylist()) and len(host_names(ends["url"]).unique()) == 1
 
 
 @stage_task("ingest", "ingest: {part}")

@@ -12,10 +12,13 @@ from shardmill.tasks.base import Run, stored
 
 @dataclass(frozen=True)
 class Part:
+    """One that `follows` downloads from a host that the part before it also does."""
+
     rows: Result
     number: int
     of: int
     size: int
+    follows: bool = False
 
     def __str__(self) -> str:
         return f"part {self.number} of {self.of}"
