@@ -200,7 +200,7 @@ def worker_megabytes(uri: str) -> list[tuple[int, float]]:
 def main() -> None:
     arguments = common.parser(__doc__)
     arguments.add_argument(
-        "--images", type=int, default=6000, help="the photos are repeated up to this count"
+        "--images", type=int, default=4000, help="the photos are repeated up to this count"
     )
     arguments.add_argument("--rounds", type=int, default=3)
     arguments.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)

@@ -181,3 +181,22 @@ class Catalog:
         self._box_labels = labels.to_numpy().astype(np.int64)[by_owner]
         shown = np.stack([table["width"].to_numpy(), table["height"].to_numpy()], axis=1)
         self._box_scales = (self.sizes / shown).astype(np.float32)
+
+
+class Catalogued:
+    """What both the loader and the dataset show of their catalog."""
+
+    _catalog: Catalog
+
+    @property
+    def classes(self) -> list[str]:
+        return self._catalog.version.classes
+
+    @property
+    def version(self) -> str:
+        return self._catalog.version.version
+
+    @property
+    def samples(self) -> pa.Table:
+        """The line of samples.parquet for each sample, in stored order."""
+        return self._catalog.samples

@@ -4,19 +4,18 @@ import os
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 from torch.utils.data import Dataset
 
 from shardmill.images import decode
-from shardmill.loaders.catalog import Catalog, Where
+from shardmill.loaders.catalog import Catalog, Catalogued, Where
 from shardmill.loaders.ranks import agreed, follows_latest
 from shardmill.loaders.reading import Reader
 from shardmill.loaders.workers import Transform, decoding
 from shardmill.store.versions import open_version
 
 
-class ShardDataset(Dataset):
+class ShardDataset(Catalogued, Dataset):
     """The samples of a split, in their stored order.
 
     An item is a dict of `image` (an RGB picture, or what `transform` makes of it), `label` and `id`, with
@@ -44,19 +43,6 @@ class ShardDataset(Dataset):
         output = f"{self._catalog.format}/"
         size = sum(file["bytes"] for path, file in version.files.items() if path.startswith(output))
         self._caches = self._reader.cache is not None and size <= self._reader.cache.limit
-
-    @property
-    def classes(self) -> list[str]:
-        return self._catalog.version.classes
-
-    @property
-    def version(self) -> str:
-        return self._catalog.version.version
-
-    @property
-    def samples(self) -> pa.Table:
-        """The line of samples.parquet for each item."""
-        return self._catalog.samples
 
     def __len__(self) -> int:
         return len(self._catalog)

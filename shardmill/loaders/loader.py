@@ -7,13 +7,12 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 import torch
 
 from shardmill.errors import InputError, ShardmillError
 from shardmill.loaders import ranks
 from shardmill.loaders.batches import Batcher, Normaliser
-from shardmill.loaders.catalog import Catalog, Where
+from shardmill.loaders.catalog import Catalog, Catalogued, Where
 from shardmill.loaders.order import epoch_order, step_count, steps
 from shardmill.loaders.prefetch import Prefetcher
 from shardmill.loaders.readahead import read_ahead
@@ -25,7 +24,7 @@ from shardmill.samples.schema import TRAIN
 from shardmill.store.versions import Version, open_version
 
 
-class ShardLoader:
+class ShardLoader(Catalogued):
     """Batches of a published dataset, in an order that resumes exactly on any number of ranks and workers.
 
     A batch is a dict of `image` (normalised, NCHW), `label` (int64), `id` (strings) and `repeated` (bool),
@@ -57,7 +56,6 @@ class ShardLoader:
         Bounds this machine's cache of remote shards.
     """
 
-    _catalog: Catalog
     _weights: np.ndarray | None
     _fingerprint: str
 
@@ -119,19 +117,6 @@ class ShardLoader:
         self._workers = Workers(self._reader, transform, shape, count, multiprocessing_context)
         self._epoch = self._position = self._iterations = 0
         self._started = self._epoch_was_set = False
-
-    @property
-    def classes(self) -> list[str]:
-        return self._catalog.version.classes
-
-    @property
-    def version(self) -> str:
-        return self._catalog.version.version
-
-    @property
-    def samples(self) -> pa.Table:
-        """The lines of samples.parquet that this loader draws from."""
-        return self._catalog.samples
 
     @property
     def epoch(self) -> int:
