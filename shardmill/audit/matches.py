@@ -11,8 +11,8 @@ from shardmill.samples.vectors import Space, blocks, in_threads
 # Information is the share of the picture that has detail, times the logarithm of how much closer the pair is
 # than a baseline. A copy needs this much over the images' best strangers, or this much over no likeness at all.
 _STANDS_OUT, _CERTAIN = 0.65, 1.8
-# A small object on a plain ground counts as this rich, or no copy of it could ever pass.
-_POOREST = 0.22
+# A small object on a plain ground counts as this rich, by baseline: more so where nothing else is like it.
+_POOREST = ((0.25, 0.55), (0.4, 0.22))
 # The baseline is the third best stranger, so that a copy or two that were missed don't set it.
 _STRANGER = 3
 # More alike images than this are a crowd (digits, forms, scans) unless many of their pairs have no spot that differs.
@@ -56,8 +56,9 @@ class Matcher:
         sure = self._pairs.alike
         first, second, found = self._pairs.first[sure], self._pairs.second[sure], self._pairs.found[sure]
         gap = np.maximum(1 - found["correlation"], 0.002)
-        usual = np.maximum(1 - np.maximum(self._baseline[first], self._baseline[second]), 0.002)
-        richness = np.maximum(found["richness"], _POOREST)
+        baseline = np.maximum(self._baseline[first], self._baseline[second])
+        usual = np.maximum(1 - baseline, 0.002)
+        richness = np.maximum(found["richness"], np.interp(baseline, *_POOREST))
         copies = (richness * np.log(usual / gap) >= _STANDS_OUT) | (richness * -np.log(gap) >= _CERTAIN)
         doubtful = copies & self._crowded[first]
         copies[doubtful] = self._same(first[doubtful], second[doubtful])

@@ -49,7 +49,9 @@ class NoiseModel:
 
     def weigh(self, opinions: Opinions, belief: np.ndarray, counts: np.ndarray) -> np.ndarray:
         true = opinions.classes
-        usual = self.rate * self.shares[true[:, :1]] / np.maximum(1 - self.shares[true], 1e-9)
+        # A slip may land on a common label more often, or on any label alike.
+        landing = (self.shares + 1 / len(self.shares)) / 2
+        usual = self.rate * landing[true[:, :1]] / (1 - landing[true])
         usual[:, 0] = 1 - self.rate
         joint = belief * (counts + _CLASS_WEIGHT * usual) / (self.totals[true] + _CLASS_WEIGHT)
         return joint / joint.sum(1, keepdims=True)

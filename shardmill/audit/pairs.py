@@ -13,6 +13,8 @@ from shardmill.samples.vectors import blocks, in_threads
 
 # From this correlation on, two pictures are copies or look-alikes.
 ALIKE = 0.85
+# From this one on, a closer look has nothing to add.
+_CLEAR = 0.93
 
 _BATCH = 128
 
@@ -62,7 +64,7 @@ class Pairs:
         self.compare(first, second)
         keys = _keys(first, second)
         places = lookup(keys, self._keys)
-        unsettled = (self.found["correlation"][places] < ALIKE) & (lookup(keys, self._looked) < 0)
+        unsettled = (self.found["correlation"][places] < _CLEAR) & (lookup(keys, self._looked) < 0)
         keys, places = keys[unsettled], places[unsettled]
         if len(keys):
             closer = self.previews.best_agreement(keys >> 32, keys & 0xFFFFFFFF)

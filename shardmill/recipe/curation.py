@@ -54,7 +54,7 @@ class Select(Options):
     fraction: float | None = Field(None, gt=0, le=1)
     """A share of what the audit left, in the same proportions."""
     clusters: int | None = Field(None, ge=1)
-    """For data without labels: how many clusters stand in for classes. By default it follows the size."""
+    """For data without labels: how many clusters stand in for classes. By default, as many as lie apart."""
     strategy: Literal["representative", "random", "first"] = "representative"
     """How to choose within a class."""
     short: Literal["keep", "oversample", "error"] = "keep"

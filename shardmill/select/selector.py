@@ -16,7 +16,7 @@ from shardmill.select.balance import balance
 from shardmill.select.classes import Classes
 from shardmill.select.doubt import doubts
 from shardmill.select.filters import failures
-from shardmill.select.kmeans import clusters
+from shardmill.select.kmeans import clusters, natural_count
 from shardmill.select.pool import Pool, draw_lots
 
 if TYPE_CHECKING:
@@ -126,11 +126,13 @@ def _clustered(pool: Pool, split: str, options: Select) -> Classes:
             f"select.per_class needs labels, and {split} has none; use select.total or select.fraction, "
             "or set select.clusters."
         )
-    size = options.total or (options.fraction or 1) * len(pool)
-    count = min(options.clusters or min(round(size**0.5), _MOST_CLUSTERS), len(pool))
+    size = options.total or round((options.fraction or 1) * len(pool))
+    count = min(options.clusters or min(round(2 * size**0.5), size // 2, _MOST_CLUSTERS), len(pool))
     cluster = np.zeros(len(pool), np.int64)
     if options.needs_features and count > 1:
-        (cluster,) = in_threads(lambda count: clusters(pool, count), [count])
+        (cluster,) = in_threads(
+            lambda most: clusters(pool, most if options.clusters else natural_count(pool, most)), [count]
+        )
     return Classes(
         [str(number) for number in range(cluster.max() + 1)], len(pool), np.arange(len(pool)), cluster
     )

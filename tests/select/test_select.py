@@ -1,0 +1,168 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageFilter
+from support.curation import evidence, table
+from threadpoolctl import threadpool_limits
+
+from shardmill.errors import InputError
+from shardmill.images.thumbnails import make_thumbnails
+from shardmill.recipe.curation import Select
+from shardmill.samples.schema import AUDITED, conform
+from shardmill.select import INPUT_COLUMNS, quotas, select
+
+STRATEGIES = ["first", "random", "representative"]
+UNEVEN = list("a" * 40 + "b" * 16 + "c" * 4)
+
+
+def selected(options, features=None, **columns):
+    count = len(features) if features is not None else len(next(iter(columns.values())))
+    samples = conform(table(count, **columns), AUDITED).select(INPUT_COLUMNS)
+    known = evidence(
+        samples, np.random.default_rng(0).normal(size=(count, 8)) if features is None else features
+    )
+    return select(samples, known.features, known.graph, [], Select(**options))
+
+
+def written(selection):
+    return np.repeat(np.arange(len(selection.samples)), selection.samples["repeat"].to_numpy()).tolist()
+
+
+def modes(sizes):
+    rng = np.random.default_rng(0)
+    mode = np.repeat(np.arange(len(sizes)), sizes)
+    return np.eye(16)[mode] + rng.normal(0, 0.03, (len(mode), 16)), mode
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    ("options", "counts"),
+    [
+        ({"per_class": 10}, [10, 10, 4]),
+        ({"per_class": 10, "short": "oversample"}, [10, 10, 10]),
+        ({"total": 25}, [11, 10, 4]),
+        ({"total": 30, "short": "oversample"}, [10, 10, 10]),
+        ({"total": 100}, [40, 16, 4]),
+        ({"fraction": 0.25}, [10, 4, 1]),
+        ({"fraction": 0.25, "short": "oversample"}, [10, 4, 1]),
+    ],
+)
+def test_each_size_gives_its_counts(strategy, options, counts):
+    found = selected(options | {"strategy": strategy}, label=UNEVEN)
+    assert list(Counter(UNEVEN[row] for row in written(found)).values()) == counts
+    for row in found.samples.to_pylist():
+        assert (row["status"], row["reason"] is None) == (
+            ("kept", True) if row["repeat"] else ("unselected", False)
+        )
+
+
+def test_oversampling_repeats_evenly():
+    found = selected({"per_class": 10, "short": "oversample"}, label=UNEVEN)
+    assert sorted(found.samples["repeat"].to_pylist()[-4:]) == [2, 2, 3, 3]
+
+
+def test_a_short_class_is_named_in_a_note_or_an_error():
+    assert "c (4)" in selected({"per_class": 10}, label=UNEVEN).notes[0]
+    with pytest.raises(InputError, match=r"c \(4\).*select.short"):
+        selected({"per_class": 10, "short": "error"}, label=UNEVEN)
+
+
+def test_with_no_size_all_stay_and_uneven_classes_get_their_setting():
+    found = selected({}, label=UNEVEN)
+    assert written(found) == list(range(60))
+    assert found.notes[0].endswith("--set select.per_class=4")
+    assert selected({}, label=list("abab")).notes == []
+
+
+def test_first_skips_what_the_audit_dropped_and_other_splits_stay_whole():
+    columns = {"label": ["a"] * 6, "status": ["leak"] + ["kept"] * 5, "split": ["train"] * 4 + ["test"] * 2}
+    options = {"per_class": 1, "strategy": "first"}
+    assert written(selected(options, **columns)) == [1, 4, 5]
+    assert written(selected(options | {"apply_to": ["train", "test"]}, **columns)) == [1, 4]
+    assert "'tets'" in selected(options | {"apply_to": ["tets"]}, **columns).notes[0]
+
+
+def test_a_random_draw_follows_its_seed_and_one_more_sample_displaces_one_at_most():
+    def draw(count, seed):
+        return set(
+            written(selected({"per_class": 20, "strategy": "random", "seed": seed}, label=["a"] * count))
+        )
+
+    assert len(draw(200, 0) & draw(200, 1)) < 10
+    assert len(draw(200, 0) - draw(201, 0)) <= 1
+
+
+def test_representatives_cover_their_class_and_avoid_wrong_labels():
+    features, mode = modes([30, 30, 30, 90])
+    label = np.where(mode < 3, "a", "b")
+    label[-3:] = "a"
+    picks = [row for row in written(selected({"per_class": 9}, features, label=label)) if label[row] == "a"]
+    assert set(mode[picks]) == {0, 1, 2}
+
+
+@pytest.mark.parametrize("features", [modes([500, 300, 100])[0], np.ones((900, 4))], ids=["modes", "equal"])
+def test_a_large_choice_is_exact_and_the_same_on_any_threads(features):
+    found = []
+    for threads in (1, 3):
+        with threadpool_limits(threads):
+            found.append(written(selected({"per_class": 450}, features, label=["a"] * 900)))
+    assert found[0] == found[1]
+    assert len(set(found[0])) == 450
+
+
+def test_unlabelled_data_is_balanced_by_cluster():
+    features, mode = modes([400, 40, 40])
+    assert np.bincount(mode[written(selected({"total": 60}, features))])[1:].min() >= 15
+    by_three = selected({"per_class": 20, "clusters": 3, "strategy": "random"}, features)
+    assert np.bincount(mode[written(by_three)]).tolist() == [20, 20, 20]
+    assert written(selected({"total": 5, "strategy": "first"}, features)) == [0, 1, 2, 3, 4]
+
+
+def test_per_class_without_labels_says_what_to_use():
+    with pytest.raises(InputError, match=r"select\.total"):
+        selected({"per_class": 2}, modes([10])[0])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_pictures_with_several_labels_are_balanced_by_their_rarest(strategy):
+    labels = [["person"]] * 30 + [["person", "dog"]] * 10 + [["kite", "person"]] * 3
+
+    def counts(**options):
+        rows = written(selected(options | {"strategy": strategy}, labels=labels))
+        return Counter(name for row in rows for name in labels[row])
+
+    assert counts(per_class=5) == {"kite": 3, "dog": 5, "person": 8}
+    assert counts(per_class=5, short="oversample") == {"kite": 5, "dog": 5, "person": 10}
+    assert counts(total=9) == {"kite": 3, "dog": 3, "person": 9}
+
+
+def test_each_filter_drops_its_own_kind():
+    cells = np.random.default_rng(0).integers(0, 255, (12, 16, 3), np.uint8)
+    sharp = Image.fromarray(cells).resize((400, 300), Image.Resampling.NEAREST)
+    blurred, blank = sharp.filter(ImageFilter.GaussianBlur(8)), Image.new("RGB", (400, 300), "teal")
+    pictures = [sharp, sharp.resize((1, 1)), sharp.resize((400, 90)), blurred, blank]
+    measures = [make_thumbnails(picture) for picture in pictures]
+    columns = {name: [getattr(one, name) for one in pictures] for name in ("width", "height")}
+    columns |= {name: [getattr(one, name) for one in measures] for name in ("sharpness", "contrast")}
+    found = selected({"filters": {"min_side": 90, "max_aspect": 4, "blurry": True, "blank": True}}, **columns)
+    assert found.samples["status"].to_pylist() == ["kept"] + ["filtered"] * 4
+    reasons = [reason.split(":")[0] for reason in found.samples["reason"].to_pylist()[1:]]
+    assert reasons == ["Too small", "Too narrow", "Blurry", "Blank"]
+    assert written(selected({}, **columns)) == [0, 1, 2, 3, 4]
+
+
+@settings(deadline=None)
+@given(st.lists(st.integers(0, 50), min_size=1, max_size=8).filter(sum), st.floats(0, 1))
+def test_quotas_add_up_and_fit(sizes, share):
+    sizes = np.array(sizes)
+    total = round(share * sizes.sum())
+    even, proportional = quotas.even(sizes, total), quotas.proportional(sizes, total)
+    for found in (even, proportional):
+        assert found.sum() == total
+        assert ((found >= 0) & (found <= sizes)).all()
+    assert (even[even < sizes] >= even.max() - 1).all()
+    if total >= np.count_nonzero(sizes):
+        assert proportional[sizes > 0].all()
