@@ -1,4 +1,4 @@
-"""The time and memory of audit and select on a large made-up table, with features and graph mapped from disk."""
+"""The time and memory of audit and select on a large made-up table, with features mapped from disk."""
 
 import tempfile
 import time

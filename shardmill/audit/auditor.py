@@ -95,7 +95,7 @@ def _record_copies(
         )
     if len(placeholders):
         notes.append(
-            f"{len(placeholders):,} samples are placeholders: one picture under {PLACEHOLDER_LABELS} or more labels."
+            f"{len(placeholders):,} samples are placeholders: pictures with {PLACEHOLDER_LABELS}+ labels."
         )
     return notes
 
@@ -104,7 +104,7 @@ def _record_labels(rows: Rows, scores: LabelScores, action: Action, verdicts: Ve
     suggested = rows.classes.take(pa.array(scores.suggested, mask=scores.suggested < 0))
     verdicts.set("label_score", pa.array(scores.score, from_pandas=True))
     verdicts.set("suggested_label", suggested)
-    own = np.flatnonzero(scores.suspect(rows.label))
+    own = np.flatnonzero(scores.suspect)
     reason = sentence(
         "Labelled '", rows.classes.take(rows.label[own]), "', but looks like '", suggested.take(own), "'."
     )
@@ -114,7 +114,7 @@ def _record_labels(rows: Rows, scores: LabelScores, action: Action, verdicts: Ve
     if len(scores.too_small):
         names = some(sorted(rows.classes.take(scores.too_small).to_pylist()))
         notes.append(
-            f"Classes with under {SMALLEST_CLASS} distinct training images are too small to judge labels: {names}."
+            f"Classes of under {SMALLEST_CLASS} training images are too small to judge labels: {names}."
         )
     if several := np.count_nonzero(rows.live & ~rows.avoid & (rows.label < 0) & (rows.annotation >= 0)):
         notes.append(f"Pictures with several labels get no label score ({several:,} samples).")

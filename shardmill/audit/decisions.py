@@ -62,7 +62,7 @@ def _records(text: str, name: str) -> list[tuple[int, dict[str, str]]]:
 
 
 def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) -> Findings:
-    """Set the status, reason and label that a reviewer chose. The audit's flags and scores stay as they were."""
+    """Set the status, reason and label that a reviewer chose. The audit's flags and scores stay."""
     line = pc.index_in(samples["id"], value_set=decisions["id"].combine_chunks()).fill_null(-1).to_numpy()
     listed = np.isin(np.arange(len(decisions)), line[line >= 0])
     unusable = equals(samples["status"], "failed") | equals(samples["split"], AVOID)

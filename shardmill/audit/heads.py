@@ -53,7 +53,7 @@ def discriminant(space: Space, images: np.ndarray, labels: np.ndarray, classes: 
 
 
 def network(space: Space, images: np.ndarray, labels: np.ndarray, classes: int) -> Head:
-    """One hidden layer beside a linear one, trained briefly by Adam, so that it learns classes and not slips."""
+    """One hidden layer beside a linear one, trained briefly by Adam, so it learns classes, not slips."""
     rng = np.random.default_rng(0)
     gain = np.float32(space.width**0.5)
     shapes = [(space.width, _HIDDEN), (_HIDDEN, classes), (space.width, classes), (classes,)]

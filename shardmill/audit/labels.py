@@ -11,8 +11,8 @@ from shardmill.samples.codes import leaders
 from shardmill.samples.vectors import Space, blocks, in_threads, spread
 
 SMALLEST_CLASS = 5
-# People slip on the pictures that a model also finds hard, so the fitted chance runs low, and a look costs little.
-SUSPECT = 0.15
+# People slip on the pictures that a model also finds hard, so the fitted chance runs low.
+_SUSPECT = 0.15
 
 _FOLDS = 4
 _CANDIDATES = 8
@@ -27,23 +27,26 @@ _NETWORK_SAMPLES, _NETWORK_CLASSES = 50, 256
 class LabelScores:
     score: np.ndarray  # for each row; NaN when not judged
     suggested: np.ndarray  # for each row; −1 for none
+    suspect: np.ndarray  # for each row
     too_small: np.ndarray  # the classes that were not judged
-
-    def suspect(self, label: np.ndarray) -> np.ndarray:
-        return (self.score > SUSPECT) & (self.suggested != label)
 
 
 def score_labels(
     rows: Rows, space: Space, neighbors: np.ndarray, family: np.ndarray, distinct: np.ndarray
 ) -> LabelScores:
-    """`family` joins the images that are copies, and `distinct` marks the rows that the others may learn from."""
+    """`family` joins the images that are copies, and `distinct` marks the rows that may be learnt from."""
     labelled = rows.live & ~rows.avoid & (rows.label >= 0)
     # Evaluation labels must not shape the training set.
     teachers = np.flatnonzero(labelled & distinct & (rows.train | ~(labelled & rows.train).any()))
     teachers = teachers[np.sort(np.unique(rows.image[teachers], return_index=True)[1])]
     enough = np.bincount(rows.label[teachers], minlength=len(rows.classes)) >= SMALLEST_CLASS
     too_small = np.flatnonzero(~enough & (np.bincount(rows.label[labelled], minlength=len(enough)) > 0))
-    scores = LabelScores(np.full(len(rows), np.nan, np.float32), np.full(len(rows), -1, np.int32), too_small)
+    scores = LabelScores(
+        np.full(len(rows), np.nan, np.float32),
+        np.full(len(rows), -1, np.int32),
+        np.zeros(len(rows), bool),
+        too_small,
+    )
     judged = np.flatnonzero(enough)
     if len(judged) < 2:
         return scores
@@ -64,7 +67,12 @@ def score_labels(
 
     def judge(own: np.ndarray, said: Opinions) -> None:
         scores.score[own] = np.where(label[own] >= 0, model.posterior(said)[:, 1:].sum(1).clip(0, 1), np.nan)
-        scores.suggested[own] = judged[said.classes[np.arange(len(own)), model.belief(said).argmax(1)]]
+        belief = model.belief(said)
+        best = (np.arange(len(own)), belief.argmax(1))
+        scores.suggested[own] = judged[said.classes[best]]
+        # The picture itself must speak against the label: that a class is rare accuses no sample of it.
+        lift = belief / panel.shares[said.classes]
+        scores.suspect[own] = (scores.score[own] > _SUSPECT) & (lift[best] > 2 * lift[:, 0])
 
     in_threads(lambda pair: judge(*pair), zip(panel.batches(sample, rows.image[sample]), heard, strict=True))
     waiting = rows.live & ~rows.avoid & ((label >= 0) | (rows.annotation < 0))

@@ -9,7 +9,7 @@ from shardmill.samples.codes import leaders
 
 
 class Partners(NamedTuple):
-    """For each row that asked: the row that it matches best (−1 for none), how well, and whether as a copy."""
+    """For each row that asked: its best match (−1 for none), how good, and whether it is a copy."""
 
     row: np.ndarray
     score: np.ndarray
@@ -72,7 +72,7 @@ def lookup(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
 def partners(
     links: Links, place: np.ndarray, rank: np.ndarray, askers: np.ndarray, among: np.ndarray
 ) -> Partners:
-    """Each asking row's best match among other rows. Of the rows in one place, the lowest rank stands for it."""
+    """Each asking row's best match among other rows. The row of lowest rank stands for its place."""
     among = among[np.lexsort((rank[among], place[among]))]
     places = place[among]
     found = Partners(np.full(len(askers), -1), np.zeros(len(askers), np.float32), np.zeros(len(askers), bool))

@@ -8,14 +8,15 @@ from shardmill.audit.pairs import Pairs
 from shardmill.audit.proposals import propose
 from shardmill.samples.vectors import Space, blocks, in_threads
 
-# Information is the share of the picture that has detail, times the logarithm of how much closer the pair is
-# than a baseline. A copy needs this much over the images' best strangers, or this much over no likeness at all.
+# Information is the share of the picture that has detail, times the logarithm of how much closer the pair
+# is than a baseline. A copy needs this much over the images' best strangers, or this much over no likeness.
 _STANDS_OUT, _CERTAIN = 0.65, 1.8
 # A small object on a plain ground counts as this rich, by baseline: more so where nothing else is like it.
 _POOREST = ((0.25, 0.55), (0.4, 0.22))
 # The baseline is the third best stranger, so that a copy or two that were missed don't set it.
 _STRANGER = 3
-# More alike images than this are a crowd (digits, forms, scans) unless many of their pairs have no spot that differs.
+# More alike images than this are a crowd (digits, forms, scans), unless this share of
+# sampled pairs has no spot that differs.
 _CROWD, _SAME_SHARE, _SAMPLED = 6, 0.3, 24
 
 
@@ -75,7 +76,7 @@ class Matcher:
         return same[lookup(wanted, keys)]
 
     def _crowds(self, kin: np.ndarray) -> np.ndarray:
-        """Whether each family of alike images is a crowd. Any two copies are the same; in a crowd, few are."""
+        """Whether each family of alike images is a crowd. Any two copies match; in a crowd, few do."""
         large = np.bincount(kin, minlength=self._count) > _CROWD
         images = np.random.default_rng(0).permutation(np.flatnonzero(large[kin]))
         images = images[np.argsort(kin[images], kind="stable")]

@@ -1,7 +1,7 @@
 """From opinions about a sample's class to the chance that its label is wrong.
 
-The model: a weighted sum of the opinions gives the true class, and a confusion matrix turns that into the label.
-Both are fitted to the labels at hand by expectation-maximisation, so no scale of any one model is built in.
+A weighted sum of the opinions gives the true class, and a confusion matrix turns that into the label.
+Both are fitted to the labels at hand by expectation-maximisation, so no model's scale is built in.
 """
 
 from dataclasses import dataclass

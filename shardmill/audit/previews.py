@@ -17,7 +17,7 @@ _WINDOW = 0.66
 _CORNERS = [(0, 0), (0, 1), (1, 0), (1, 1), (0.5, 0.5)]
 # A preview with a shorter side holds no more than the grey thumbnail does.
 _DETAILED = 48
-# The side to compare at, and the mismatch that resampling may cause there. Other words on a form cause over 1.
+# The side to compare at, and the mismatch that resampling may cause. Other words on a form cause over 1.
 _FINE, _COARSE = (2 * GRAY_SIDE, 0.6), (GRAY_SIDE, 0.3)
 
 

@@ -39,7 +39,7 @@ def unit_rows(vectors: np.ndarray) -> np.ndarray:
 
 
 def spread(count: int, most: int) -> np.ndarray:
-    """At most so many of the numbers below `count`, ascending: a seeded sample, so no period in the data shows."""
+    """A seeded sample of at most so many of the numbers below `count`, ascending."""
     if count <= most:
         return np.arange(count)
     return np.sort(np.random.default_rng(0).choice(count, most, replace=False))

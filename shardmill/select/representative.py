@@ -1,4 +1,4 @@
-"""Samples that stand for their class: one near each k-means centre, among those that nothing casts doubt on."""
+"""Samples that stand for their class: one near each k-means centre, among those not in doubt."""
 
 import numpy as np
 

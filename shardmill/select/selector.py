@@ -162,8 +162,9 @@ def _unevenness(classes: Classes, split: str) -> list[str]:
         return []
     fewest, most = present[counts[present].argmin()], counts.argmax()
     return [
-        f"Classes in {split} are uneven, from {counts[fewest]:,} ({classes.names[fewest]}) to {counts[most]:,} "
-        f"({classes.names[most]}). To balance them: --set select.per_class={counts[fewest]}"
+        f"Classes in {split} are uneven, from {counts[fewest]:,} ({classes.names[fewest]}) "
+        f"to {counts[most]:,} ({classes.names[most]}). "
+        f"To balance them: --set select.per_class={counts[fewest]}"
     ]
 
 

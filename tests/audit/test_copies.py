@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance, ImageOps
-from support.curation import pictured, table
-from support.pictures import encoded, picture
 from threadpoolctl import threadpool_limits
 
 from shardmill.audit import INPUT_COLUMNS, audit
 from shardmill.recipe.curation import Audit
 from shardmill.samples.schema import AUDITED
+from support.curation import pictured, table
+from support.pictures import encoded, picture
 
 SIZE = (160, 120)
 PHOTOS = [picture(seed, SIZE) for seed in range(14)]
@@ -106,7 +106,7 @@ def test_a_chain_of_overlapping_views_does_not_merge():
     views = [wide.crop((left, 0, left + 160, 120)) for left in range(0, 321, 64)]
     rows = audited(views)
     place = {row["id"]: place for place, row in enumerate(rows)}
-    assert 3 <= statuses(rows).count("kept")
+    assert statuses(rows).count("kept") >= 3
     assert all(abs(place[row["duplicate_of"]] - place[row["id"]]) == 1 for row in rows if row["duplicate_of"])
 
 

@@ -1,10 +1,10 @@
 import pytest
-from support.curation import table
 
 from shardmill.audit import apply_decisions, audit, read_decisions
 from shardmill.errors import InputError
 from shardmill.recipe.curation import Audit, Select
 from shardmill.select import select
+from support.curation import table
 
 CLEAN = "id,decision,label\r\naa,keep,\r\nbb,drop,\r\ncc,relabel,café\r\n"
 

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from support.curation import evidence, table
 
 from shardmill.audit import audit
 from shardmill.recipe.curation import Audit
+from support.curation import evidence, table
 
 
 def blobs(sizes, width=24, spread=0.35):
