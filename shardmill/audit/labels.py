@@ -127,7 +127,7 @@ class _Panel:
         vectors = self._space.take(images)
         said = [head(vectors) for head in self._heads[self._fold[images[0]]]]
         said += [self._vote(images), np.broadcast_to(np.log(self.shares, dtype=np.float32), said[0].shape)]
-        mixed = sum(weight * logits for weight, logits in zip(self.usual_weights[:-1], said, strict=False))
+        mixed = np.einsum("o,osc->sc", self.usual_weights[:-1], said[:-1])
         own = np.where(labels >= 0, labels, mixed.argmax(1))
         mixed[np.arange(len(own)), own] = -np.inf
         rivals = min(_CANDIDATES, len(self.shares)) - 1

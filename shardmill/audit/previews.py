@@ -10,6 +10,9 @@ from shardmill.audit.alignment import agreement
 from shardmill.images.thumbnails import GRAY_SIDE
 from shardmill.samples.vectors import blocks, in_threads
 
+Pictures = list[Image.Image]
+Views = list[tuple[Image.Image, Image.Image]]
+
 # The grey levels by which compression disturbs a plain border.
 _NOISE = 10
 # The corners and the centre, as shares of each side. A deep crop lies near one of them.
@@ -35,56 +38,86 @@ class Previews:
 
     def colour_change(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         """The largest difference between a channel's means, in levels."""
-        return self._each(lambda *pair: np.abs(np.subtract(*map(_mean_colour, pair))).max(), first, second)
+        return self._each(_colour_changes, first, second)
 
     def content(self, images: np.ndarray) -> np.ndarray:
         """The share of each picture that is not padding."""
-        return self._each(lambda one: np.prod(np.divide(_unpadded(one.convert("L")).size, one.size)), images)
+        return self._each(_contents, images)
 
-    def _each(self, look: Callable[..., np.generic], *images: np.ndarray) -> np.ndarray:
-        def work(files: tuple[bytes, ...]) -> np.generic:
-            return look(*(Image.open(io.BytesIO(data), formats=["JPEG"]) for data in files))
+    def _each(self, look: Callable[..., np.ndarray], *images: np.ndarray) -> np.ndarray:
+        """`look` gets a batch of pictures for each array of images."""
+
+        def work(batch: list[list[bytes]]) -> np.ndarray:
+            return look(
+                *([Image.open(io.BytesIO(data), formats=["JPEG"]) for data in side] for side in batch)
+            )
 
         found = []
         for part in blocks(len(images[0]), 4096):
-            files = zip(*(list(self._read(some[part])) for some in images), strict=True)
-            found.append(np.array(in_threads(work, files)))
+            files = [list(self._read(some[part])) for some in images]
+            found += in_threads(work, [[side[few] for side in files] for few in blocks(len(files[0]), 32)])
         return np.concatenate(found) if found else np.empty(0)
 
 
-def _mean_colour(picture: Image.Image) -> np.ndarray:
-    return np.asarray(picture).mean((0, 1))
+def _colour_changes(firsts: Pictures, seconds: Pictures) -> np.ndarray:
+    means = [[np.asarray(one).mean((0, 1)) for one in side] for side in (firsts, seconds)]
+    return np.abs(np.subtract(*means)).max(1)
 
 
-def _squares(pictures: list[Image.Image], side: int) -> np.ndarray:
-    return np.stack([np.asarray(one.resize((side, side), Image.Resampling.BILINEAR)) for one in pictures])
+def _contents(pictures: Pictures) -> np.ndarray:
+    return np.array([np.prod(np.divide(_unpadded(one.convert("L")).size, one.size)) for one in pictures])
 
 
-def _views(first: Image.Image, second: Image.Image) -> list[tuple[Image.Image, Image.Image]]:
+def _agreements(views: list[Views], side: int) -> list[np.ndarray]:
+    """The agreement of each pair's views, from one batch."""
+    if not views:
+        return []
+    squares = np.array(
+        [
+            [one.resize((side, side), Image.Resampling.BILINEAR) for one in view]
+            for own in views
+            for view in own
+        ]
+    )
+    return np.split(agreement(squares[:, 0], squares[:, 1]), np.cumsum(list(map(len, views)))[:-1])
+
+
+def _views(first: Image.Image, second: Image.Image) -> Views:
     """Each picture with and without padding, since a border may also belong to the original."""
     ours, theirs = ([luma, _unpadded(luma)] for luma in (first.convert("L"), second.convert("L")))
     ours, theirs = (views[: 1 + (views[0] is not views[1])] for views in (ours, theirs))
     return [(one, other) for one in ours for other in theirs]
 
 
-def _best_agreement(first: Image.Image, second: Image.Image) -> np.generic:
-    pairs = _views(first, second)
-    whole = len(pairs)
-    for part, full in (pairs[-1], pairs[-1][::-1]):
-        if min(full.size) >= _DETAILED:
-            size = np.array(full.size)
-            for corner in np.array(_CORNERS) * (1 - _WINDOW) * size:
-                pairs.append((part, full.crop(tuple(np.r_[corner, corner + _WINDOW * size].tolist()))))
-    pairs.append(pairs[whole - 1][::-1])
-    found = agreement(*(_squares(list(side), GRAY_SIDE) for side in zip(*pairs, strict=True)))
-    found["edit"][whole:-1] += 1 - _WINDOW
-    return found[found["correlation"].argmax()]
+def _windows(view: tuple[Image.Image, Image.Image]) -> Views:
+    return [
+        (part, full.crop(tuple(np.r_[corner, corner + _WINDOW * np.array(full.size)].tolist())))
+        for part, full in (view, view[::-1])
+        if min(full.size) >= _DETAILED
+        for corner in np.array(_CORNERS) * (1 - _WINDOW) * full.size
+    ]
 
 
-def _same(first: Image.Image, second: Image.Image) -> np.generic:
-    side, limit = _FINE if min(*first.size, *second.size) >= _DETAILED else _COARSE
-    found = agreement(*(_squares(list(views), side) for views in zip(*_views(first, second), strict=True)))
-    return found["mismatch"].min() < limit
+def _best_agreement(firsts: Pictures, seconds: Pictures) -> np.ndarray:
+    # The grey thumbnails have been compared as they are, one way round.
+    wholes = [[*own[1:], own[-1][::-1]] for own in map(_views, firsts, seconds)]
+    best = []
+    for whole, found in zip(
+        wholes, _agreements([own + _windows(own[-1]) for own in wholes], GRAY_SIDE), strict=True
+    ):
+        found["edit"][len(whole) :] += 1 - _WINDOW
+        best.append(found[found["correlation"].argmax()])
+    return np.array(best)
+
+
+def _same(firsts: Pictures, seconds: Pictures) -> np.ndarray:
+    views = list(map(_views, firsts, seconds))
+    detailed = np.array([min(*own[0][0].size, *own[0][1].size) >= _DETAILED for own in views])
+    same = np.empty(len(views), bool)
+    for which, (side, limit) in ((detailed, _FINE), (~detailed, _COARSE)):
+        found = _agreements([views[pair] for pair in np.flatnonzero(which)], side)
+        same[which] = [own["mismatch"].min() < limit for own in found]
+    return same
 
 
 def _unpadded(luma: Image.Image) -> Image.Image:
@@ -93,7 +126,7 @@ def _unpadded(luma: Image.Image) -> Image.Image:
     (top, bottom), (left, right) = _margins(levels), _margins(levels.T)
     height, width = levels.shape
     inside = levels[top : height - bottom, left : width - right]
-    if min(inside.shape) < 8:
+    if min(inside.shape) < 8 or inside.size == levels.size:
         return luma
 
     def padding(margin: int, line: np.ndarray, level: int) -> int:

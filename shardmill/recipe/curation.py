@@ -13,9 +13,9 @@ Action = Literal["drop", "flag", "ignore"]
 class Filters(Options):
     """Limits that an image must meet. None is set by default."""
 
-    min_side: int | None = Field(None, ge=1)
+    min_side: int | None = Field(default=None, ge=1)
     """The fewest pixels on the shorter side."""
-    max_aspect: float | None = Field(None, ge=1)
+    max_aspect: float | None = Field(default=None, ge=1)
     """The most that the longer side may be, in shorter sides."""
     blurry: bool = False
     """Drop images that are blurred all over, even as thumbnails."""
@@ -47,13 +47,13 @@ class Audit(Options):
 class Select(Options):
     """Which of the remaining samples to keep. With no size given, all are kept."""
 
-    per_class: int | None = Field(None, ge=1)
+    per_class: int | None = Field(default=None, ge=1)
     """Samples of each class."""
-    total: int | None = Field(None, ge=1)
+    total: int | None = Field(default=None, ge=1)
     """Samples in all, as evenly over classes (or clusters, without labels) as they allow."""
-    fraction: float | None = Field(None, gt=0, le=1)
+    fraction: float | None = Field(default=None, gt=0, le=1)
     """A share of what the audit left, in the same proportions."""
-    clusters: int | None = Field(None, ge=1)
+    clusters: int | None = Field(default=None, ge=1)
     """For data without labels: how many clusters stand in for classes. By default, as many as lie apart."""
     strategy: Literal["representative", "random", "first"] = "representative"
     """How to choose within a class."""
@@ -61,7 +61,7 @@ class Select(Options):
     """What to do with a class that has too few samples."""
     apply_to: list[str] = ["train"]
     """The splits to filter and select from. The others stay whole."""
-    seed: int = Field(0, ge=0)
+    seed: int = Field(default=0, ge=0)
     """The seed of every random choice."""
     filters: Filters = Filters()
     """Limits on size, shape and quality, applied before balancing."""

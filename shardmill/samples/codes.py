@@ -1,12 +1,13 @@
 """Whole-table arithmetic on columns of the sample table, for the stages that judge and choose rows."""
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-Column = pa.Array | pa.ChunkedArray
+Column: TypeAlias = pa.Array | pa.ChunkedArray
 
 # How the reason starts of a sample that a reviewer kept. Filters leave such a sample alone.
 KEPT_BY_REVIEW = "Kept by a reviewer"
