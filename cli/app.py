@@ -39,8 +39,6 @@ for command in (
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    # Prefect reports its use to its makers unless this is set before it is imported.
-    os.environ.setdefault("DO_NOT_TRACK", "1")
     try:
         app(arguments, exit_on_error=False)
     except CycloptsError:

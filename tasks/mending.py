@@ -17,6 +17,7 @@ def mend(store: Store, errors: Sequence[BaseException]) -> bool:
 
 def _mend(store: Store, error: BaseException) -> bool:
     if isinstance(error, DamagedError):
+        # An error that names the whole store is about something that is gone already.
         return error.uri == store.url or _discard(store, error.uri)
     if isinstance(error, ImagesChangedError):
         ingest.forget(error.rows, store)

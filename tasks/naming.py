@@ -6,7 +6,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill import audit, select
+from shardmill import audit, ingest, select
 from shardmill.errors import InputError
 from shardmill.formats import writer_class
 from shardmill.samples.features import FeatureSpec
@@ -20,7 +20,7 @@ from shardmill.store.results import Result
 from shardmill.store.versions import FORMAT_VERSION, OBJECTS, Version
 from shardmill.tasks.base import Run, Step, stage_task
 from shardmill.tasks.needs import needs_main_features
-from shardmill.tasks.samples import VECTORS, Samples, fail_without_vector, vector_rows
+from shardmill.tasks.samples import VECTORS, Samples, check_failures, fail_without_vector, vector_rows
 from shardmill.tasks.vectors import spec_identity
 
 _ANNOTATIONS = ("label", "labels", "captions", "tokens", "group", "source_id", "source_split")
@@ -54,6 +54,7 @@ class Named:
 @stage_task("write", "write: name the version")
 def name_version(run: Run, selection: Selection) -> Step[Named]:
     table, objects = selection.load()
+    check_failures(table, run.recipe.max_failed)
     if not (kept := pc.sum(pc.equal(table["status"], "kept")).as_py()):
         raise InputError("No sample is left to write; loosen the recipe's audit, select or filters.")
     theirs = [name for name in table.column_names if name.startswith(USER_PREFIX)]
@@ -77,7 +78,7 @@ def _options_that_matter(run: Run) -> list[Any]:
     recipe = run.recipe
     runs_model = needs_main_features(recipe) and not recipe.embedding.features
     return [
-        (FORMAT_VERSION, audit.VERSION, select.VERSION),
+        (FORMAT_VERSION, ingest.VERSION, audit.VERSION, select.VERSION),
         recipe.name,
         spec_identity(recipe.embedding.spec) if runs_model else None,
         recipe.neighbors.model_dump() if needs_main_features(recipe) else None,

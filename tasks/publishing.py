@@ -14,8 +14,8 @@ from shardmill.errors import DamagedError
 from shardmill.samples.pixels import read_previews
 from shardmill.samples.schema import STATUSES, published_table
 from shardmill.store import files
-from shardmill.store.history import History
-from shardmill.store.publishing import Entries
+from shardmill.store.history import History, Record
+from shardmill.store.publishing import Entries, describes_version
 from shardmill.store.results import Result
 from shardmill.store.tables import to_parquet
 from shardmill.store.versions import FORMAT_VERSION, MANIFEST, NEIGHBORS, OBJECTS, REPORT, SAMPLES, Version
@@ -58,8 +58,9 @@ def publish_version(
 ) -> Step[Published]:
     history, repairs = History(run.store, run.recipe.name), named.target.repairs
     # The record comes first, so that gc never sees a version without knowing what it needs.
+    uses, listed = [*provenance.uses, f"cache/write/{named.version}"], selection.listing.summary
     history.save_record(
-        named.version, provenance.listed_at, [*provenance.uses, f"cache/write/{named.version}"]
+        named.version, Record(provenance.listed_at, uses, listed["classes"], listed["sources"])
     )
     version = history.open(named.version)
     if version is None:
@@ -68,18 +69,29 @@ def publish_version(
         table, entries = _describe(run, selection, graphs, named, story)
         for output in outputs:
             entries.update(json.loads(output.read(ENTRIES)))
+        if repairs is not None or not named.target.has(entries, named.target.sizes()):
+            raise DamagedError(run.store.url, f"lost files of {named.target.folder} before it was published")
         version = _commit(history, named, _manifest(run, selection, named, table, entries) | story)
-    elif repairs and any("/" not in path for path in repairs):
-        _describe(run, selection, graphs, named, version.manifest)
+    elif lost := list(filter(describes_version, repairs or ())):
+        _, entries = _describe(run, selection, graphs, named, version.manifest)
+        # The report may compare with a version that is gone, and the table may name a folder that moved.
+        if (now := version.files | {path: entries[path] for path in lost}) != version.files:
+            run.store.write(f"{named.target.folder}/{MANIFEST}", _encoded(version.manifest | {"files": now}))
     moved = history.advance(named.version)
     published = Published(version.uri, version.manifest["counts"], version.manifest["splits"], moved)
     cached = repairs == {} and not moved
     notes = [f"Rebuilt {len(repairs):,} lost or damaged files of this version."] if repairs else []
+    if not moved and (latest := history.latest()) != named.version:
+        notes.append(f"latest stays at {latest}, which another run made from a newer listing.")
     return Step(published, cached, 0 if cached else named.kept, named.kept if cached else 0, notes=notes)
 
 
+def _encoded(manifest: dict[str, Any]) -> bytes:
+    return json.dumps(manifest, indent=1).encode()
+
+
 def _commit(history: History, named: Named, manifest: dict[str, Any]) -> Version:
-    path, content = f"{named.target.folder}/{MANIFEST}", json.dumps(manifest, indent=1).encode()
+    path, content = f"{named.target.folder}/{MANIFEST}", _encoded(manifest)
     if not history.store.create(path, content):
         if theirs := history.open(named.version):
             return theirs
@@ -117,7 +129,7 @@ def _describe(
             previous=_previous_table(run, story["previous"]),
         )
         (scratch / REPORT).write_bytes(render_report(inputs).encode())
-        return table, named.target.add(scratch, repeatable=False)
+        return table, named.target.add(scratch)
 
 
 def _previous_table(run: Run, name: str | None) -> tuple[str, pa.Table] | None:

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.samples.pixels import IMAGE_COLUMNS
-from shardmill.samples.schema import with_columns
+from shardmill.samples.schema import AVOID, with_columns
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
 
@@ -66,8 +66,9 @@ def distinct_images(samples: pa.Table) -> pa.Table:
 
 
 def check_failures(samples: pa.Table, limit: float) -> None:
-    failed = samples.select(["source", "reason"]).filter(pc.equal(samples["status"], "failed"))
-    if len(failed) > limit * len(samples) or len(failed) == len(samples):
+    samples = samples.select(["source", "status", "reason"]).filter(pc.not_equal(samples["split"], AVOID))
+    failed = samples.filter(pc.equal(samples["status"], "failed"))
+    if len(failed) > limit * len(samples) or 0 < len(failed) == len(samples):
         reasons = pc.value_counts(failed["reason"])
         commonest = reasons.field("values")[int(np.argmax(reasons.field("counts")))]
         example = failed["source"][max(pc.index(failed["reason"], commonest).as_py(), 0)]

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import embed
+from shardmill.errors import DamagedError
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.objects import Store
@@ -58,6 +59,8 @@ def index_vectors(
 ) -> tuple[Result, bool, list[str]]:
     """Store where each usable vector is. The summary's `content` is a key for their values, in order."""
     found = segments.lookup(hashes)
+    if found["key"].null_count:
+        raise DamagedError(run.store.url, "lost vectors during the run")
     uses = pc.unique(found["segment"]).drop_null().to_pylist()
     found = found.filter(found["usable"]).rename_columns({"key": "sha256"}).drop_columns("usable")
     values = pa.table({"sha256": found["sha256"], "crc": pc.struct_field(found["vector"], "crc")})

@@ -1,6 +1,6 @@
 """From YAML, a mapping and `--set` overrides to a recipe whose paths are all absolute."""
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import yaml
@@ -59,7 +59,7 @@ def make_recipe(
         structured = text.lstrip().startswith(("[", "{", '"', "'")) or text.strip() in ("", "null", "~")
         value = _parse(text, f"--set {key}") if structured else text.strip()
         document = _with_value(document, key.strip().split("."), value, key)
-        typed.add(str(value))
+        typed.update(_texts_in(value))
     try:
         anchor = Anchor(origin and origin.rsplit("/", 1)[0], frozenset(typed))
         recipe = Recipe.model_validate(document, context=anchor)
@@ -85,6 +85,14 @@ def _parse(text: str, origin: str) -> Any:
         raise InputError(f"{origin} is not valid YAML: {str(error).splitlines()[0]}.") from None
 
 
+def _texts_in(value: Any) -> Iterator[str]:
+    if isinstance(value, dict | list):
+        for inner in value.values() if isinstance(value, dict) else value:
+            yield from _texts_in(inner)
+    else:
+        yield str(value)
+
+
 def _with_value(node: Any, steps: list[str], value: Any, key: str) -> Any:
     if not steps:
         return value
@@ -98,6 +106,8 @@ def _with_value(node: Any, steps: list[str], value: Any, key: str) -> Any:
     if node is None and step.isdecimal():
         return _with_value([], steps, value, key)
     node = node if isinstance(node, dict) else {}
+    if value is None and not rest and step in node:
+        return {name: inner for name, inner in node.items() if name != step}
     inner = node.get(
         step, [{"format": "webdataset"}] if key.startswith("outputs.") and step == "outputs" else None
     )

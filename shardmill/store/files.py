@@ -15,7 +15,8 @@ from shardmill.errors import InputError
 _SCHEME = re.compile(r"^[a-zA-Z][a-zA-Z0-9+.-]+://")
 _USER_INFO = re.compile(r"(?<=://)[^/?#\s]*@")
 _SECRET_PARAMETER = re.compile(
-    r"(?i)([?&][^=&#\s]*(?:signature|token|secret|credential|password|api_?key|accesskeyid)|[?&]sig)=[^&#\s]*"
+    r"(?i)([?&][^=&#\s]*(?:signature|token|secret|credential|password|(?:api|secret|access)[_-]?key|accesskeyid)"
+    r"|[?&](?:sig|auth|jwt|hmac))=[^&#\s]*"
 )
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]
 

@@ -1,8 +1,8 @@
 """A dataset's versions in a store: which is latest, which are pinned, and what each one leans on."""
 
 import json
-from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shardmill.errors import DamagedError
@@ -16,10 +16,12 @@ PINS = "pins"
 
 
 class Record(NamedTuple):
-    """When a run that reached a version listed its sources, and the cache and originals that it used."""
+    """When a run that reached a version listed its sources, what it found, and what it used of the store."""
 
     listed_at: float
     uses: list[str]
+    classes: list[str]
+    sources: dict[str, int]
 
 
 @dataclass(frozen=True)
@@ -53,14 +55,27 @@ class History:
     def record(self, version: str | None) -> Record | None:
         try:
             stored = json.loads((version and self.store.read(self.record_path(version))) or b"")
-            return Record(float(stored["listed_at"]), list(stored["uses"]))
+            found = list(stored["uses"]), list(stored["classes"]), dict(stored["sources"])
+            return Record(float(stored["listed_at"]), *found)
         except (ValueError, KeyError, TypeError):
             return None
 
-    def save_record(self, version: str, listed_at: float, uses: Iterable[str]) -> None:
-        earlier = self.record(version) or Record(0, [])
+    def last_listing(self) -> Record:
+        """What the latest version listed. While its manifest is lost, the newest record stands in for it."""
+        if latest := self.open(self.latest()):
+            return Record(0, [], latest.classes, latest.manifest.get("sources", {}))
+        # Deleting the dataset's folder is the way to start afresh.
+        paths = (
+            self.store.list(f"{RECORDS}/{self.name}") if self.store.list(f"{DATASETS}/{self.name}") else {}
+        )
+        records = filter(None, (self.record(PurePosixPath(path).stem) for path in paths))
+        return max(records, key=lambda record: record.listed_at, default=Record(0, [], [], {}))
+
+    def save_record(self, version: str, record: Record) -> None:
+        earlier = self.record(version) or record
         originals = (path for path in earlier.uses if path.startswith(f"{ORIGINALS}/"))
-        record = Record(max(listed_at, earlier.listed_at), sorted({*uses, *originals}))
+        uses = sorted({*record.uses, *originals})
+        record = record._replace(listed_at=max(record.listed_at, earlier.listed_at), uses=uses)
         self.store.write(self.record_path(version), json.dumps(record._asdict()).encode())
 
     def advance(self, version: str) -> bool:

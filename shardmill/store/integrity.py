@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import files
 from shardmill.store.objects import SCRATCH, Store, file_sha256
-from shardmill.store.versions import MANIFEST, Version, open_version
+from shardmill.store.versions import LATEST, MANIFEST, Version, open_version
 
 _UNFINISHED = ".unfinished-export.json"
 
@@ -35,8 +35,11 @@ def export(version: Version, destination: str) -> int:
     An earlier export there is replaced. Files that no export put there are left alone.
     """
     target = Store(files.absolute(destination))
-    if target.uri("").startswith(files.join(version.uri.rsplit("/", 1)[0], "")):
-        raise InputError(f"{destination} is inside the dataset; export to a folder outside the store.")
+    in_a_dataset = any(
+        _is_file(files.join(folder, LATEST)) for folder in (target.url, target.url.rsplit("/", 1)[0])
+    )
+    if in_a_dataset or target.uri("").startswith(files.join(version.uri, "")):
+        raise InputError(f"{destination} is inside a dataset; export to a folder outside the store.")
     entries, earlier = version.files, _earlier_export(target)
     for path in entries.keys() - earlier:
         if files.exists(target.uri(path)) and target.measure(path)["sha256"] != entries[path]["sha256"]:
@@ -51,6 +54,11 @@ def export(version: Version, destination: str) -> int:
     target.delete(_UNFINISHED)
     target.remove_empty_folders(*{path.split("/")[0] for path in [SCRATCH, *earlier]})
     return copied
+
+
+def _is_file(uri: str) -> bool:
+    fs, path = files.filesystem(uri)
+    return bool(fs.isfile(path))
 
 
 def _earlier_export(target: Store) -> set[str]:

@@ -84,9 +84,9 @@ def _parse(content: bytes) -> dict[str, object]:
 def _machine() -> str:
     """Equal for two processes only if they can see each other's ids; containers may share a host name."""
     try:
-        return f"{socket.gethostname()} {os.readlink('/proc/self/ns/pid')}"
+        return f"{socket.gethostname()} {uuid.getnode()} {os.readlink('/proc/self/ns/pid')}"
     except OSError:
-        return socket.gethostname()
+        return f"{socket.gethostname()} {uuid.getnode()}"
 
 
 def _has_died(holder: dict[str, object]) -> bool:

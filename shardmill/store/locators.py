@@ -26,9 +26,9 @@ class Locator(NamedTuple):
 
 
 def read_locators(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
-    """Yield each locator's bytes. A missing or forbidden file yields its error, and reading goes on.
+    """Yield each locator's bytes. A missing file, or an unreadable whole one, yields its error.
 
-    Any other failure of a remote file system is raised, because trying again may mend it.
+    Any other failure is raised: it may pass, and says nothing against the pack or archive that was read.
     """
     for local, run in itertools.groupby(locators, lambda locator: is_local(locator.uri)):
         if local:
@@ -46,7 +46,9 @@ def _read_local(locator: Locator) -> bytes | OSError:
             file.seek(locator.offset)
             return file.read(locator.length)
     except OSError as error:
-        return error
+        if locator.offset is None or isinstance(error, FileNotFoundError):
+            return error
+        raise
 
 
 def _windows(locators: Iterable[Locator]) -> Iterator[list[Locator]]:
@@ -96,6 +98,8 @@ def _read_remote(window: list[Locator]) -> list[bytes | OSError]:
         try:
             data = fs.cat_file(path, start=request.start, end=request.end)
         except (FileNotFoundError, PermissionError) as error:
+            if request.start is not None and isinstance(error, PermissionError):
+                raise
             for slot in request.slots:
                 found[slot] = error
             return

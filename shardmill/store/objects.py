@@ -5,10 +5,12 @@ import hashlib
 import os
 import shutil
 import tempfile
+import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,12 +65,11 @@ class Store:
     def list(self, folder: str) -> dict[str, ObjectInfo]:
         """Every object under a folder, at any depth, by its path in the store."""
         fs, root = files.filesystem(self.uri(folder))
+        # A local walk would pass over a folder that it can't read, and gc would take that for empty.
+        found = fs.find(root, detail=True, **({"on_error": _raise_unless_absent} if self.is_local else {}))
         return {
-            folder + name[len(root) :]: ObjectInfo(
-                info["size"],
-                info["LastModified"].timestamp() if "LastModified" in info else info.get("mtime", 0),
-            )
-            for name, info in fs.find(root, detail=True).items()
+            folder + name[len(root) :]: ObjectInfo(info["size"], _modified(info))
+            for name, info in found.items()
             if info.get("type") == "file" and not name.endswith("/")
         }
 
@@ -180,6 +181,19 @@ class Store:
 
     def _lock(self) -> FileLock:
         return FileLock(self.uri(_LOCK))
+
+
+def _raise_unless_absent(error: OSError) -> None:
+    if not isinstance(error, FileNotFoundError | NotADirectoryError):
+        raise error
+
+
+def _modified(info: dict[str, Any]) -> float:
+    # Where a file system gives no time, nothing is ever old enough to be deleted for its age.
+    when = info.get("LastModified", info.get("mtime"))
+    return (
+        when.timestamp() if isinstance(when, datetime) else when if isinstance(when, float) else time.time()
+    )
 
 
 def open_store(url: str | None) -> Store:

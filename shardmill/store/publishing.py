@@ -6,8 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardmill.errors import ShardmillError
+import pyarrow as pa
+
+from shardmill.errors import DamagedError, ShardmillError
 from shardmill.store.objects import Store, file_sha256
+from shardmill.store.tables import from_parquet
+from shardmill.store.versions import MANIFEST, parse_manifest
 
 Entries = dict[str, dict[str, Any]]
 
@@ -20,11 +24,11 @@ class Target:
     folder: str
     repairs: dict[str, str] | None
 
-    def add(self, scratch: Path, prefix: str = "", *, repeatable: bool = True) -> Entries:
-        """Store a scratch folder's files, and return the manifest's entries for them.
+    def add(self, scratch: Path, prefix: str = "") -> Entries:
+        """Store a scratch folder's files where they are absent, and return the manifest's entries.
 
-        Where a file is there already with other bytes, a repeatable one was damaged and is replaced.
-        Any other is another run's, and stays.
+        An output's files, under its `prefix`, always come out the same. The files that describe the version
+        hold scores and locations, so another run's may differ and be just as good.
         """
         made = {
             prefix + path.relative_to(scratch).as_posix(): path
@@ -33,9 +37,7 @@ class Target:
         }
         names = sorted(made)
         with ThreadPoolExecutor(1 if self.store.is_local else 8) as pool:
-            return dict(
-                zip(names, pool.map(lambda name: self._add(name, made[name], repeatable), names), strict=True)
-            )
+            return dict(zip(names, pool.map(lambda name: self._add(name, made[name]), names), strict=True))
 
     def has(self, entries: Entries, sizes: Mapping[str, int]) -> bool:
         """Whether these files need no writing, given the sizes of what the folder holds."""
@@ -48,19 +50,44 @@ class Target:
             path[len(self.folder) + 1 :]: info.size for path, info in self.store.list(self.folder).items()
         }
 
-    def _add(self, name: str, made: Path, repeatable: bool) -> dict[str, Any]:
+    def _add(self, name: str, made: Path) -> dict[str, Any]:
         path = f"{self.folder}/{name}"
         entry = {"sha256": file_sha256(made), "bytes": made.stat().st_size}
         if self.repairs is not None:
             if name in self.repairs:
-                if entry["sha256"] != self.repairs[name]:
+                if entry["sha256"] != self.repairs[name] and not describes_version(name):
                     raise ShardmillError(
                         f"{self.store.uri(path)} is lost, and can't be rebuilt here with its recorded hash; "
                         "restore it from a copy, or delete the version's folder and run again."
                     )
                 self.store.write(path, made)
         elif not self.store.create(path, made) and (stored := self.store.measure(path)) != entry:
-            if not repeatable:
+            if describes_version(name) and self._is_complete(path, stored["bytes"], entry["bytes"]):
                 return stored
+            if self._is_published():
+                raise DamagedError(self.store.url, f"got {self.folder} from another run meanwhile")
             self.store.write(path, made)
         return entry
+
+    def _is_complete(self, path: str, size: int, our_size: int) -> bool:
+        if path.endswith(".html"):
+            return (self.store.read(path) or b"").rstrip().endswith(b"</html>")
+        if not path.endswith(".parquet"):
+            return size == our_size
+        try:
+            from_parquet(self.store.read(path) or b"")
+        except (pa.ArrowException, OSError):
+            return False
+        return True
+
+    def _is_published(self) -> bool:
+        try:
+            parse_manifest(self.store.read(f"{self.folder}/{MANIFEST}") or b"", self.folder)
+        except DamagedError:
+            return False
+        return True
+
+
+def describes_version(name: str) -> bool:
+    """Whether a file is one of those beside the manifest, rather than part of an output."""
+    return "/" not in name

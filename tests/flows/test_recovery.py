@@ -2,7 +2,9 @@
 
 import errno
 import itertools
+import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -71,14 +73,54 @@ def test_lost_published_files_are_rebuilt_with_their_recorded_hashes(photos, sto
     assert verify(version) == {}
 
 
-def test_a_repair_that_gives_other_bytes_fails(photos, store, monkeypatch):
+def test_a_shard_that_comes_out_otherwise_is_not_repaired(photos, store):
     recipe = recipe_for(photos, store)
-    report = Path(flows.run(recipe).uri, "report.html")
-    report.unlink()
-    monkeypatch.setattr("shardmill.report.render_report", lambda inputs: "another page")
-    with pytest.raises(ShardmillError, match=r"report\.html is lost.*recorded hash"):
+    version = open_version(flows.run(recipe).uri)
+    shard = "webdataset/train-000000.tar"
+    version.files[shard]["sha256"] = "0" * 64
+    Path(version.uri, "dataset.json").write_text(json.dumps(version.manifest))
+    Path(version.uri, shard).unlink()
+    with pytest.raises(ShardmillError, match=r"\.tar is lost.*recorded hash"):
         flows.run(recipe)
-    assert not report.exists()
+    assert not Path(version.uri, shard).exists()
+
+
+def test_a_lost_table_is_rebuilt_after_the_source_moved(photos, store, tmp_path):
+    Path(flows.run(recipe_for(photos, store)).uri, "samples.parquet").unlink()
+    assert flows.run(recipe_for(photos.rename(tmp_path / "moved"), store)).counts == {"kept": 24}
+    assert_latest_is_whole(store)
+
+
+def test_a_version_that_a_power_cut_emptied_comes_back_with_its_class_numbers(photos, store):
+    flows.run(recipe_for(photos, store))
+    first = flows.run(recipe_for(image_folder(photos, {"ant": 2}, seed=9), store))
+    shards = shard_hashes(first.uri)
+    for path in Path(first.uri).rglob("*.*"):
+        path.write_bytes(b"")
+
+    again = open_version(flows.run(recipe_for(photos, store)).uri)
+
+    assert (again.version, again.classes) == (first.version, ["cat", "dog", "owl", "ant"])
+    assert len(again.table()) == 26 and shard_hashes(again.uri) == shards
+    assert all(entry["bytes"] for entry in again.files.values())
+
+
+@pytest.mark.parametrize(
+    ("written", "lost"),
+    [(r"cache/embed/.*index", "cache/embed/**/*.index.parquet"), (r".*/report.html", "datasets/**/*.tar")],
+)
+def test_what_vanishes_in_mid_run_is_made_again(photos, store, model, monkeypatch, written, lost):
+    put, once = Store._put, [lost]
+
+    def then_lose(self, path, content, *, replace):
+        put(self, path, content, replace=replace)
+        if re.match(written, path) and once:
+            next(store.glob(once.pop())).unlink()
+
+    monkeypatch.setattr(Store, "_put", then_lose)
+    assert flows.run(recipe_for(photos, store, model)).counts == {"kept": 24}
+    assert not once
+    assert_latest_is_whole(store)
 
 
 def test_a_file_changed_behind_its_time_stamp_is_caught_when_written(photos, store):

@@ -174,8 +174,9 @@ def test_too_many_failures_publish_nothing(photos, store):
     for path in (photos / "cat").iterdir():
         path.write_bytes(b"junk")
     (photos / "dog/000.jpg").write_bytes(b"junk")
+    avoid = [{"kind": "folder", "uri": str(image_folder(photos.parent / "benchmark", {"any": 9}, seed=3))}]
     with pytest.raises(InputError, match=r"13 of 24 images failed.*max_failed"):
-        flows.run(recipe_for(photos, store))
+        flows.run(recipe_for(photos, store, audit=NO_AUDIT | {"avoid": avoid}))
     assert not (store / "datasets").exists()
     assert flows.run(recipe_for(photos, store, max_failed=0.6)).counts == {"kept": 11, "failed": 13}
 

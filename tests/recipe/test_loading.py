@@ -53,6 +53,9 @@ def test_overrides_reach_nested_keys_and_lists(tmp_path, monkeypatch):
     assert (recipe.select.per_class, recipe.select.apply_to, recipe.classes) == (7, ["train", "val"], None)
     assert [output.format for output in recipe.outputs] == ["webdataset", "lmdb"]
     assert recipe.audit.decisions == str(tmp_path / "mine #1.csv")
+    assert make_recipe(SMALLEST | {"splits": {"val": 0.1}}, ["splits.val=null"]).splits == {}
+    typed = read_recipe("recipes/r.yaml", ["sources=[{kind: folder, uri: here}]"])
+    assert typed.sources[0].uri == str(tmp_path / "here")
     assert make_recipe(SMALLEST, ["outputs.0.resize=64"]).outputs[0].resize == 64
 
 

@@ -1,5 +1,6 @@
 """`latest`, leases, gc, verify and export."""
 
+import errno
 import json
 import os
 import subprocess
@@ -12,10 +13,11 @@ import pytest
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import gc
-from shardmill.store.history import History
+from shardmill.store.history import History, Record
 from shardmill.store.integrity import export, verify
 from shardmill.store.leases import announce, announce_run
 from shardmill.store.objects import Store
+from shardmill.store.publishing import Target
 from shardmill.store.results import save_result
 from shardmill.store.versions import open_version
 
@@ -37,7 +39,8 @@ def publish(history, number, *, days_ago=0, advance=True):
     for suffix in (".pack", ".index.parquet"):
         store.write(f"originals/{number}{suffix}", b"x")
     history.save_record(
-        version, time.time() - days_ago * DAY, [f"cache/audit/{number}", f"originals/{number}"]
+        version,
+        Record(time.time() - days_ago * DAY, [f"cache/audit/{number}", f"originals/{number}"], [], {}),
     )
     entries = {shard: store.measure(f"{history.folder(version)}/{shard}")}
     manifest = {
@@ -59,7 +62,7 @@ def publish(history, number, *, days_ago=0, advance=True):
 def test_latest_never_goes_back_to_an_older_listing(history):
     newer, older = publish(history, 1), publish(history, 2, days_ago=1)
     assert history.latest() == newer
-    history.save_record(older, time.time(), [])
+    history.save_record(older, Record(time.time(), [], [], {}))
     assert history.advance(older) and history.latest() == older
 
 
@@ -68,7 +71,7 @@ def test_latest_returns_to_a_version_that_was_reached_again_during_the_swap(hist
     swap = Store.swap
 
     def overtaken(self, *arguments):
-        history.save_record(first, time.time(), [])
+        history.save_record(first, Record(time.time(), [], [], {}))
         return swap(self, *arguments)
 
     monkeypatch.setattr(Store, "swap", overtaken)
@@ -178,3 +181,42 @@ def test_a_manifest_that_cannot_be_trusted_is_refused(history, change, error, me
     Path(version.file_uri("dataset.json")).write_text(json.dumps(version.manifest | change))
     with pytest.raises(error, match=message):
         open_version(version.uri)
+
+
+def test_export_never_lands_in_a_dataset(history, tmp_path):
+    version, other = history.open(publish(history, 1)), History(history.store, "other")
+    for folder in (
+        other.open(publish(other, 2)).uri,
+        history.store.uri("datasets/other"),
+        f"{version.uri}/copy",
+    ):
+        with pytest.raises(InputError, match="inside a dataset"):
+            export(version, folder)
+    export(version, str(tmp_path / "one"))
+    assert export(open_version(tmp_path / "one"), str(tmp_path / "two")) == 1
+
+
+def test_gc_stops_when_it_cannot_read_the_pins(history, monkeypatch):
+    pinned = publish(history, 1, days_ago=1)
+    publish(history, 2)
+    history.store.write(history.pin_path(pinned), b"")
+    scandir = os.scandir
+
+    def failing(path):
+        if "pins" in Path(path).parts:
+            raise OSError(errno.EIO, "Input/output error")
+        return scandir(path)
+
+    monkeypatch.setattr(os, "scandir", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        gc.collect(history.store, EVERYTHING_OLD, delete=True)
+    assert history.open(pinned)
+
+
+def test_a_slower_run_never_overwrites_a_published_shard(history, tmp_path):
+    version = history.open(publish(history, 1))
+    (tmp_path / "made").mkdir()
+    (tmp_path / "made/train-1.tar").write_bytes(b"other bytes")
+    with pytest.raises(DamagedError, match="another run"):
+        Target(history.store, history.folder(version.version), None).add(tmp_path / "made", "webdataset/")
+    assert verify(version) == {}

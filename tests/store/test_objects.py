@@ -89,6 +89,12 @@ def test_locators_come_back_in_order_with_their_errors(store):
     assert isinstance(gone, FileNotFoundError) and whole == b"whole"
 
 
+def test_a_pack_that_cannot_be_read_for_now_is_not_taken_for_damaged(tmp_path):
+    with pytest.raises(IsADirectoryError):
+        list(read_locators([Locator(str(tmp_path), 0, 1)]))
+    assert isinstance(next(read_locators([Locator(str(tmp_path))])), IsADirectoryError)
+
+
 def test_a_result_is_found_only_while_it_is_whole(store):
     result = save_result(store, "cache/x/key", {"a": b"abc", "t": pa.table({"n": [1]})}, {"count": 1})
     assert find_result(store, "cache/x/key") == result
@@ -146,6 +152,9 @@ def test_a_table_key_follows_the_values_alone(rows, others, cut):
 
 
 def test_secrets_leave_urls():
+    assert "hush" not in files.redact(
+        "https://h/?secret_key=hush&access-key=hush&auth=hush&jwt=hush&hmac=hush"
+    )
     url = "https://me:p@ss@host/a@b.jpg?w=1&X-Amz-Signature=abc&token=def&sig=ghi"
     assert (
         files.redact(f"at {url} now")
