@@ -2,6 +2,7 @@
 
 from uuid import UUID
 
+from prefect._vendor.croniter import CroniterBadDateError, croniter
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule
@@ -18,13 +19,17 @@ def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None
             raise InputError("--timezone is the time zone of --cron; give both.")
         return None
     try:
-        return CronSchedule(cron=cron, timezone="UTC" if timezone is None else timezone)
+        schedule = CronSchedule(cron=cron, timezone="UTC" if timezone is None else timezone)
+        croniter(cron).get_next()  # The server takes the 30th of February, and then fails to schedule it.
+    except CroniterBadDateError:
+        raise InputError(f"--cron {cron!r} names a day that never comes; check its day and month.") from None
     except ValidationError as error:
         if error.errors()[0]["loc"] == ("timezone",):
             raise InputError(f"--timezone {timezone!r} is not a time zone, such as Europe/Paris.") from None
         raise InputError(
             f"--cron {cron!r} is not a cron expression, such as '0 2 * * *' for 02:00 every day."
         ) from None
+    return schedule
 
 
 def set_schedule(client: SyncPrefectClient, deployment_id: UUID, schedule: CronSchedule | None) -> None:

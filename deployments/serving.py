@@ -67,7 +67,7 @@ def serve(
                 deployment_id: UUID = runner.add_deployment(deployment)  # type: ignore[assignment]
                 set_schedule(client, deployment_id, schedule)
                 if embedded:
-                    _end_abandoned_runs(client, deployment_id)
+                    end_abandoned_runs(client, deployment_id)
         on_ready(embedded.url if embedded else get_current_settings().ui_url)
         asyncio.run(_run(runner, embedded))
 
@@ -90,7 +90,7 @@ def _start_server(port: int | None, recipes: Sequence[Recipe]) -> server.Server:
     return server.Server(full=True, port=port or 0, stores=stores)
 
 
-def _end_abandoned_runs(client: SyncPrefectClient, deployment_id: UUID) -> None:
+def end_abandoned_runs(client: SyncPrefectClient, deployment_id: UUID) -> None:
     """A server keeps its leases in memory, so a run that was killed with it would hold its turn for ever."""
     unfinished = FlowRunFilter.model_validate(
         {

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -80,7 +81,8 @@ class _Display:
             percent = min(100.0, 100 * self._done / max(self._work.total, 1))
             with contextlib.suppress(Exception):  # a progress bar is no reason to fail a run
                 if artifact is None:
-                    artifact = create_progress_artifact(percent, description=self._work.title)
+                    key = re.sub("[^a-z0-9]+", "-", f"{self._work.title} progress")
+                    artifact = create_progress_artifact(percent, key, self._work.title)
                 else:
                     update_progress_artifact(artifact, percent)  # type: ignore[arg-type]
             if ended:

@@ -19,7 +19,7 @@ from shardmill.errors import InputError, ShardmillError
 from shardmill.flows.reports import ROUTE, STORES_VARIABLE
 from shardmill.store.files import redact
 
-_START_SECONDS = 180
+_START_SECONDS = 600
 _DEFAULTS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -125,7 +125,10 @@ class Server:
             self._starting.release()
         self._log.seek(0)
         errors = [line for line in self._log.read().decode(errors="replace").splitlines() if "Error" in line]
-        reason = errors[-1] if errors else "it gave no reason"
+        silent = (
+            f"it was still starting after {_START_SECONDS} s." if self.is_running else "it gave no reason."
+        )
+        reason = errors[-1] if errors else silent
         raise ShardmillError(f"The embedded Prefect server did not start: {reason}")
 
     @property

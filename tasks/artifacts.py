@@ -39,11 +39,11 @@ def show_summary(name: str, uri: str, facts: list[tuple[str, str]], notes: list[
     create_markdown_artifact("\n".join(lines), _key(name, "summary"), "Summary")
     report = files.join(uri, REPORT)
     if served := os.environ.get(REPORTS_VARIABLE):
-        link = f"{served}?{urlencode({'version': uri})}"
+        link, text = f"{served}?{urlencode({'version': uri})}", "Open the report"
     else:
-        link = Path(report).as_uri() if files.is_local(report) else report
-    # A browser follows no file:// or s3:// link from the UI, so the text is there to be copied.
-    create_link_artifact(link, _as_text(report), _key(name, "report"), "Report")
+        # A browser follows no file:// or s3:// link from the UI, so the text is there to be copied.
+        link, text = Path(report).as_uri() if files.is_local(report) else report, _as_text(report)
+    create_link_artifact(link, text, _key(name, "report"), "Report")
 
 
 def show_pictures(run: Run, selection: Selection) -> None:
