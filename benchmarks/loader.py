@@ -156,8 +156,9 @@ def from_s3(work: Path, rounds: int, weed: str) -> None:
         for _ in range(rounds):
             for name, make in makers.items():
                 with tempfile.TemporaryDirectory() as cache:
-                    for found in rates.values():
+                    for way, found in rates.items():
                         found[name].append(in_new_process(partial(epoch_rate, partial(make, Path(cache)))))
+                        print(name, way, "{:.0f}/s, {:.2f} ms".format(*found[name][-1]), file=sys.stderr)
     for way, found in rates.items():
         compare(f"From S3, {way}", found)
 
