@@ -1,5 +1,6 @@
 """ExecuTorch's balanced CIFAR-10: see docs/compat/cifar.md."""
 
+import contextlib
 import os
 import tempfile
 from collections import Counter
@@ -11,7 +12,7 @@ from filelock import FileLock
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from shardmill.compat.files import local_file, writing
+from shardmill.compat.files import AnyPath, local_file, writing
 from shardmill.errors import InputError
 from shardmill.formats.cifar_bin import SIDE, open_records, to_records
 from shardmill.sources.cifar_batches import parse_cifar_batch
@@ -34,7 +35,6 @@ STD = (0.2023, 0.1994, 0.2010)
 
 _BATCHES = "cifar-10-batches-py"
 
-AnyPath = str | os.PathLike[str]
 Transform = Callable[[Image.Image], Any]
 
 
@@ -184,7 +184,12 @@ def _balanced(uri: str, per_class: int, allow_short: bool) -> np.ndarray:
 
 
 def _write(uri: AnyPath, records: np.ndarray) -> None:
-    with writing(files.absolute(uri)) as path:
+    uri = files.absolute(uri)
+    # A file that is already right stays, so its folder may be read-only.
+    with contextlib.suppress(OSError):
+        if files.read_bytes(uri) == records.tobytes():
+            return
+    with writing(uri) as path:
         records.tofile(path)
 
 

@@ -13,6 +13,8 @@ from filelock import FileLock
 from shardmill.errors import InputError
 from shardmill.store import files
 
+AnyPath = str | os.PathLike[str]
+
 
 def local_file(uri: str, fix: str = "check the path") -> Path:
     """The file itself if it is local, else this machine's copy, fetched once for each revision of it."""

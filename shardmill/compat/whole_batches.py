@@ -1,6 +1,7 @@
 """A DataLoader whose workers are told more about each batch than its indices."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
@@ -18,7 +19,7 @@ class WholeBatchLoader(DataLoader):
         loader = DataLoader(
             _Batches(make),
             batch_size=None,
-            sampler=jobs,
+            sampler=_Jobs(jobs, self.__len__),
             collate_fn=_unchanged,
             num_workers=self.num_workers,
             pin_memory=self.pin_memory,
@@ -28,6 +29,20 @@ class WholeBatchLoader(DataLoader):
             prefetch_factor=self.prefetch_factor,
         )
         return iter(loader)
+
+
+@dataclass(frozen=True)
+class _Jobs:
+    """Gives the iterator a length, as a plain DataLoader's has."""
+
+    jobs: Iterable[tuple]
+    count: Callable[[], int]
+
+    def __iter__(self) -> Iterator[tuple]:
+        return iter(self.jobs)
+
+    def __len__(self) -> int:
+        return self.count()
 
 
 class _Batches(Dataset):

@@ -38,13 +38,15 @@ class Names:
     split: str
     extractor: str
     backbone: str
-    longtail: bool = False
+    # ImageNet-LT is evaluated on ImageNet's own files, so a reader may say otherwise.
+    longtail: bool | None = None
 
     @property
     def stem(self) -> str:
         prefix = _PREFIXES.get(self.which_dataset, self.which_dataset)
-        longtail = "longtail" if self.longtail or self.which_dataset == "imagenet_lt" else ""
-        return f"{prefix}{self.resolution}{longtail}{_SPLIT_SUFFIXES.get(self.split, '_' + self.split)}"
+        longtail = self.which_dataset == "imagenet_lt" if self.longtail is None else self.longtail
+        suffix = _SPLIT_SUFFIXES.get(self.split, f"_{self.split}")
+        return f"{prefix}{self.resolution}{'longtail' if longtail else ''}{suffix}"
 
     @property
     def images(self) -> str:

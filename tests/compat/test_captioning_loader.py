@@ -278,6 +278,13 @@ def test_the_originals_states_load(toy):
     assert loader.state_dict() == before
 
 
+def test_a_state_is_plain_and_the_callers_own(toy):
+    sampler = MySampler(np.arange(3), shuffle=False, wrap=False)
+    sampler.state_dict()["index_list"].clear()
+    assert json.dumps(sampler.state_dict()["index_list"]) == "[0, 1, 2]"
+    assert places(DataLoader(options(toy, num_workers=None)).get_batch("val")) == [1, 4, 6]
+
+
 def test_nothing_starts_before_the_first_batch(toy):
     before = set(threading.enumerate())
     loader = DataLoader(options(toy, ".absent.lmdb"))

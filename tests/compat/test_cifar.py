@@ -125,6 +125,13 @@ def test_an_old_file_is_never_reused(data):
         assert count_images_per_class(loader) == dict.fromkeys(range(10), 3)
 
 
+def test_a_file_that_is_already_right_is_not_written_again(data):
+    get_data_loaders(4, 0, data, images_per_class=1)
+    os.utime(folder := data / "cifar-10/extracted_data", ns=(0, 0))
+    get_data_loaders(4, 0, data, images_per_class=1)
+    assert folder.stat().st_mtime_ns == 0
+
+
 def test_s3(data, bucket):
     upload(data, f"{bucket}/data")
     for count in (1, 2):

@@ -64,6 +64,13 @@ def test_rgb_in_half_precision_from_nested_dicts(coco):
     np.testing.assert_allclose(tensors[0].permute(1, 2, 0), rgb, atol=2e-3)
 
 
+def test_the_top_level_opt_level_decides():
+    def dtype(cfg):
+        return detection.build_transforms(cfg | {"SOLVER": {"OPT_LEVEL": "O2"}}).dtype
+
+    assert (dtype({}), dtype({"OPT_LEVEL": "O1"})) == (torch.float16, torch.float32)
+
+
 def test_training_flips_half_of_the_pictures_with_their_boxes_and_draws_each_size(tmp_path):
     coco = coco_folder(tmp_path, {1: (30, 20)})
     image = Image.new("RGB", (30, 20))
@@ -200,7 +207,7 @@ def voc(tmp_path):
     return root
 
 
-def test_named_datasets_are_joined_for_training_and_apart_for_testing(coco, voc, tmp_path):
+def test_named_datasets_are_joined_for_training_and_apart_for_testing(coco, voc):
     catalog = {
         "coco": {"factory": "COCODataset", "args": {"root": str(coco[0]), "ann_file": str(coco[1])}},
         "voc": {"factory": "PascalVOCDataset", "args": {"data_dir": str(voc), "split": "val"}},
@@ -211,17 +218,15 @@ def test_named_datasets_are_joined_for_training_and_apart_for_testing(coco, voc,
     with pytest.raises(InputError, match="no dataset 'lvis'"):
         detection.build_dataset(["lvis"], None, catalog)
 
-    (tmp_path / "catalog.py").write_text(f"DatasetCatalog = {catalog!r}")
-    cfg = config("", "", DATALOADER="PathsCatalogLoader", iterations=3)
-    cfg.PATHS_CATALOG, cfg.DATASETS = (
-        tmp_path / "catalog.py",
-        {"TRAIN": ["coco", "voc"], "TEST": ["voc", "coco"]},
-    )
-    assert sorted(index for *_, indices in detection.make_data_loader(cfg)[0] for index in indices) == [
-        *range(6)
-    ]
-    ((_, (target,), _),), other = detection.make_data_loader(cfg, False)
-    assert (target.get_field("difficult").tolist(), len(other.dataset)) == ([False, True], 5)
+    class Own(detection.PascalVOCDataset):
+        pass
+
+    catalog["voc"]["factory"] = Own
+    transforms = detection.build_transforms(config("", ""), False)
+    (own, other), _ = detection.build_dataset(["voc", "coco"], transforms, catalog, False)
+    assert (type(own), own[0][1].get_field("difficult").tolist(), len(other)) == (Own, [False, True], 5)
+    images, _, indices = detection.BatchCollator(16)([own[0], other[1]])
+    assert (images.tensors.shape, indices) == ((2, 3, 48, 48), (0, 1))
 
     (voc / "Annotations/a.xml").write_text("<annotation>")
     with pytest.raises(InputError, match=r"a\.xml"):
@@ -238,7 +243,8 @@ def test_the_registry_takes_other_loaders(monkeypatch):
 
 def test_the_prefetcher_gives_images_and_targets_on_the_device(coco):
     loader, _ = detection.make_data_loader(config(*coco), shapes=[(64, 64)])
-    prefetcher = detection.Prefetcher(loader, "meta")
+    prefetcher = detection.Prefetcher(iter(loader), "meta")
+    assert len(prefetcher) == 6
     images, targets = next(prefetcher)
     assert (images.tensors.is_meta, images.tensors.shape[2:], targets[0].bbox.is_meta) == (
         True,

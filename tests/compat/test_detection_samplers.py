@@ -1,9 +1,10 @@
 import random
 
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.compat.detection import make_batch_data_sampler, make_data_sampler
+from shardmill.compat.detection import make_batch_data_sampler, make_data_sampler, samplers
 from shardmill.compat.detection.samplers import DistributedSampler
 
 
@@ -59,3 +60,21 @@ def test_passes_differ_and_a_generator_changes_them():
         )
 
     assert len({tuple(batch) for batch in passes(None) + passes(random.Random(1))}) == 4
+
+
+def test_ranks_that_do_not_share_out_the_data_still_get_orders_of_their_own(monkeypatch):
+    dataset, orders = Heights([1] * 20), set()
+    for rank in range(2):
+        monkeypatch.setattr(samplers, "world", lambda rank=rank: (rank, 2))
+        sampler = make_data_sampler(dataset, True, False)
+        orders.update(map(tuple, make_batch_data_sampler(dataset, sampler, [], 20, 3)))
+    assert len(orders) == 6
+
+
+def test_a_sampler_that_draws_anew_each_time_still_gives_every_iteration():
+    dataset = Heights([1, 3] * 4)
+    for seed in range(10):
+        sampler = torch.utils.data.WeightedRandomSampler(
+            [1] * 8, 4, generator=torch.Generator().manual_seed(seed)
+        )
+        assert len(list(make_batch_data_sampler(dataset, sampler, [1], 2, 30))) == 30

@@ -48,6 +48,12 @@ def test_masks_and_keypoints_follow_their_boxes(target):
     assert first(target) == before
 
 
+def test_any_kind_of_field_keeps_its_rows(target):
+    target.add_field("scores", np.array([0.1, 0.2, 0.3]))
+    target.add_field("tags", ("x", "y", "z"))
+    assert (target[1].get_field("scores").tolist(), target[1].get_field("tags")) == ([0.2], ["y"])
+
+
 def test_modes_count_the_last_pixel(target):
     sized = target.convert("xywh")
     assert (sized.mode, sized.bbox[0].tolist(), sized.fields()) == ("xywh", [2, 1, 6, 4], target.fields())

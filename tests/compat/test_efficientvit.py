@@ -126,6 +126,40 @@ def test_splits_are_heads_of_seeded_permutations_and_targets_follow():
     assert head.samples + rest.samples == permuted(range(5), 3)
 
 
+class Wrapper:
+    """Keeps its items and its transform in another dataset."""
+
+    def __init__(self, inner):
+        vars(self)["inner"] = inner
+
+    def __getattr__(self, name):
+        if name not in ("samples", "transform"):
+            raise AttributeError(name)
+        return getattr(self.inner, name)
+
+    def __setattr__(self, name, value):
+        setattr(self.inner, name, value)
+
+    def __len__(self):
+        return len(self.inner)
+
+    def __getitem__(self, index):
+        return self.inner[index]
+
+
+def test_the_parts_of_a_wrapped_dataset_leave_each_other_alone():
+    class Wrapped(NumberProvider):
+        def build_datasets(self):
+            return *self.sample_val_dataset(Wrapper(Numbers(self.count, (1, 1))), (2, 2)), None
+
+    made, plain = (kind(30, valid_size=6, image_size=[8, 16]) for kind in (Wrapped, NumberProvider))
+    assert sizes(made.build_sub_train_loader(4, 4)) == [[16, 16]]
+    assert sizes(made.train) == sizes(plain.train)
+    assert (made.train.dataset.transform, sizes(made.valid)[0]) == ((1, 1), [2, 2])
+    assert made.train.dataset.samples == plain.train.dataset.samples
+    assert numbers(made.valid) == numbers(plain.valid)
+
+
 def test_resolutions_are_the_same_on_every_rank_with_any_workers_and_stay_with_their_provider():
     options = {"image_size": [24, "16-12", 8], "num_replicas": 2}
     first, second = NumberProvider(80, rank=0, **options), NumberProvider(80, rank=1, n_worker=2, **options)

@@ -109,6 +109,8 @@ def test_compute_nns_needs_no_neighbours_file(folder):
     ("changes", "stem"),
     [
         ({"which_dataset": "imagenet", "longtail": True}, "ILSVRC4longtail"),
+        ({"which_dataset": "imagenet_lt"}, "ILSVRC4longtail"),
+        ({"which_dataset": "imagenet_lt", "longtail": False, "split": "val"}, "ILSVRC4_val"),
         ({"which_dataset": "coco", "split": "val", "test_part": True}, "COCO4_val_test"),
     ],
 )
@@ -190,7 +192,12 @@ def test_class_probabilities(arguments, shares):
 def test_balancing_draws_every_class_as_often(folder, changes):
     torch.manual_seed(0)
     sampler = get_dataloader(toy(folder), num_workers=0, use_balanced_sampler=True, **changes).sampler
-    drawn = np.array([list(sampler) for _ in range(200)])
+    drawn = []
+    for epoch in range(200):
+        if changes:
+            sampler.set_epoch(epoch)
+        drawn.append(list(sampler))
+    drawn = np.array(drawn)
     assert drawn.shape == (200, COUNT)
     np.testing.assert_allclose(
         np.bincount(LABELS[drawn].ravel()) / drawn.size, [1 / 3, 1 / 3, 0, 1 / 3], atol=0.04
@@ -201,10 +208,19 @@ def test_a_checkpointable_order_resumes_and_is_shared_among_ranks(folder):
     def sampler(**changes):
         return get_dataloader(toy(folder), num_workers=0, use_checkpointable_sampler=True, **changes).sampler
 
-    running = sampler()
+    running, generator = sampler(), torch.Generator().manual_seed(0)
     epochs = [list(running) for _ in range(3)]
-    assert epochs[1] != epochs[2] and sorted(epochs[2]) == list(range(COUNT))
+    assert epochs == [torch.randperm(COUNT, generator=generator).tolist() for _ in range(3)]
+    running.set_epoch(1)
+    assert list(running) == epochs[1]
     assert list(sampler(start_epoch=2, world_size=3, rank=1)) == epochs[2][1::3]
+
+
+def test_ranks_share_out_balanced_draws_that_the_epoch_seeds(folder):
+    sampler = get_dataloader(toy(folder), 1, 0, use_balanced_sampler=True, world_size=5, rank=2).sampler
+    sampler.set_epoch(7)
+    draws = torch.multinomial(class_weights(LABELS), COUNT, True, generator=torch.Generator().manual_seed(7))
+    assert list(sampler) == list(sampler) == draws[[2, 7, 0]].tolist()
 
 
 def test_golden_neighbours(golden_dir):

@@ -11,6 +11,7 @@ import torch
 from shardmill.compat.captioning.labels import read_info, read_labels
 from shardmill.compat.captioning.sampler import Index
 from shardmill.compat.captioning.stores import HybridLoader
+from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
 
 SPLITS = ("train", "val", "test")
@@ -21,19 +22,12 @@ Item = tuple[np.ndarray, np.ndarray, np.ndarray | None, int, int, bool]
 Batch = dict[str, Any]
 
 
-def positive_option(opt: Any, name: str, default: int) -> int:
-    value = getattr(opt, name, default)
-    if not isinstance(value, int | np.integer) or value < 1:
-        raise InputError(f"{name} is {value!r}; it must be a whole number, 1 or more.")
-    return int(value)
-
-
 class Dataset(torch.utils.data.Dataset[Item]):
     """The images of `opt.input_json`, indexed by what `MySampler` yields. `opt` is the original's options."""
 
     def __init__(self, opt: Any) -> None:
         self.opt = opt
-        self.seq_per_img = positive_option(opt, "seq_per_img", 5)
+        self.seq_per_img = whole_number(getattr(opt, "seq_per_img", 5), "seq_per_img")
         self.use_fc = getattr(opt, "use_fc", True)
         self.use_att = getattr(opt, "use_att", True)
         self.use_box = getattr(opt, "use_box", 0)

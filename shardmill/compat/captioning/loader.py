@@ -9,8 +9,9 @@ from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
-from shardmill.compat.captioning.dataset import SPLITS, Batch, Dataset, positive_option
+from shardmill.compat.captioning.dataset import SPLITS, Batch, Dataset
 from shardmill.compat.captioning.sampler import Index, MySampler
+from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
 
 DEFAULT_THREADS = 4
@@ -26,9 +27,11 @@ class DataLoader:
 
     def __init__(self, opt: Any) -> None:
         self.opt = opt
-        self.batch_size = positive_option(opt, "batch_size", 16)
+        self.batch_size = whole_number(getattr(opt, "batch_size", 16), "batch_size")
         self.dataset = Dataset(opt)
-        self._threads = getattr(opt, "num_workers", min(DEFAULT_THREADS, os.cpu_count() or 1))
+        self._threads = min(DEFAULT_THREADS, os.cpu_count() or 1)
+        if getattr(opt, "num_workers", None) is not None:
+            self._threads = whole_number(opt.num_workers, "num_workers", 0)
         # Where each split stands after the last batch that was handed out.
         self._samplers = {
             split: MySampler(members, split == "train", split == "train", getattr(opt, "seed", None))

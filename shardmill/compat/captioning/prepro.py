@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.compat.files import local_file, writing
+from shardmill.compat.files import AnyPath, local_file, writing
 from shardmill.errors import InputError
 from shardmill.formats.captioning_labels import write_labels
 from shardmill.images import ImageError, probe
@@ -16,8 +16,6 @@ from shardmill.samples.schema import LISTED, conform, with_columns
 from shardmill.sources.karpathy import parse_karpathy
 from shardmill.store import files
 from shardmill.store.locators import Locator, read_locators
-
-AnyPath = str | os.PathLike[str]
 
 
 def prepro_labels(

@@ -30,9 +30,9 @@ class MySampler(Sampler[Index]):
         """Begin the next epoch. The original's callers know it by this name."""
         self.epoch += 1
         self.iter_counter = 0
-        self._order = self.index_list
+        self._order: list[int] = np.asarray(self.index_list).tolist()
         if self.shuffle:
-            self._order = np.random.default_rng([self.seed, self.epoch]).permutation(self.index_list).tolist()
+            self._order = np.random.default_rng([self.seed, self.epoch]).permutation(self._order).tolist()
 
     def __len__(self) -> int:
         return len(self.index_list)
@@ -50,9 +50,9 @@ class MySampler(Sampler[Index]):
         return self._order[self.iter_counter - 1], self.iter_counter, wrapped
 
     def state_dict(self) -> dict[str, Any]:
-        order = [int(ix) for ix in self._order]
+        # The original's training loop asks after every step, so this must be quick.
         return {
-            "index_list": order,
+            "index_list": self._order.copy(),
             "iter_counter": self.iter_counter,
             "seed": self.seed,
             "epoch": self.epoch,

@@ -2,7 +2,8 @@
 
 from shardmill.compat.detection.batches import BatchCollator, ImageList
 from shardmill.compat.detection.boxes import BoxList
-from shardmill.compat.detection.datasets import COCODataset, PascalVOCDataset, build_dataset
+from shardmill.compat.detection.catalog import build_dataset
+from shardmill.compat.detection.datasets import COCODataset, PascalVOCDataset
 from shardmill.compat.detection.loaders import DATASETS, Prefetcher, make_coco_dataloader, make_data_loader
 from shardmill.compat.detection.outlines import SegmentationMask
 from shardmill.compat.detection.samplers import make_batch_data_sampler, make_data_sampler

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
+import numpy as np
 import torch
 
 from shardmill.compat.detection.outlines import Size, chosen_rows, flipped_axis, moved
@@ -109,7 +110,10 @@ class BoxList:
         rows = chosen_rows(len(self), item)
 
         def choose(field: Any) -> Any:
-            return [field[row] for row in rows.tolist()] if isinstance(field, list) else field[rows]
+            if isinstance(field, list | tuple):
+                return [field[row] for row in rows.tolist()]
+            # NumPy would take a tensor of one row for a number.
+            return field[rows.numpy() if isinstance(field, np.ndarray) else rows]
 
         return self._with(self.bbox[rows], self.size, self.mode, choose)
 

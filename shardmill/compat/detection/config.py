@@ -1,9 +1,9 @@
 """The options that the loader reads from SageMakerCV's configuration, and their defaults."""
 
 from collections.abc import Mapping
-from numbers import Integral
 from typing import Any
 
+from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
 
 _DEFAULTS = {
@@ -24,7 +24,7 @@ _DEFAULTS = {
     "SOLVER.MAX_ITER": 40000,
     "SOLVER.OPT_LEVEL": "O1",
     "TEST.IMS_PER_BATCH": 8,
-    "OPT_LEVEL": "O1",
+    "OPT_LEVEL": None,
 }
 _ABSENT = object()
 
@@ -36,12 +36,6 @@ def option(cfg: Any, name: str) -> Any:
     if cfg is _ABSENT and name not in _DEFAULTS:
         raise InputError(f"The configuration has no {name}; set it.")
     return _DEFAULTS[name] if cfg is _ABSENT else cfg
-
-
-def whole_number(value: Any, name: str, least: int = 1) -> int:
-    if not isinstance(value, Integral) or int(value) < least:
-        raise InputError(f"{name} is {value!r}; use a whole number of at least {least}.")
-    return int(value)
 
 
 def count_option(cfg: Any, name: str, least: int = 1) -> int:

@@ -1,9 +1,7 @@
 """Datasets whose items are a picture, its BoxList and its index."""
 
-import bisect
 import contextlib
 import io
-import itertools
 import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
@@ -18,9 +16,9 @@ from torch.utils import data
 
 from shardmill.compat.detection import annotations
 from shardmill.compat.detection.boxes import BoxList
-from shardmill.compat.detection.images import ImageFiles, StoredImages, as_annotated
+from shardmill.compat.detection.images import as_annotated, find_images
 from shardmill.compat.detection.outlines import Keypoints, SegmentationMask, trace
-from shardmill.compat.pictures import evaluation_split, published_version
+from shardmill.compat.pictures import Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
 from shardmill.sources.opener import open_tree
 from shardmill.store import files
@@ -39,14 +37,14 @@ class _Annotated(data.Dataset):
         self,
         found: annotations.Annotations,
         rows: np.ndarray,
-        open_images: Callable[[list[str]], ImageFiles | StoredImages],
+        open_images: Callable[[list[str]], tuple[Read, list[str]]],
         transforms: Transforms | None,
     ) -> None:
         self.transforms = transforms
         self._infos = [found.images[row] for row in rows]
         self.ids = [info["id"] for info in self._infos]
         self.id_to_img_map = dict(enumerate(self.ids))
-        self._images = open_images([info["file_name"] for info in self._infos])
+        self._read, self._names = open_images([info["file_name"] for info in self._infos])
         self._objects = found.objects
         owners = np.asarray(found.objects["image"])
         self._starts, self._ends = (np.searchsorted(owners, rows, side) for side in ("left", "right"))
@@ -71,7 +69,8 @@ class _Annotated(data.Dataset):
 
     def load(self, indices: Sequence[int]) -> Iterator[tuple[Image.Image, BoxList]]:
         """Pictures and targets before any transform, from one batched read."""
-        for index, picture in zip(indices, self._images.read(indices), strict=True):
+        pictures = self._read([self._names[index] for index in indices])
+        for index, picture in zip(indices, pictures, strict=True):
             target = self.get_groundtruth(index).clip_to_image()
             image = as_annotated(picture, target.size)
             yield image, target if image.size == target.size else target.resize(image.size)
@@ -149,8 +148,9 @@ def _coco_source(ann_file: str, root: str, is_train: bool) -> tuple[str, Callabl
         )
         # Only a coco output knows the source's own image ids.
         if f"coco/annotations/instances_{split}.json" not in version.files:
-            stored = StoredImages(version, split)
-            return version.uri, partial(annotations.published_coco, version, stored.samples), stored.named
+            stored = StoredPictures(version, split)
+            document = partial(annotations.published_coco, version, stored.samples)
+            return version.uri, document, lambda ids: (stored, ids)
     if not ann_file:
         raise InputError(
             files.redact(f"{root} is not a shardmill dataset, so it needs a COCO JSON file; name one.")
@@ -158,7 +158,7 @@ def _coco_source(ann_file: str, root: str, is_train: bool) -> tuple[str, Callabl
     return (
         files.redact(ann_file),
         partial(annotations.read_coco, ann_file),
-        partial(ImageFiles, open_tree(root)),
+        partial(find_images, open_tree(root)),
     )
 
 
@@ -213,7 +213,7 @@ class PascalVOCDataset(_Annotated):
         found = annotations.voc_annotations(tree, split, self.class_to_ind)
         if not use_difficult:
             found = found._replace(objects=found.objects.filter(pc.invert(found.objects["difficult"])))
-        super().__init__(found, np.arange(len(found.images)), partial(ImageFiles, tree), transforms)
+        super().__init__(found, np.arange(len(found.images)), partial(find_images, tree), transforms)
 
     def map_class_id_to_class_name(self, class_id: int) -> str:
         return self.CLASSES[class_id]
@@ -222,54 +222,3 @@ class PascalVOCDataset(_Annotated):
         target.add_field(
             "difficult", torch.tensor([found["difficult"] for found in objects], dtype=torch.bool)
         )
-
-
-class ConcatDataset(data.ConcatDataset):
-    def __init__(self, parts: list[_Annotated]) -> None:
-        super().__init__(parts)
-        self._parts = parts
-
-    @property
-    def transforms(self) -> Transforms | None:
-        """The transform that all the parts share, if they do."""
-        first = self._parts[0].transforms
-        return first if all(part.transforms is first for part in self._parts) else None
-
-    def get_idxs(self, index: int) -> tuple[int, int]:
-        """Which part holds an item, and where."""
-        part = bisect.bisect_right(self.cumulative_sizes, index)
-        return part, index - [0, *self.cumulative_sizes][part]
-
-    def get_img_info(self, index: int) -> dict[str, Any]:
-        part, own = self.get_idxs(index)
-        return self._parts[part].get_img_info(own)
-
-    def load(self, indices: Sequence[int]) -> Iterator[tuple[Image.Image, BoxList]]:
-        for part, run in itertools.groupby(map(self.get_idxs, indices), lambda place: place[0]):
-            yield from self._parts[part].load([own for _, own in run])
-
-
-def build_dataset(
-    dataset_list: Sequence[str], transforms: Transforms | None, dataset_catalog: Any, is_train: bool = True
-) -> tuple[list[Any], int]:
-    """Named datasets, joined into one for training and kept apart for testing, and their total size.
-
-    `dataset_catalog.get(name)` gives a `factory`, COCODataset or PascalVOCDataset, and its `args`.
-    """
-    if not isinstance(dataset_list, list | tuple) or not dataset_list:
-        raise InputError(f"The datasets are {dataset_list!r}; give a list of one or more names.")
-    factories: dict[str, tuple[type[_Annotated], dict[str, bool]]] = {
-        "COCODataset": (COCODataset, {"remove_images_without_annotations": is_train}),
-        "PascalVOCDataset": (PascalVOCDataset, {"use_difficult": not is_train}),
-    }
-    datasets: list[_Annotated] = []
-    for name in dataset_list:
-        entry = dataset_catalog.get(name)
-        if not entry or entry.get("factory") not in factories:
-            raise InputError(
-                f"The catalog has no dataset {name!r} whose factory is {' or '.join(factories)}; add it."
-            )
-        factory, options = factories[entry["factory"]]
-        datasets.append(factory(**{**entry["args"], **options, "transforms": transforms}))
-    total = sum(map(len, datasets))
-    return [ConcatDataset(datasets)] if is_train and len(datasets) > 1 else datasets, total

@@ -1,19 +1,10 @@
-"""A dataset's pictures by index, from the files that its annotations name or from a shardmill dataset."""
+"""The pictures that annotations name, turned the way that their boxes were drawn."""
 
-from collections.abc import Iterator, Sequence
-from typing import Self
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 from PIL import Image
 
-from shardmill.compat.pictures import Picture, check_readable, listing_order, read_pictures, to_picture
-from shardmill.loaders import ShardDataset
-from shardmill.samples.pixels import locators
+from shardmill.compat.pictures import FilePictures, Picture, Read
 from shardmill.sources.annotated import samples_table, with_images
 from shardmill.sources.trees import Tree
-from shardmill.store.versions import Version
 
 # What undoes each EXIF orientation that swaps the axes.
 _BACK_TO_STORED = {
@@ -24,31 +15,10 @@ _BACK_TO_STORED = {
 }
 
 
-class ImageFiles:
-    def __init__(self, tree: Tree, names: list[str]) -> None:
-        found = with_images(samples_table([{"key": name} for name in names]), tree)
-        check_readable(found)
-        self._files = found.select(["source", "uri", "offset", "length"]).combine_chunks()
-
-    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
-        chosen = self._files.take(list(indices))
-        return read_pictures(list(locators(chosen)), chosen["source"].to_pylist())
-
-
-class StoredImages:
-    def __init__(self, version: Version, split: str) -> None:
-        self._shards = ShardDataset(version.uri, split)
-        self._rows = listing_order(version, self._shards)
-        self.samples = self._shards.samples.take(self._rows)
-
-    def named(self, ids: list[str]) -> Self:
-        """Index i now stands for the sample `ids[i]`."""
-        self._rows = np.asarray(pc.index_in(pa.array(ids, pa.string()), self._shards.samples["id"]))
-        return self
-
-    def read(self, indices: Sequence[int]) -> Iterator[Picture]:
-        for row in self._rows[list(indices)].tolist():
-            yield to_picture(self._shards.read(row), f"The sample {self._shards.samples['id'][row]}")
+def find_images(tree: Tree, file_names: list[str]) -> tuple[Read, list[str]]:
+    """What reads these files of a tree, and its name for each."""
+    found = with_images(samples_table([{"key": name} for name in file_names]), tree)
+    return FilePictures(found), found["source"].to_pylist()
 
 
 def as_annotated(picture: Picture, size: tuple[int, int]) -> Image.Image:

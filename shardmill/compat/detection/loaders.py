@@ -2,7 +2,6 @@
 
 import functools
 import random
-import runpy
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -13,7 +12,7 @@ from shardmill.compat.detection.batches import Batch, BatchCollator, ImageList, 
 from shardmill.compat.detection.boxes import BoxList
 from shardmill.compat.detection.buffers import Buffers
 from shardmill.compat.detection.config import count_option, option
-from shardmill.compat.detection.datasets import COCODataset, build_dataset
+from shardmill.compat.detection.datasets import COCODataset
 from shardmill.compat.detection.samplers import (
     DistributedSampler,
     make_batch_data_sampler,
@@ -45,7 +44,7 @@ def make_data_loader(
     random_number_generator: Any = None,
     shapes: Sequence[Shape] | None = None,
 ) -> Any:
-    """The loader and the iterations in an epoch or, for evaluation, a loader for each dataset.
+    """The loader and the iterations in an epoch or, for evaluation, a list of loaders.
 
     `cfg.INPUT.DATALOADER` names the entry of DATASETS that makes them.
     """
@@ -74,42 +73,6 @@ def make_coco_dataloader(
     shapes: Sequence[Shape] | None = None,
 ) -> Any:
     """Loaders of one folder of images and its JSON file, or of one shardmill dataset."""
-    stage = "TRAIN" if is_train else "VAL"
-    annotations, root = (option(cfg, f"INPUT.{stage}_{kind}_DIR") for kind in ("ANNO", "INPUT"))
-    dataset = COCODataset(annotations, root, is_train, build_transforms(cfg, is_train))
-    return _loaders(cfg, [dataset], is_train, is_distributed, start_iter, random_number_generator, shapes)
-
-
-@DATASETS.register("PathsCatalogLoader")
-def _make_catalog_loaders(
-    cfg: Any,
-    is_train: bool,
-    is_distributed: bool,
-    start_iter: int,
-    random_number_generator: Any,
-    shapes: Sequence[Shape] | None,
-) -> Any:
-    path = option(cfg, "PATHS_CATALOG")
-    try:
-        catalog = runpy.run_path(str(path))["DatasetCatalog"]
-    except (FileNotFoundError, KeyError) as error:
-        raise InputError(
-            f"PATHS_CATALOG is {path}; name a Python file that defines DatasetCatalog."
-        ) from error
-    names = option(cfg, "DATASETS.TRAIN" if is_train else "DATASETS.TEST")
-    datasets, _ = build_dataset(names, build_transforms(cfg, is_train), catalog, is_train)
-    return _loaders(cfg, datasets, is_train, is_distributed, start_iter, random_number_generator, shapes)
-
-
-def _loaders(
-    cfg: Any,
-    datasets: list[Any],
-    is_train: bool,
-    is_distributed: bool,
-    start_iter: int,
-    generator: Any,
-    shapes: Sequence[Shape] | None,
-) -> Any:
     rank, ranks = world()
     name = "SOLVER.IMS_PER_BATCH" if is_train else "TEST.IMS_PER_BATCH"
     batch_size = count_option(cfg, name)
@@ -117,25 +80,25 @@ def _loaders(
         raise InputError(
             f"{name} is {batch_size}, which {ranks} ranks can't share; use a multiple of {ranks}."
         )
+    stage = "TRAIN" if is_train else "VAL"
+    annotations, root = (option(cfg, f"INPUT.{stage}_{kind}_DIR") for kind in ("ANNO", "INPUT"))
+    dataset = COCODataset(annotations, root, is_train, build_transforms(cfg, is_train))
+    if is_distributed and not is_train:
+        sampler: Any = DistributedSampler(dataset, ranks, rank, shuffle=False, pad=False)
+    else:
+        sampler = make_data_sampler(dataset, is_train, is_distributed)
     bins = [1] if option(cfg, "DATALOADER.ASPECT_RATIO_GROUPING") else []
     iterations = count_option(cfg, "SOLVER.MAX_ITER", 0) if is_train else None
-    made = []
-    for dataset in datasets:
-        if is_distributed and not is_train:
-            sampler: Any = DistributedSampler(dataset, ranks, rank, shuffle=False, pad=False)
-        else:
-            sampler = make_data_sampler(dataset, is_train, is_distributed)
-        loader = _DetectionLoader(
-            dataset,
-            batch_sampler=make_batch_data_sampler(
-                dataset, sampler, bins, batch_size // ranks, iterations, start_iter, generator
-            ),
-            collate_fn=BatchCollator(count_option(cfg, "DATALOADER.SIZE_DIVISIBILITY", 0), shapes),
-            num_workers=count_option(cfg, "DATALOADER.NUM_WORKERS", 0) if is_train else 0,
-            pin_memory=torch.cuda.is_available(),
-        )
-        made.append(loader)
-    return (made[0], -(-len(datasets[0]) // batch_size)) if is_train else made
+    loader = _DetectionLoader(
+        dataset,
+        batch_sampler=make_batch_data_sampler(
+            dataset, sampler, bins, batch_size // ranks, iterations, start_iter, random_number_generator
+        ),
+        collate_fn=BatchCollator(count_option(cfg, "DATALOADER.SIZE_DIVISIBILITY", 0), shapes),
+        num_workers=count_option(cfg, "DATALOADER.NUM_WORKERS", 0) if is_train else 0,
+        pin_memory=torch.cuda.is_available(),
+    )
+    return (loader, -(-len(dataset) // batch_size)) if is_train else [loader]
 
 
 class _DetectionLoader(WholeBatchLoader):

@@ -6,25 +6,25 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
 
-from shardmill.compat.detection.config import whole_number
+from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
+from shardmill.loaders.ranks import rank_and_world
 
 
 def world() -> tuple[int, int]:
     """This process's rank, and the number of ranks."""
-    return (
-        (dist.get_rank(), dist.get_world_size()) if dist.is_available() and dist.is_initialized() else (0, 1)
-    )
+    return rank_and_world(None, None)
 
 
 class EpochRandomSampler(RandomSampler):
     """Seeded by the epoch value once it has one, so that a resumed run can find its place."""
 
     def set_epoch(self, epoch: int) -> None:
-        self.generator = torch.Generator().manual_seed(epoch)
+        # Ranks that don't share out the data must still not all see the same batches.
+        rank, ranks = world()
+        self.generator = torch.Generator().manual_seed(epoch * ranks + rank)
 
 
 class DistributedSampler(Sampler[int]):
@@ -105,6 +105,7 @@ class IterationBasedBatchSampler(Sampler[list[int]]):
                 raise InputError("The sampler gives no images, so there is nothing to train on.")
             if iteration + count > self.start_iter:
                 batches = list(_at_epoch(self.batch_sampler, epoch))
+                count = len(batches)  # A caller's sampler may draw other images than it did for the count.
                 yield from batches[max(self.start_iter - iteration, 0) : self.num_iterations - iteration]
             iteration, passes = iteration + count, passes + 1
 

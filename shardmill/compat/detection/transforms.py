@@ -10,7 +10,8 @@ from PIL import Image
 from torch.nn.functional import interpolate
 
 from shardmill.compat.detection.boxes import BoxList
-from shardmill.compat.detection.config import count_option, option, whole_number
+from shardmill.compat.detection.config import count_option, option
+from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
 
 
@@ -71,7 +72,7 @@ def build_transforms(cfg: Any, is_train: bool = True, is_fp16: bool | None = Non
             "INPUT.PIXEL_MEAN and INPUT.PIXEL_STD need three numbers each, and no deviation of 0."
         )
     if is_fp16 is None:
-        is_fp16 = bool({option(cfg, "OPT_LEVEL"), option(cfg, "SOLVER.OPT_LEVEL")} & {"O2", "O3", "O4"})
+        is_fp16 = (option(cfg, "OPT_LEVEL") or option(cfg, "SOLVER.OPT_LEVEL")) in ("O2", "O3", "O4")
     return Transform(
         min_sizes=[whole_number(size, name) for size in sizes],
         max_size=None if option(cfg, longest) is None else count_option(cfg, longest),

@@ -1,6 +1,5 @@
 """Which images, at which size, make up each batch."""
 
-import copy
 import functools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -21,18 +20,21 @@ class ResolutionLoader(WholeBatchLoader):
 
     def plan(self) -> tuple[Callable[..., Any], Iterable[tuple]]:
         sizes = self.sizes(len(self))
-        datasets: dict[Size, Any] = {size: copy.copy(self.dataset) for size in sizes}
-        for size, dataset in datasets.items():
-            dataset.transform = self.transform_for(size)
+        transforms = {size: self.transform_for(size) for size in dict.fromkeys(sizes)}
         jobs = zip(self.batch_sampler or (), sizes, strict=True)
-        return functools.partial(_make_batch, datasets, self.collate_fn), jobs
+        return functools.partial(_make_batch, self.dataset, transforms, self.collate_fn), jobs
 
 
-def _make_batch(datasets: dict[Size, Any], collate: Callable, indices: list[int], size: Size) -> Any:
-    dataset = datasets[size]
-    if getattr(dataset, "__getitems__", None):
-        return collate(dataset.__getitems__(indices))
-    return collate([dataset[index] for index in indices])
+def _make_batch(
+    dataset: Any, transforms: dict[Size, Any], collate: Callable, indices: list[int], size: Size
+) -> Any:
+    own, dataset.transform = dataset.transform, transforms[size]
+    try:
+        if getattr(dataset, "__getitems__", None):
+            return collate(dataset.__getitems__(indices))
+        return collate([dataset[index] for index in indices])
+    finally:
+        dataset.transform = own
 
 
 def draw_sizes(candidates: list[Size], epoch: int, count: int) -> list[Size]:

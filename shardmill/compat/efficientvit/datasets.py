@@ -1,7 +1,8 @@
 """Labelled images in ImageFolder's order, from a folder, S3, an archive or a shardmill dataset."""
 
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+import copy
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -9,23 +10,12 @@ from PIL import Image
 from torch.utils.data import Dataset
 from torchvision.datasets.folder import IMG_EXTENSIONS
 
-from shardmill.compat.pictures import (
-    check_readable,
-    evaluation_split,
-    listing_order,
-    published_version,
-    read_pictures,
-    to_picture,
-)
+from shardmill.compat.class_folders import in_class_folders
+from shardmill.compat.pictures import FilePictures, Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
-from shardmill.loaders import ShardDataset
-from shardmill.samples.pixels import locators
 from shardmill.sources.opener import open_tree
 from shardmill.sources.trees import Tree
-from shardmill.store.locators import Locator
 from shardmill.store.versions import Version
-
-Read = Callable[[Sequence[str]], Iterator[Image.Image]]
 
 
 class LabelledImages(Dataset):
@@ -39,6 +29,12 @@ class LabelledImages(Dataset):
         self.transform: Callable[[Image.Image], Any] | None = None
         self._read = read
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """The reader is large and never changes, so copies share it."""
+        copied = copy.copy(self)
+        vars(copied).update(copy.deepcopy(vars(self), memo | {id(self._read): self._read}))
+        return copied
+
     def __len__(self) -> int:
         return len(self.samples)
 
@@ -48,7 +44,7 @@ class LabelledImages(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, int]]:
         """A batch is asked for at once, so that S3 serves its images side by side."""
         names, labels = zip(*(self.samples[index] for index in indices), strict=True)
-        images = self._read(names)
+        images = (picture.image for picture in self._read(names))
         return list(zip(map(self.transform, images) if self.transform else images, labels, strict=True))
 
 
@@ -60,27 +56,8 @@ def train_and_test(uri: str) -> tuple[LabelledImages, LabelledImages | None]:
     return train, _folder(open_tree(f"{uri.rstrip('/')}/val"), train.classes)
 
 
-class _Files:
-    def __init__(self, members: dict[str, Locator]) -> None:
-        # Only an archive's members need more than their names.
-        self.members = members
-
-    def __call__(self, names: Sequence[str]) -> Iterator[Image.Image]:
-        locators = [self.members.get(name) or Locator(name) for name in names]
-        return (picture.image for picture in read_pictures(locators, names))
-
-
 def _folder(tree: Tree, classes: list[str] | None) -> LabelledImages:
-    endings = "|".join(ending[1:] for ending in IMG_EXTENSIONS)
-    found = tree.files.filter(
-        pc.match_substring_regex(tree.files["key"], rf"(?s)/.*\.({endings})$", ignore_case=True)
-    )
-    if not len(found):
-        raise InputError(f"{tree.source} has no images in class folders; put them in {tree.source}/<class>/.")
-    check_readable(found)
-    found = found.append_column("class", pc.replace_substring_regex(found["key"], "(?s)/.*", ""))
-    found = found.append_column("folder", pc.replace_substring_regex(found["key"], "/[^/]*$", ""))
-    found = found.sort_by([(column, "ascending") for column in ("class", "folder", "key")])
+    found = in_class_folders(tree, tuple(ending[1:] for ending in IMG_EXTENSIONS))
     own = found["class"].unique().to_pylist()
     classes = classes or own
     if strangers := sorted(set(own) - set(classes)):
@@ -88,28 +65,15 @@ def _folder(tree: Tree, classes: list[str] | None) -> LabelledImages:
             f"{tree.source}/{strangers[0]} is not a class of train; rename or remove the folder."
         )
     labels = pc.index_in(found["class"], pa.array(classes)).to_pylist()
-    unusual = found.filter(pc.or_(found["offset"].is_valid(), pc.not_equal(found["uri"], found["source"])))
-    members = dict(zip(unusual["source"].to_pylist(), locators(unusual), strict=True))
-    return LabelledImages(
-        list(zip(found["source"].to_pylist(), labels, strict=True)), classes, _Files(members)
-    )
-
-
-class _Stored:
-    def __init__(self, shards: ShardDataset, ids: list[str]) -> None:
-        self.shards = shards
-        self.rows = {id: row for row, id in enumerate(ids)}
-
-    def __call__(self, ids: Sequence[str]) -> Iterator[Image.Image]:
-        return (to_picture(self.shards.read(self.rows[id]), f"The sample {id}").image for id in ids)
+    samples = list(zip(found["source"].to_pylist(), labels, strict=True))
+    return LabelledImages(samples, classes, FilePictures(found))
 
 
 def _published(version: Version, split: str) -> LabelledImages:
-    shards = ShardDataset(version.uri, split)
     if not version.classes:
         raise InputError(f"{version.uri} has no labels; name a dataset whose images have classes.")
-    ids = shards.samples["id"].to_pylist()
-    labels = pc.index_in(shards.samples["label"], pa.array(version.classes)).fill_null(-1).to_pylist()
     # The listing's order is what makes the seeded splits those of the folder.
-    order = listing_order(version, shards).tolist()
-    return LabelledImages([(ids[row], labels[row]) for row in order], version.classes, _Stored(shards, ids))
+    stored = StoredPictures(version, split)
+    labels = pc.index_in(stored.samples["label"], pa.array(version.classes)).fill_null(-1).to_pylist()
+    samples = list(zip(stored.samples["id"].to_pylist(), labels, strict=True))
+    return LabelledImages(samples, version.classes, stored)

@@ -36,15 +36,24 @@ def random_drop_data(
 
     Returns the dataset itself, left with the rest, and a copy that holds the first `drop_size`.
     """
-    count = len(dataset)
-    order = torch.randperm(count, generator=torch.Generator().manual_seed(seed)).tolist()
-    companions = [key for key in _COMPANIONS if _is_column(vars(dataset).get(key), count)]
-    head = copy.copy(dataset)
-    for key, values in {key: getattr(dataset, key) for key in (*keys, *companions)}.items():
+    order = torch.randperm(len(dataset), generator=torch.Generator().manual_seed(seed)).tolist()
+    columns = _columns(dataset, keys)
+    head = _copy(dataset, keys)
+    for key, values in columns.items():
         for part, rows in ((head, order[:drop_size]), (dataset, order[drop_size:])):
             is_array = isinstance(values, np.ndarray | torch.Tensor)
             setattr(part, key, values[rows] if is_array else [values[row] for row in rows])
     return dataset, head
+
+
+def _columns(dataset: Any, keys: Sequence[str]) -> dict[str, Any]:
+    companions = [key for key in _COMPANIONS if _is_column(vars(dataset).get(key), len(dataset))]
+    return {key: getattr(dataset, key) for key in (*keys, *companions)}
+
+
+def _copy(dataset: Any, keys: Sequence[str]) -> Any:
+    """Deep, since a dataset may wrap another, but for the long lists, which a split replaces."""
+    return copy.deepcopy(dataset, {id(values): values for values in _columns(dataset, keys).values()})
 
 
 def _is_column(values: Any, count: int) -> bool:
@@ -183,9 +192,8 @@ class DataProvider:
         key = self.active_image_size, n_samples, batch_size
         if key not in self._recalibration:
             # Permuted even when all are taken, or each batch would hold one class.
-            _, subset = random_drop_data(
-                copy.copy(self.train.dataset), n_samples, self.SUB_SEED, self.data_keys
-            )
+            whole = _copy(self.train.dataset, self.data_keys)
+            _, subset = random_drop_data(whole, n_samples, self.SUB_SEED, self.data_keys)
             subset.transform = self.build_train_transform(image_size=self.active_image_size)
             loader = self.build_dataloader(subset, batch_size, self.train.num_workers, True, False)
             repeats = max(1, n_samples // max(len(subset), 1))

@@ -26,7 +26,7 @@ def get_dataset_hdf5(
     which_dataset: str = "imagenet",
     split: str = "train",
     test_part: bool = False,
-    longtail: bool = False,
+    longtail: bool | None = None,
     augment: bool = False,
     class_cond: bool = True,
     instance_cond: bool = False,
@@ -45,7 +45,7 @@ def get_dataset_hdf5(
     `augment` mirrors half of the images, and `feature_augmentation` takes the mirrored image's feature half
     of the time. `compute_nns` searches in place of reading the neighbours file. `ddp` changes nothing: the
     ranks of one machine always share its copy of a remote file. The original's trainer passes its whole
-    configuration, so other keywords are ignored.
+    configuration, so other keywords are ignored. `longtail` is on by default for imagenet_lt only.
     """
     if asked := [name for name in _UNSUPPORTED if config.get(name, -1) != -1]:
         raise InputError(

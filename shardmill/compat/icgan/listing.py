@@ -12,12 +12,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.compat.class_folders import in_class_folders
 from shardmill.compat.files import local_file
 from shardmill.errors import InputError
 from shardmill.samples.schema import with_columns
 from shardmill.sources.coco import parse_coco
 from shardmill.sources.opener import open_tree
-from shardmill.sources.pictures import are_images
+from shardmill.sources.pictures import IMAGE_SUFFIXES
 from shardmill.store import files
 
 COCO_OBJECTS = range(3, 9)
@@ -30,18 +31,9 @@ _LONGTAIL_LINE = re.compile(r"[^/]+/(.+?)\s+(\d{1,18})")
 def list_classes(data_root: str, imagenet_split: str | None) -> pa.Table:
     """Class folders and their files, sorted. The label is the folder's position."""
     root = files.absolute(_split_folder(data_root, imagenet_split) if imagenet_split else data_root)
-    tree = open_tree(root)
-    found = tree.files.filter(pc.match_substring(tree.files["key"], "/"))
-    found = found.filter(are_images(found))
-    if not len(found):
-        raise InputError(f"{tree.source} has no images in class folders; check --data_root.")
-    folders = {
-        "top": pc.replace_substring_regex(found["key"], "(?s)/.*", ""),
-        "folder": pc.replace_substring_regex(found["key"], "/[^/]*$", ""),
-    }
-    classes = sorted({*folders["top"].unique().to_pylist(), *_visible_folders(root)})
-    found = with_columns(found, folders | {"label": pc.index_in(folders["top"], pa.array(classes))})
-    return found.sort_by([(column, "ascending") for column in ("label", "folder", "key")])
+    found = in_class_folders(open_tree(root), IMAGE_SUFFIXES)
+    classes = sorted({*found["class"].unique().to_pylist(), *_visible_folders(root)})
+    return with_columns(found, {"label": pc.index_in(found["class"], pa.array(classes))})
 
 
 def list_longtail(data_root: str, split: str, list_uri: str) -> pa.Table:
@@ -105,6 +97,8 @@ def _split_folder(data_root: str, split: str) -> str:
 def _visible_folders(root: str) -> list[str]:
     """A class folder without images still takes a label. What tools leave behind does not."""
     fs, path = files.filesystem(root)
+    if not fs.isdir(path):
+        return []
     inside = [info["name"] for info in fs.ls(path, detail=True) if info["type"] == "directory"]
     names = [name[len(path) :].strip("/") for name in inside]
     return [name for name in names if name[:1].isalnum() and name not in ("lost+found", "shardmill-store")]

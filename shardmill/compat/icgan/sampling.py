@@ -1,6 +1,5 @@
 """Class balancing, and the loader that uses it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -37,33 +36,46 @@ def class_weights(
     return torch.from_numpy((shares / shares.sum() / counts)[members])
 
 
-class _EpochSampler(Sampler[int]):
-    """One rank's share of a permutation, or of weighted draws, that follows from the seed and the epoch.
+class _WeightedDistributedSampler(DistributedSampler):
+    """Shares out weighted draws, seeded by the epoch, in place of a permutation."""
 
-    Each pass moves on to the next epoch, unless `set_epoch` says otherwise.
-    """
-
-    def __init__(
-        self, count: int, weights: torch.Tensor | None, seed: int, epoch: int, rank: int, world_size: int
-    ) -> None:
-        self._count, self._weights, self._seed = count, weights, seed
-        self._rank, self._world_size = rank, world_size
-        self.epoch = epoch
-
-    def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
-
-    def __len__(self) -> int:
-        return math.ceil(self._count / self._world_size)
+    def __init__(self, dataset: InstanceDataset, weights: torch.Tensor, rank: int, world_size: int) -> None:
+        super().__init__(dataset, world_size, rank)
+        self._count, self._weights = len(dataset), weights
 
     def __iter__(self) -> Iterator[int]:
-        rng = np.random.default_rng([self._seed, self.epoch])
-        self.epoch += 1
-        if self._weights is None:
-            order = rng.permutation(self._count)
-        else:
-            order = rng.choice(self._count, self._count, p=self._weights.numpy())
-        yield from np.resize(order, len(self) * self._world_size)[self._rank :: self._world_size].tolist()
+        order = _draw(self._count, self._weights, torch.Generator().manual_seed(self.epoch))
+        return _share(order, self)
+
+
+class _CheckpointedSampler(DistributedSampler):
+    """Epoch n is the nth draw of one seeded generator. Each pass moves on to the next epoch."""
+
+    def __init__(
+        self, dataset: InstanceDataset, weights: torch.Tensor | None, rank: int, world_size: int, seed: int
+    ) -> None:
+        super().__init__(dataset, world_size, rank, seed=seed)
+        self._count, self._weights = len(dataset), weights
+        self._generator = torch.Generator().manual_seed(seed)
+        self._drawn = 0
+
+    def __iter__(self) -> Iterator[int]:
+        if self._drawn > self.epoch:
+            self._generator, self._drawn = torch.Generator().manual_seed(self.seed), 0
+        for _ in range(self._drawn, self.epoch + 1):
+            order = _draw(self._count, self._weights, self._generator)
+        self._drawn = self.epoch = self.epoch + 1
+        yield from _share(order, self)
+
+
+def _draw(count: int, weights: torch.Tensor | None, generator: torch.Generator) -> torch.Tensor:
+    if weights is None:
+        return torch.randperm(count, generator=generator)
+    return torch.multinomial(weights, count, replacement=True, generator=generator)
+
+
+def _share(order: torch.Tensor, sampler: DistributedSampler) -> Iterator[int]:
+    return iter(np.resize(order.numpy(), sampler.total_size)[sampler.rank :: sampler.num_replicas].tolist())
 
 
 def get_dataloader(
@@ -97,9 +109,12 @@ def get_dataloader(
         weights = class_weights(dataset.labels, temperature, class_probabilities)
     distributed = world_size > 0
     sampler: Sampler[int] | None = None
-    if use_checkpointable_sampler or (distributed and weights is not None):
+    if use_checkpointable_sampler:
         place = (rank, world_size) if distributed else (0, 1)
-        sampler = _EpochSampler(len(dataset), weights, seed, start_epoch, *place)
+        sampler = resumed = _CheckpointedSampler(dataset, weights, *place, seed)
+        resumed.set_epoch(start_epoch)
+    elif distributed and weights is not None:
+        sampler = _WeightedDistributedSampler(dataset, weights, rank, world_size)
     elif distributed:
         sampler = DistributedSampler(dataset, world_size, rank)
     elif weights is not None:
