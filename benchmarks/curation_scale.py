@@ -9,9 +9,10 @@ import common
 import numpy as np
 import pyarrow as pa
 from numpy.lib.format import open_memmap
+from PIL import Image
 
 from shardmill.audit import Evidence, audit
-from shardmill.images.thumbnails import GRAY_SIDE
+from shardmill.images.thumbnails import GRAY_SIDE, make_thumbnails
 from shardmill.knn import Neighbors
 from shardmill.recipe.curation import Audit, Select
 from shardmill.samples import schema
@@ -19,6 +20,11 @@ from shardmill.samples.vectors import blocks
 from shardmill.select import select
 
 K = 50
+
+
+def preview(image: int) -> bytes:
+    noise = np.random.default_rng(image).integers(256, size=(GRAY_SIDE, GRAY_SIDE, 3), dtype=np.uint8)
+    return make_thumbnails(Image.fromarray(noise)).preview
 
 
 def made_up(folder: Path, rows: int, images: int, classes: int, width: int) -> tuple[pa.Table, Evidence]:
@@ -52,7 +58,7 @@ def made_up(folder: Path, rows: int, images: int, classes: int, width: int) -> t
         to_train=Neighbors(indices[:0], distances[:0]),
         evaluation_images=np.empty(0, np.int64),
         grays=lambda some: rng.integers(256, size=(len(some), GRAY_SIDE, GRAY_SIDE), dtype=np.uint8),
-        previews=lambda some: iter([]),
+        previews=lambda some: (preview(image) for image in some),
     )
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
@@ -69,7 +70,7 @@ def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) 
     rows = np.flatnonzero((line >= 0) & ~unusable)
     chosen = decisions.take(line[rows])
     drop, relabel = equals(chosen["decision"], "drop"), equals(chosen["decision"], "relabel")
-    labels = chosen["label"].filter(relabel).combine_chunks()
+    labels = _as_classes(chosen["label"].filter(relabel).to_pylist(), classes)
     sole = pa.ListArray.from_arrays(np.arange(len(labels) + 1, dtype=np.int32), labels)
     several = samples["labels"].take(rows[relabel]).is_valid().to_numpy()
 
@@ -82,11 +83,6 @@ def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) 
         "label": replace(samples["label"], rows[relabel], labels),
         "labels": replace(samples["labels"], rows[relabel][several], sole.filter(several)),
     }
-    if unknown := sorted(set(labels.to_pylist()) - set(classes)):
-        raise InputError(
-            f"audit.decisions relabels to {some([repr(name) for name in unknown])}, which the dataset has no "
-            f"class for; use one of: {some(classes) or '(it has none)'}."
-        )
     notes = []
     if missing := decisions["id"].filter(~listed).to_pylist():
         notes.append(f"audit.decisions names ids that no source lists: {some(missing, 3)}.")
@@ -95,3 +91,15 @@ def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) 
             f"audit.decisions can't change samples that failed or are in audit.avoid: {some(stuck, 3)}."
         )
     return Findings(with_columns(samples, changed), notes)
+
+
+def _as_classes(labels: list[str], classes: list[str]) -> pa.Array:
+    """The classes that the labels name. A Mac's folders and a keyboard spell one accent in two ways."""
+    known = {normalize("NFKC", name): name for name in classes} | {name: name for name in classes}
+    found = {label: known.get(label) or known.get(normalize("NFKC", label)) for label in labels}
+    if unknown := [repr(label) for label, name in found.items() if name is None]:
+        raise InputError(
+            f"audit.decisions relabels to {some(unknown)}, which the dataset has no class for; "
+            f"use one of: {some(classes) or '(it has none)'}."
+        )
+    return pa.array([found[label] for label in labels], pa.string())

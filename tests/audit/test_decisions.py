@@ -95,3 +95,7 @@ def test_a_keep_overrules_the_filters(read):
     reviewed = apply_decisions(audited(), read("id,decision\naa,keep\n"), ["tea"]).samples
     chosen = select(reviewed, None, None, ["tea"], Select(filters={"min_side": 100})).samples
     assert chosen["status"].to_pylist()[:2] == ["kept", "filtered"]
+
+
+def test_a_relabel_finds_its_class_however_the_accent_is_spelt(read):
+    assert apply_decisions(audited(), read(CLEAN), ["cafe\u0301"]).samples["label"][2].as_py() == "cafe\u0301"
