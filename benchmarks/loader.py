@@ -5,6 +5,7 @@ epoch in a new process, from making the loader to its last batch. The S3 part ne
 """
 
 import contextlib
+import gc
 import importlib
 import importlib.util
 import multiprocessing
@@ -75,7 +76,8 @@ def epoch_rate(make: Callable[[], Iterable[Any]]) -> Rate:
     for batch in make():
         count += len(batch["image"] if isinstance(batch, dict) else batch[0])
         end = time.perf_counter()
-    # The loader is gone, so its workers have ended and their time is counted.
+    # Workers end with their loader, and only then is their time counted.
+    gc.collect()
     return count / (end - start), 1000 * sum(os.times()[:4]) / count
 
 
