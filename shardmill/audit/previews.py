@@ -61,7 +61,7 @@ class Previews:
 
 def _colour_changes(firsts: Pictures, seconds: Pictures) -> np.ndarray:
     means = [[np.asarray(one).mean((0, 1)) for one in side] for side in (firsts, seconds)]
-    return np.abs(np.subtract(*means)).max(1)
+    return np.abs(np.subtract(means[0], means[1])).max(1)
 
 
 def _contents(pictures: Pictures) -> np.ndarray:

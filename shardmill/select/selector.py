@@ -11,7 +11,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.curation import Select
 from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, replace, some
 from shardmill.samples.schema import TRAIN, with_columns
-from shardmill.samples.vectors import Space, in_threads
+from shardmill.samples.vectors import Space, in_threads, unit_rows
 from shardmill.select.balance import balance
 from shardmill.select.classes import Classes
 from shardmill.select.doubt import doubts
@@ -79,7 +79,7 @@ def select(
             continue
         pool = _pool(samples, rows, features, graph, reviewed[rows], options)
         if not len(known.item):
-            known = _clustered(pool, name, options)
+            known = _clustered(_unwhitened(pool, samples, features), name, options)
         else:
             notes += _shortfall(known, name, options)
         repeat[rows] = balance(pool, known, options)
@@ -117,6 +117,19 @@ def _vectors(
         return lambda some: np.zeros((len(some), 1), np.float32)
     space = Space(features, described)
     return lambda some: space.take(image[some]) * (image[some, None] >= 0)
+
+
+def _unwhitened(pool: Pool, samples: pa.Table, features: np.ndarray | None) -> Pool:
+    """Centring and whitening would blow the commonest kind up into many clusters."""
+    if features is None:
+        return pool
+    image = samples["image"].fill_null(0).to_numpy()
+    return Pool(
+        pool.rows,
+        pool.lots,
+        pool.doubt,
+        lambda some: unit_rows(np.asarray(features[image[some]], np.float32)),
+    )
 
 
 def _clustered(pool: Pool, split: str, options: Select) -> Classes:
