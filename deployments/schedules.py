@@ -9,6 +9,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from pydantic import ValidationError
 
 from shardmill.errors import InputError
+from shardmill.flows.states import due_runs, skip
 
 _SLUG = "shardmill"
 
@@ -33,7 +34,11 @@ def cron_schedule(cron: str | None, timezone: str | None) -> CronSchedule | None
 
 
 def set_schedule(client: SyncPrefectClient, deployment_id: UUID, schedule: CronSchedule | None) -> None:
-    """One that was switched off in the UI stays off."""
+    """One that was switched off in the UI stays off. Overdue runs of an earlier recipe are dropped."""
+    parameters = client.read_deployment(deployment_id).parameters
+    for run in due_runs(client, deployment_id):
+        if run.parameters.get("recipe") != parameters["recipe"]:
+            skip(client, run, "The recipe changed after this run was scheduled.")
     old = next((each for each in client.read_deployment_schedules(deployment_id) if each.slug == _SLUG), None)
     if old and schedule:
         if old.schedule != schedule:
