@@ -15,4 +15,4 @@ class Compute(Options):
     ray: str | None = None
     """The address of a Ray cluster to spread the tasks over, such as auto or ray://head:10001."""
     gpu_deployment: str | None = Field(None, title="GPU deployment")
-    """The deployment, as flow/name, that runs embed and neighbors on a GPU pool. `shardmill deploy` sets it."""
+    """The deployment (flow/name) that runs embed and neighbors on a GPU pool. `deploy` sets it."""

@@ -40,7 +40,7 @@ class Recipe(Options):
     max_failed: float = Field(0.5, ge=0, le=1)
     """The run fails, and publishes nothing, if more than this share of the images fail."""
     max_shrink: float = Field(0.5, ge=0, le=1)
-    """The run fails, and publishes nothing, if a source lost more than this share since the latest version."""
+    """The run fails, and publishes nothing, if a source shrank by more than this share."""
     keep_last: int | None = Field(None, ge=1)
     """After each run, delete all but this many versions, and the cache that only they used."""
     keep_days: float = Field(0, ge=0)
