@@ -35,7 +35,7 @@ def build_dataset(
     """
     if not isinstance(dataset_list, list | tuple) or not dataset_list:
         raise InputError(f"The datasets are {dataset_list!r}; give a list of one or more names.")
-    datasets = []
+    datasets: list[Any] = []
     for name in dataset_list:
         entry = dataset_catalog.get(name) or {}
         factory: Any = _FACTORIES.get(entry.get("factory", ""), entry.get("factory"))

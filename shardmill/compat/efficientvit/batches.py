@@ -28,7 +28,7 @@ class ResolutionLoader(WholeBatchLoader):
 def _make_batch(
     dataset: Any, transforms: dict[Size, Any], collate: Callable, indices: list[int], size: Size
 ) -> Any:
-    own, dataset.transform = dataset.transform, transforms[size]
+    own, dataset.transform = getattr(dataset, "transform", None), transforms[size]
     try:
         if getattr(dataset, "__getitems__", None):
             return collate(dataset.__getitems__(indices))
