@@ -40,4 +40,7 @@ def init(path: str, *, out: Path | None = None, name: str | None = None) -> None
         print(note, file=sys.stderr)
     contents = f"{counted(len(listing.samples), 'image')} in {counted(len(listing.classes), 'class')}"
     print(f"Wrote {out} for a {' and '.join(starter.kinds)} source: {contents}.")
+    if failed := listing.samples.filter(listing.samples["reason"].is_valid()).select(["source", "reason"]):
+        source, reason = failed.slice(0, 1).to_pylist()[0].values()
+        print(f"{len(failed):,} of them will fail, such as {source} ({reason}); check the recipe's paths.")
     print(f"Next: shardmill run {shlex.quote(str(out))}")

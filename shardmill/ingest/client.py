@@ -13,6 +13,7 @@ from collections.abc import Awaitable, Callable
 from typing import IO, TypeVar
 
 import aiohttp
+import httpx
 from aiohttp.http import HttpProcessingError
 from aiohttp.resolver import ThreadedResolver
 from yarl import URL
@@ -68,9 +69,12 @@ class Client:
         self._hosts: weakref.WeakValueDictionary[str, _Host] = weakref.WeakValueDictionary()
         self._robots = Robots(self._fetch_robots)
         self._resolver = ThreadedResolver() if options.allow_private else PublicResolver()
-        self._direct = _session(self._resolver)
+        # certifi's authorities beside the system's, which Python on a Mac often lacks.
+        trust = httpx.create_ssl_context()
+        trust.load_default_certs()
+        self._direct = _session(self._resolver, trust)
         # The user chose the proxy, so it may be at a private address.
-        self._proxied = _session(ThreadedResolver())
+        self._proxied = _session(ThreadedResolver(), trust)
 
     async def close(self) -> None:
         await self._direct.close()
@@ -165,9 +169,11 @@ class Client:
         return None
 
 
-def _session(resolver: ThreadedResolver) -> aiohttp.ClientSession:
+def _session(resolver: ThreadedResolver, trust: ssl.SSLContext) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, resolver=resolver, keepalive_timeout=_IDLE_SECONDS),
+        connector=aiohttp.TCPConnector(
+            limit=0, resolver=resolver, ssl=trust, keepalive_timeout=_IDLE_SECONDS
+        ),
         headers=_HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),

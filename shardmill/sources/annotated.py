@@ -10,6 +10,7 @@ from shardmill.errors import InputError
 from shardmill.samples.schema import LISTED, OBJECTS, with_columns
 from shardmill.sources.entries import Entry
 from shardmill.sources.opener import Opener
+from shardmill.sources.pictures import find_images
 from shardmill.sources.trees import Tree, WebTree
 from shardmill.sources.values import whole_number
 
@@ -68,7 +69,7 @@ def annotation_file(uri: str, opener: Opener) -> Entry:
 def with_images(samples: pa.Table, tree: Tree) -> pa.Table:
     """Samples with the locators of the images that their keys name. A reason that they have stands."""
     keys = samples["key"]
-    found = _image_folder(tree, keys).find(keys)
+    found = find_images(_image_folder(tree, keys), keys)
     columns = {name: found[name] for name in found.column_names}
     return with_columns(samples, columns | {"reason": pc.coalesce(samples["reason"], found["reason"])})
 

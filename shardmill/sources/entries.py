@@ -10,6 +10,7 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.sources.limits import MAX_PARSED_BYTES
@@ -130,6 +131,13 @@ def each(column: pa.Array | pa.ChunkedArray) -> Iterator[Any]:
     """A column's values, without holding all of them as Python objects."""
     for start in range(0, len(column), _ROWS_AT_ONCE):
         yield from column.slice(start, _ROWS_AT_ONCE).to_pylist()
+
+
+def shared_folder(keys: pa.Array | pa.ChunkedArray) -> str:
+    """The deepest folder that holds every key: empty, or ending in a slash."""
+    first, last = ((key or "").split("/")[:-1] for key in pc.min_max(keys).as_py().values())
+    shared = itertools.takewhile(lambda pair: pair[0] == pair[1], zip(first, last, strict=False))
+    return "".join(f"{name}/" for name, _ in shared)
 
 
 def stamp_of(text: str) -> str:

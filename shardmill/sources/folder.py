@@ -7,11 +7,12 @@ from shardmill.errors import InputError
 from shardmill.recipe.sources import FolderSource
 from shardmill.samples.schema import with_columns
 from shardmill.sources.archives import is_archive_name
-from shardmill.sources.entries import from_table
+from shardmill.sources.entries import from_table, shared_folder
 from shardmill.sources.found import Found, counted, some
 from shardmill.sources.opener import Opener
 from shardmill.sources.pictures import IMAGE_SUFFIXES, are_images, suffixes
-from shardmill.sources.splits import FOLDER_SPLITS
+from shardmill.sources.splits import FOLDER_SPLITS, twin_splits
+from shardmill.sources.table_files import TABLE_SUFFIX
 from shardmill.sources.trees import ArchiveTree, Tree
 
 
@@ -35,6 +36,10 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
     samples = _arrange(images, tree.source, notes)
     if source.label is not None:
         return Found(with_columns(samples, {"label": pa.repeat(source.label, len(samples))}), notes=notes)
+    tables = others.filter(pc.match_substring_regex(others, TABLE_SUFFIX, ignore_case=True))
+    if len(tables) and pc.all(pc.equal(samples["label"], "")).as_py():
+        table = f"{tree.source}/{pc.min(tables)}"
+        notes.append(f"If {table} labels these images, `shardmill init` on that file writes their recipe.")
     return Found(samples, notes=notes + _label_notes(samples, tree.source))
 
 
@@ -60,18 +65,19 @@ def _images_and_others(tree: Tree, opener: Opener) -> tuple[pa.Table, pa.Chunked
 def _arrange(images: pa.Table, where: str, notes: list[str]) -> pa.Table:
     """Split and label from each path, in the order of torchvision's ImageFolder."""
     keys = images["key"]
-    parts = pc.extract_regex(keys, r"(?s)^(?:(?P<top>[^/]*)/)?(?:(?P<next>[^/]*)/)?")
-    top, below = pc.struct_field(parts, "top"), pc.struct_field(parts, "next")
-    top = pc.if_else(pc.equal(top, ".."), "", top)  # a member that leaves its archive names no class
+    paths = _unwrapped(keys)
+    top, below = _first_folders(paths)
+    if splits := _split_folders(top, below):
+        below = _first_folders(_without_fillers(paths, top, below))[1]
     order = {
         "top": top,
         "below": below,
         "folder": pc.replace_substring_regex(keys, "/?[^/]*$", ""),
         "key": keys,
     }
-    if splits := _split_folders(top, below):
+    if splits:
         place = pc.index_in(top, pa.array([*splits, ""]))
-        columns = {"split": pa.array([*map(str.lower, splits), None]).take(place), "label": below}
+        columns = {"split": pa.array([*splits.values(), None]).take(place), "label": below}
         order = {"place": place} | order
         listed = place.is_valid()
         if strays := sorted(pc.unique(top.filter(pc.invert(listed))).to_pylist()):
@@ -82,22 +88,48 @@ def _arrange(images: pa.Table, where: str, notes: list[str]) -> pa.Table:
     else:
         del order["below"]
         columns, listed = {"label": top}, top.is_valid()
+        inner = set(pc.unique(words := pc.utf8_lower(below)).to_pylist())
+        if len(inner) > 1 and inner <= set(FOLDER_SPLITS):  # <class>/<split>/<image>
+            columns["split"] = words
     rows = pc.sort_indices(pa.table(order), [(name, "ascending") for name in order])
     return with_columns(images, columns).take(rows.filter(listed.take(rows).combine_chunks()))
 
 
-def _split_folders(top: pa.ChunkedArray, below: pa.ChunkedArray) -> list[str]:
-    """The folders that are splits. A `train` among `bus` and `car` is a class."""
+def _first_folders(paths: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
+    """The two outermost folders of each path. One that it lacks is an empty string."""
+    parts = pc.extract_regex(paths, r"(?s)^(?:(?P<top>[^/]*)/)?(?:(?P<next>[^/]*)/)?")
+    top, below = pc.struct_field(parts, "top"), pc.struct_field(parts, "next")
+    return pc.if_else(pc.equal(top, ".."), "", top), below  # a member that leaves its archive names no class
+
+
+def _unwrapped(keys: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Paths from where the splits part, when unpacking has left folders around them."""
+    if not (wrapper := shared_folder(keys)):
+        return keys
+    inner = pc.utf8_slice_codeunits(keys, len(wrapper))
+    return inner if len(_split_folders(*_first_folders(inner))) > 1 else keys
+
+
+def _without_fillers(paths: pa.ChunkedArray, top: pa.ChunkedArray, below: pa.ChunkedArray) -> pa.ChunkedArray:
+    """A split's only folder is no class when it is `train/train` or `val/images`."""
+    pairs = pa.table({"top": top, "below": below}).group_by("top").aggregate([("below", "distinct")])
+    for split, inner in zip(pairs["top"].to_pylist(), pairs["below_distinct"].to_pylist(), strict=True):
+        if split and len(inner) == 1 and inner[0].lower() in (split.lower(), "images"):
+            shorter = pc.replace_substring(paths, f"{split}/{inner[0]}/", f"{split}/", max_replacements=1)
+            paths = pc.if_else(pc.equal(top, split), shorter, paths)
+    return paths
+
+
+def _split_folders(top: pa.ChunkedArray, below: pa.ChunkedArray) -> dict[str, str]:
+    """The folders that are splits, each with its word. A `train` among `bus` and `car` is a class."""
     folders = set(pc.unique(top).to_pylist()) - {""}
-    splits = {name for name in folders if name.lower() in FOLDER_SPLITS}
+    plain = {name for name in folders if name.lower() in FOLDER_SPLITS}
     shallow = set(pc.unique(top.filter(pc.equal(below, ""))).to_pylist())
-    if (
-        splits == folders
-        or len(splits) > 1
-        or (splits and not splits & shallow and folders - splits <= shallow)
-    ):
-        return sorted(splits, key=lambda name: (FOLDER_SPLITS.index(name.lower()), name))
-    return []
+    if plain == folders or len(plain) > 1 or (plain and not plain & shallow and folders - plain <= shallow):
+        splits = {name: name.lower() for name in plain}
+    else:
+        splits = twin_splits(folders)
+    return dict(sorted(splits.items(), key=lambda pair: (FOLDER_SPLITS.index(pair[1]), pair[0])))
 
 
 def _label_notes(samples: pa.Table, where: str) -> list[str]:

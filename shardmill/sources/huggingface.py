@@ -24,12 +24,13 @@ from shardmill.sources.hub import hub_files
 from shardmill.sources.limits import Allowance
 from shardmill.sources.opener import Opener
 from shardmill.sources.packs import Packer
+from shardmill.sources.republished import restored, version_in
 from shardmill.sources.splits import is_wanted, split_in_path, split_name
 from shardmill.sources.table_files import holds_bytes, parquet_errors
 from shardmill.sources.trees import ArchiveTree
 from shardmill.sources.values import stack
 from shardmill.store import files
-from shardmill.store.versions import LATEST, MANIFEST, open_version
+from shardmill.store.versions import Version
 
 _IMAGES_AT_ONCE = 32
 _is_hub_name = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.parquet)(?<!\.zip)").fullmatch
@@ -37,7 +38,7 @@ _numbered_part = re.compile(r"(?:^|/)([\w.]+)-\d{5}-of-\d{5}[^/]*$").search
 
 
 def list_huggingface(source: HuggingFaceSource, opener: Opener) -> Found:
-    fetchers = _parquet_files(source, opener)
+    fetchers, version = _parquet_files(source, opener)
     splits = {path: _split_of(path) for path in _of_config(list(fetchers), source)}
     if source.split and len(set(splits.values())) == 1:
         splits = dict.fromkeys(splits)
@@ -57,23 +58,31 @@ def list_huggingface(source: HuggingFaceSource, opener: Opener) -> Found:
     classes = list(dict.fromkeys(name for part in parts for name in part.classes))
     if not classes and "label" in samples.column_names:
         classes = as_numbered(pc.unique(samples["label"]).drop_null().to_pylist())
-    return Found(samples, classes=classes, notes=parts[0].notes)
+    found = Found(samples, classes=classes, notes=parts[0].notes)
+    return restored(found, version) if version else found
 
 
-def _parquet_files(source: HuggingFaceSource, opener: Opener) -> dict[str, Callable[[], Entry]]:
+def _parquet_files(
+    source: HuggingFaceSource, opener: Opener
+) -> tuple[dict[str, Callable[[], Entry]], Version | None]:
+    """A way to get each file, and their version if they are a shardmill dataset's."""
     if source.uri.startswith(HUB_PREFIX) or (_is_hub_name(source.uri) and not os.path.exists(source.uri)):
-        return hub_files(source.uri.removeprefix(HUB_PREFIX), source.revision, opener)
-    opened = opener.open(source.uri, source.sha256)
+        return hub_files(source.uri.removeprefix(HUB_PREFIX), source.revision, opener), None
+    opened, version = opener.open(source.uri, source.sha256), None
     if isinstance(opened, Entry):
         entries = [opened]
     else:
         if isinstance(opened, ArchiveTree):
             opened = opened.unwrapped()
-        elif opened.entry(MANIFEST).uri or opened.entry(LATEST).uri:
-            opened = opener.tree(open_version(source.uri).file_uri("huggingface"))
+        elif version := version_in(opened, source.uri):
+            if "huggingface" not in version.outputs:
+                raise InputError(
+                    f"{opened.source} has no huggingface output; add one to its recipe, and run that."
+                )
+            opened = opener.tree(version.file_uri("huggingface"))
         if not (entries := opened.matching(r"(^|/)[^_/][^/]*\.parquet$")):
             raise InputError(f"{opened.source} holds no Parquet files; write the dataset with to_parquet.")
-    return {entry.key: entry._replace for entry in entries}
+    return {entry.key: entry._replace for entry in entries}, version
 
 
 def _split_of(path: str) -> str | None:

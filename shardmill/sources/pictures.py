@@ -1,12 +1,19 @@
 """Which of a tree's files are images. Only files whose names don't say are looked into."""
 
 import re
+import unicodedata
+from collections.abc import Callable
+from functools import partial
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.sources.entries import from_table
+from shardmill.samples.schema import with_columns
+from shardmill.sources.entries import MISSING, from_table
+from shardmill.sources.trees import Tree
+from shardmill.sources.values import rewrite
 from shardmill.store.locators import Locator, read_locators
 
 IMAGE_SUFFIXES = (
@@ -14,6 +21,7 @@ IMAGE_SUFFIXES = (
     *("jpe", "jfif", "jif", "mpo", "apng", "dib", "hif", "jp2", "j2k", "jpx", "jpf"),
     *("ppm", "pgm", "pbm", "pnm", "tga", "pcx", "ico", "psd", "qoi", "sgi", "dds"),
 )
+IMAGE_NAME = rf"\.({'|'.join(IMAGE_SUFFIXES)})$"
 # Camera raws and video thumbnails are here because they start as TIFF or JPEG files do.
 _OTHER_SUFFIXES = (
     *(
@@ -42,12 +50,43 @@ _starts_as_image = re.compile(
 ).match
 _HEAD_BYTES = 16
 _PEEKS = 64
+_USUAL_SUFFIXES = ("jpg", "png", "jpeg", "JPG", "JPEG", "PNG", "tif", "tiff", "webp", "bmp")
 
 
 def suffixes(keys: pa.ChunkedArray) -> pa.ChunkedArray:
     """Each name's last suffix in lower case, or an empty string."""
     found = pc.struct_field(pc.extract_regex(keys, r"\.(?P<suffix>[A-Za-z][A-Za-z0-9]{0,9}|3gp)$"), "suffix")
     return pc.ascii_lower(found.fill_null(""))
+
+
+def find_images(tree: Tree, paths: pa.Array | pa.ChunkedArray | list[str]) -> pa.Table:
+    """Like `Tree.find`, also for names that lack their suffix or spell accents as another system does."""
+    found = tree.find(paths)
+    respellings: list[Callable[[pa.Array], pa.Array]] = [
+        partial(_in_form, "NFC"),
+        partial(_in_form, "NFD"),
+        *(partial(_with_suffix, suffix) for suffix in _USUAL_SUFFIXES),
+    ]
+    for respell in respellings:
+        rows = np.flatnonzero(np.asarray(pc.equal(found["reason"], MISSING).fill_null(False)))
+        keys = found["key"].take(rows).combine_chunks()
+        if not (changed := np.asarray(pc.not_equal(tries := respell(keys), keys))).any():
+            continue
+        again = with_columns(tree.find(tries.filter(changed)), {"key": keys.filter(changed)})
+        hits = np.flatnonzero(np.asarray(again["uri"].is_valid()))
+        order = np.arange(len(found))
+        order[rows[changed][hits]] = len(found) + hits
+        found = pa.concat_tables([found, again]).take(order)
+    return found
+
+
+def _in_form(form: Literal["NFC", "NFD"], keys: pa.Array) -> pa.Array:
+    return rewrite(keys, "[^ -~]", partial(unicodedata.normalize, form))
+
+
+def _with_suffix(suffix: str, keys: pa.Array) -> pa.Array:
+    named = pc.is_in(suffixes(keys), pa.array(IMAGE_SUFFIXES))
+    return pc.if_else(named, keys, pc.binary_join_element_wise(keys, suffix, "."))
 
 
 def are_images(entries: pa.Table) -> np.ndarray:

@@ -1,38 +1,30 @@
 """What kind of source a path is, from a glance at its names and at the start of a few files."""
 
-import csv
-import itertools
 import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from posixpath import dirname
-from typing import Any
 
-import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import InputError
-from shardmill.recipe.sources import HUB_PREFIX, TableColumns
+from shardmill.recipe.sources import HUB_PREFIX
 from shardmill.sources.cifar_batches import BATCH_NAME
-from shardmill.sources.columns import find_roles, texts
-from shardmill.sources.delimited import DELIMITERS, is_location
 from shardmill.sources.entries import Entry
 from shardmill.sources.opener import Opener, names_archive, parent_of
-from shardmill.sources.pictures import IMAGE_SUFFIXES
-from shardmill.sources.splits import FOLDER_SPLITS, split_in_path
-from shardmill.sources.table_files import TABLE_SUFFIX, has_images, parquet_errors, read_table
+from shardmill.sources.pictures import IMAGE_NAME
+from shardmill.sources.splits import split_in_path
+from shardmill.sources.table_files import TABLE_SUFFIX, has_images, parquet_errors
+from shardmill.sources.table_recognition import Options, labelling_tables, table_options
 from shardmill.sources.trees import ArchiveTree, Tree
 from shardmill.store import files
 from shardmill.store.objects import Store, open_store
 from shardmill.store.versions import LATEST, MANIFEST
 
-Options = dict[str, Any]
-
 _PEEK_BYTES = 1 << 16
 _MOST_PEEKS = 24
-_IMAGE_NAME = rf"\.({'|'.join(IMAGE_SUFFIXES)})$"
 _COCO_TASK = re.compile(r"^(instances|person_keypoints|captions|stuff)_")
 
 
@@ -46,7 +38,7 @@ def recognise(path: str, store: Store | None = None) -> list[Options]:
     with working_store(uri, store) as working:
         opener = Opener(working)
         opened = opener.open(uri)
-        return _file(uri, opened) if isinstance(opened, Entry) else _tree(uri, opened, opener)
+        return _file(uri, opened, opener) if isinstance(opened, Entry) else _tree(uri, opened, opener)
 
 
 @contextmanager
@@ -64,10 +56,10 @@ def _below(uri: str, key: str) -> str:
     return files.join(path, key) + mark + query if key else uri
 
 
-def _file(uri: str, entry: Entry) -> list[Options]:
+def _file(uri: str, entry: Entry, opener: Opener) -> list[Options]:
     if re.search(rf"(?i){BATCH_NAME}|\.bin$", entry.name):
         return [{"kind": "cifar", "uri": uri}]
-    if re.search(f"(?i){_IMAGE_NAME}", entry.name):
+    if re.search(f"(?i){IMAGE_NAME}", entry.name):
         raise InputError(f"{entry.source} is one image; name the folder that holds it.")
     if entry.name.lower().endswith(".json") and (kind := _annotation_kind(entry)):
         folder = parent_of(uri)
@@ -75,7 +67,7 @@ def _file(uri: str, entry: Entry) -> list[Options]:
         return [{"kind": kind, "uri": parent_of(folder) if in_annotations else folder, "annotations": uri}]
     if entry.name.lower().endswith(".parquet") and _holds_images(entry):
         return [{"kind": "huggingface", "uri": uri}]
-    return [{"kind": "table", "uri": uri} | _unusual_columns(entry)]
+    return [_lone_table(uri, entry, opener)]
 
 
 def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
@@ -89,11 +81,13 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
 
     if not isinstance(tree, ArchiveTree) and (LATEST in keys or (MANIFEST in keys and named("^webdataset/"))):
         return whole("webdataset")
-    if not (images := named(_IMAGE_NAME)):
+    if not (images := named(IMAGE_NAME)):
         if tars := named(r"\.(tar|tgz|tar\.gz)$"):
             return whole(
                 "webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder"
             )
+        if len(zips := named(r"\.zip$")) == 1 and not named(f"{BATCH_NAME}|{TABLE_SUFFIX}"):
+            return _tree(_below(uri, zips[0]), opener.archive(tree.entry(zips[0]), tree), opener)
         if named(BATCH_NAME):
             return whole("cifar")
         if (parquets := named(r"\.parquet$")) and _holds_images(tree.entry(parquets[0])):
@@ -105,9 +99,25 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
         return annotated
     if (xml := named(r"\.xml$")) and b"<annotation" in _ends(tree.entry(xml[0])):
         return whole("voc")
-    if isinstance(tree, ArchiveTree) and _has_sidecars(tree):
+    # Class folders with a note beside each photo are still class folders.
+    numbered_or_flat = named(r"\.cls$") or len(set(map(dirname, images))) == 1
+    if isinstance(tree, ArchiveTree) and numbered_or_flat and _has_sidecars(tree):
         return whole("webdataset")
-    return _labelling_tables(uri, tree, named(TABLE_SUFFIX), images) or whole("folder")
+    tables = labelling_tables(tree, named(TABLE_SUFFIX), images)
+    return [_placed(uri, source) for source in tables] or whole("folder")
+
+
+def _placed(uri: str, source: Options) -> Options:
+    return source | {option: _below(uri, source[option]) for option in source.keys() & {"uri", "root"}}
+
+
+def _lone_table(uri: str, entry: Entry, opener: Opener) -> Options:
+    """With the folder near it that holds its images. Only a local folder is cheap to glance at."""
+    beside = opener.tree(parent_of(uri)) if files.is_local(uri) else None
+    return {"kind": "table", "uri": uri} | {
+        option: _below(parent_of(uri), value) if option == "root" else value
+        for option, value in table_options(entry, beside).items()
+    }
 
 
 def _ends(entry: Entry) -> bytes:
@@ -158,61 +168,10 @@ def _annotated(uri: str, tree: Tree, documents: list[str], images: list[str]) ->
 
 def _has_sidecars(tar: Tree) -> bool:
     keys = tar.glance()
-    stems = {key.rpartition(".")[0] for key in keys if re.search(f"(?i){_IMAGE_NAME}", key)}
+    stems = {key.rpartition(".")[0] for key in keys if re.search(f"(?i){IMAGE_NAME}", key)}
     return any(key.endswith((".cls", ".txt", ".json")) and key.rpartition(".")[0] in stems for key in keys)
 
 
 def _holds_images(entry: Entry) -> bool:
     with entry.open() as file, parquet_errors(entry.source):
         return has_images(pq.read_schema(file))
-
-
-def _labelling_tables(uri: str, tree: Tree, tables: list[str], images: list[str]) -> list[Options]:
-    """Where no folders name the classes, a table beside the images may."""
-    if (
-        len({dirname(key) for key in images if dirname(key).rsplit("/", 1)[-1].lower() not in FOLDER_SPLITS})
-        > 1
-    ):
-        return []
-    sources = []
-    for key in tables[:_MOST_PEEKS]:
-        with suppress(InputError):
-            table = read_table(tree.entry(key), TableColumns())
-            roles = find_roles(table.column_names, TableColumns())
-            if "path" not in roles or not roles.keys() & {"label", "caption"}:
-                continue
-            paths = texts(table[roles["path"]].slice(0, _MOST_PEEKS)).drop_null()
-            for folder in dict.fromkeys([dirname(key), *map(dirname, images)]):
-                if (tree.under(folder) if folder else tree).find(paths)["uri"].null_count < len(paths):
-                    source = {"kind": "table", "uri": _below(uri, key), "root": _below(uri, folder)}
-                    sources.append(source | ({"split": split} if (split := split_in_path(key)) else {}))
-                    break
-    return sources if len({source.get("split") for source in sources}) == len(sources) else sources[:1]
-
-
-def _unusual_columns(entry: Entry) -> Options:
-    """The option that names the column of paths or URLs, if it has no name that is known."""
-    try:
-        table = read_table(entry, TableColumns()).slice(0, _MOST_PEEKS)
-    except InputError:
-        table = _first_rows(entry)
-    if not find_roles(table.column_names, TableColumns()).keys() & {"path", "url"}:
-        for name in table.column_names:
-            if (values := texts(table[name]).drop_null().to_pylist()) and all(map(is_location, values)):
-                return {"columns": {"url" if files.is_web(values[0]) else "path": name}}
-    return {}
-
-
-def _first_rows(entry: Entry) -> pa.Table:
-    """The first row that names an image, under the row above it."""
-    lines = [line[:_PEEK_BYTES] for line in files.to_text(entry.read()).splitlines()[:100] if line.strip()]
-    for above, line in itertools.pairwise(lines):
-        for delimiter in DELIMITERS:
-            header, cells = (next(csv.reader([text], delimiter=delimiter)) for text in (above, line))
-            if (
-                len(header) == len(cells) > 1
-                and any(map(is_location, cells))
-                and not any(map(is_location, header))
-            ):
-                return pa.table({name.strip(): [cell] for name, cell in zip(header, cells, strict=True)})
-    return pa.table({})

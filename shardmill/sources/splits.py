@@ -3,6 +3,7 @@
 import hashlib
 import re
 import unicodedata
+from collections import defaultdict
 
 import numpy as np
 import pyarrow as pa
@@ -11,7 +12,7 @@ import pyarrow.compute as pc
 from shardmill.samples.schema import AVOID, TRAIN
 from shardmill.sources.entries import each
 
-FOLDER_SPLITS = (TRAIN, "val", "valid", "validation", "test")
+FOLDER_SPLITS = (TRAIN, "training", "val", "valid", "validation", "test", "testing")
 _SPELLINGS = {"valid": "val", "validation": "val", "restval": TRAIN, "training": TRAIN, "testing": "test"}
 
 
@@ -34,6 +35,18 @@ def split_in_path(path: str) -> str | None:
     """The split that a name such as `train-000.tar` or `test/0.parquet` tells."""
     words = re.findall("[a-z]+", path.lower())
     return next((split_name(word) for word in reversed(words) if word in FOLDER_SPLITS), None)
+
+
+def twin_splits(folders: set[str]) -> dict[str, str]:
+    """The splits of folders whose names differ in that word alone, such as seg_train and seg_test."""
+    by_rest: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+    for folder in sorted(folders):
+        if split := split_in_path(folder):
+            words = re.split("([a-z]+)", folder.lower())
+            by_rest[tuple(word for word in words if word not in FOLDER_SPLITS)][folder] = split
+    twins = max(by_rest.values(), key=len, default={})
+    splits = set(twins.values())
+    return twins if TRAIN in splits and len(splits) > 1 and 2 * len(twins) >= len(folders) else {}
 
 
 def carve(samples: pa.Table, shares: dict[str, float], seed: int) -> pa.ChunkedArray:

@@ -9,16 +9,17 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableSource
-from shardmill.samples.schema import with_columns
+from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.columns import PROBLEM, checked_roles, described, lists_of, no_location_column, texts
 from shardmill.sources.disk import FolderTree, local_entry
 from shardmill.sources.entries import ENTRIES, ESCAPES, Entry, each, to_table
-from shardmill.sources.found import Found, counted
+from shardmill.sources.found import Found, counted, some
 from shardmill.sources.opener import Opener, parent_of
+from shardmill.sources.pictures import find_images
 from shardmill.sources.table_files import TABLE_SUFFIX, read_table
 from shardmill.sources.trees import ArchiveTree, PrefixTree, Tree, web_entries
-from shardmill.sources.values import rewrite, stack
+from shardmill.sources.values import renamed, rewrite, stack
 from shardmill.store import files
 
 # Other schemes would let a row choose any of fsspec's protocols, and so reach any host.
@@ -43,8 +44,26 @@ def list_table(source: TableSource, opener: Opener) -> Found:
     if repeats := len(located) - pc.count_distinct(located).as_py():
         notes.append(f"{opened.source} has {counted(repeats, 'row')} whose image an earlier row names too.")
         samples = _share_captions(samples)
-    labels = pc.unique(samples["label"]).drop_null().to_pylist() if "label" in samples.column_names else []
-    return Found(samples, classes=as_numbered(labels), notes=notes)
+    if "label" not in samples.column_names:
+        return Found(samples, notes=notes + _unlabelled_notes(samples, opened.source))
+    # pandas writes whole numbers as 3.0 once their column has a blank.
+    if pc.all(pc.match_substring_regex(pc.unique(samples["label"]), r"^-?[0-9]+\.0$")).as_py():
+        samples = with_columns(samples, {"label": renamed(samples["label"], lambda label: label[:-2])})
+    labels = pc.unique(samples["label"]).drop_null().to_pylist()
+    classes = as_numbered([label for label in labels if label != "-1"])
+    if "-1" in labels and "0" in classes:
+        notes.append(f"The label -1 in {opened.source} is a class; if it means unlabelled, leave it blank.")
+    return Found(samples, classes=classes, notes=notes)
+
+
+def _unlabelled_notes(samples: pa.Table, where: str) -> list[str]:
+    others = [name.removeprefix(USER_PREFIX) for name in samples.column_names if name.startswith(USER_PREFIX)]
+    if not others or "captions" in samples.column_names:
+        return []
+    return [
+        f"{where} has no column named label, so its images are unlabelled; if another ({some(others)}) "
+        "holds the classes, give its source columns: {label: NAME}."
+    ]
 
 
 def _list_member(entry: Entry, tree: Tree, source: TableSource, opener: Opener) -> pa.Table:
@@ -76,6 +95,7 @@ def _list_file(entry: Entry, root: Tree, source: TableSource, opener: Opener) ->
     problems = pc.if_else(paths.is_null(), "the row names no image", None)
     if PROBLEM in table.column_names:
         problems = pc.coalesce(texts(table[PROBLEM]), problems)
+    description = described(table, roles, source.label_separator)
     if problems.null_count < len(table):
         rows = pc.binary_join_element_wise(
             entry.source, pc.cast(np.arange(len(table)) + 1, pa.string()), ", row "
@@ -86,7 +106,10 @@ def _list_file(entry: Entry, root: Tree, source: TableSource, opener: Opener) ->
         }
         columns["source"] = pc.if_else(paths.is_null(), rows, entries["source"])
         entries = with_columns(entries, columns | {"reason": pc.coalesce(problems, entries["reason"])})
-    return with_columns(entries, described(table, roles, source.label_separator))
+        # A row of totals, or one whose cells have shifted, must not leave a class or a split behind.
+        for name in description.keys() & {"label", "labels", "split"}:
+            description[name] = pc.if_else(bad, None, description[name])
+    return with_columns(entries, description)
 
 
 def _locate(paths: pa.Array, root: Tree, opener: Opener, *, roaming: bool) -> pa.Table:
@@ -103,7 +126,7 @@ def _locate(paths: pa.Array, root: Tree, opener: Opener, *, roaming: bool) -> pa
             lambda uris: _failed(uris, "only http, https and object stores can be read"),
         ),
         (r"^/|^\.\.[/\\]|^~/", lambda others: _outside(others, root, roaming=roaming)),
-        ("", root.find),
+        ("", lambda keys: find_images(root, keys)),
     ]
     parts, rows, left = [], [], np.arange(len(paths))
     for pattern, read in readers:

@@ -4,7 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonpath
 from typing import Any
 from urllib.parse import quote
 
@@ -20,6 +19,7 @@ from shardmill.sources.entries import (
     Entry,
     from_table,
     inside,
+    shared_folder,
     stamp_of,
     to_table,
 )
@@ -89,28 +89,30 @@ class PrefixTree(Tree):
 
     def __post_init__(self) -> None:
         self.source = files.redact(self.root)
+        self._listings: dict[str, pa.Table] = {}
 
     @cached_property
     def files(self) -> pa.Table:
-        return without_litter(self._list(""))
+        return without_litter(self._listing(""))
 
     def under(self, folder: str) -> Tree:
         return PrefixTree(files.join(self.root, folder), self.store)
 
     def _look_up(self, keys: pa.Array) -> pa.Table:
-        if "files" in self.__dict__:
-            return take_keys(self.files, keys)
-        ends = pc.min_max(keys).as_py()
-        return take_keys(self._list(commonpath(list(ends.values())) if ends["min"] else None), keys)
+        nothing = keys.null_count == len(keys)
+        return take_keys(to_table([]) if nothing else self._listing(shared_folder(keys)), keys)
 
-    def _list(self, start: str | None) -> pa.Table:
-        """The objects in the folder that holds every key with this start."""
-        if start is None:
-            return to_table([])
+    def _listing(self, folder: str) -> pa.Table:
+        """At least the objects in a folder, which is empty or ends in a slash."""
+        if not (known := [listed for listed in self._listings if folder.startswith(listed)]):
+            self._listings[folder] = self._list(folder)
+        return self._listings[known[0] if known else folder]
+
+    def _list(self, folder: str) -> pa.Table:
         fs, root = files.filesystem(self.root)
         root = root.rstrip("/")
         try:
-            found = fs.find(f"{root}/{start}".rpartition("/")[0], detail=True)
+            found = fs.find(f"{root}/{folder}".removesuffix("/"), detail=True)
         except FileNotFoundError:
             found = {}
         except PermissionError as error:

@@ -20,11 +20,12 @@ from shardmill.sources.limits import MAX_SHARD_NAMES
 from shardmill.sources.opener import Opener
 from shardmill.sources.packs import Packer
 from shardmill.sources.pictures import IMAGE_SUFFIXES
+from shardmill.sources.republished import restored, version_in
 from shardmill.sources.splits import split_in_path
 from shardmill.sources.trees import ArchiveTree, Tree
 from shardmill.sources.values import parse_json, records_table, stack, whole_number
 from shardmill.store import files
-from shardmill.store.versions import LATEST, MANIFEST, open_version
+from shardmill.store.versions import Version
 
 _SHARD_NAME = r"\.(tar|tgz|tar\.gz)$"
 _SIDECARS = ("cls", "txt", "json")
@@ -33,20 +34,13 @@ _key_and_suffix = re.compile(r"(?s)((?:.*/)?[^./]+)\.([^/]*)").fullmatch
 
 
 def list_webdataset(source: WebDatasetSource, opener: Opener) -> Found:
-    shards, names = _shards(source, opener)
-    parts = [_list_shard(path, shard, source, opener) for path, shard in shards]
-    samples = stack(parts)
-    if names is not None:
-        # The new version measures these again.
-        ours = {USER_PREFIX + name for name in ("width", "height", "format")}
-        samples = samples.drop_columns([name for name in samples.column_names if name in ours])
-    return _labelled(samples, names)
+    shards, version = _shards(source, opener)
+    found = _labelled(stack([_list_shard(path, shard, source, opener) for path, shard in shards]))
+    return restored(found, version) if version else found
 
 
-def _shards(
-    source: WebDatasetSource, opener: Opener
-) -> tuple[list[tuple[str, ArchiveTree]], list[str] | None]:
-    """Each shard with its path, and the class names if they are a shardmill dataset's."""
+def _shards(source: WebDatasetSource, opener: Opener) -> tuple[list[tuple[str, ArchiveTree]], Version | None]:
+    """Each shard with its path, and their version if they are a shardmill dataset's."""
     if re.search(r"\{.*\}", source.uri):
         if source.sha256:
             raise InputError(
@@ -55,14 +49,13 @@ def _shards(
         entries = list(map(opener.file, _expand(source.uri)))
         return [(entry.name, opener.archive(entry)) for entry in entries], None
     tree = opener.tree(source.uri, source.sha256)
-    if not isinstance(tree, ArchiveTree) and (tree.entry(MANIFEST).uri or tree.entry(LATEST).uri):
-        version = open_version(source.uri)
+    if version := version_in(tree, source.uri):
         paths = [path for path in version.files if re.fullmatch(r"webdataset/[^/]*\.tar", path)]
         if not paths:
             raise InputError(f"{tree.source} has no webdataset output; add one to its recipe, and run that.")
         return [
             (path, opener.archive(opener.file(version.file_uri(path)))) for path in sorted(paths)
-        ], version.classes
+        ], version
     if entries := tree.matching(_SHARD_NAME):
         return [(entry.key, opener.archive(entry, tree)) for entry in entries], None
     if isinstance(tree, ArchiveTree):
@@ -153,14 +146,14 @@ def _sample(
     return row, record if isinstance(record, dict) else {"json": record}
 
 
-def _labelled(samples: pa.Table, names: list[str] | None) -> Found:
+def _labelled(samples: pa.Table) -> Found:
     """A `.cls` numbers the classes, and the JSON's label, where there is one, names them."""
     numbers = pc.if_else(pc.less(samples["number"], 0), None, samples["number"])
     own = samples["label"] if "label" in samples.column_names else pa.nulls(len(samples), pa.string())
     labels = pc.coalesce(own, numbers.cast(pa.string()))
-    if names is None and numbers.null_count == len(numbers):
+    if numbers.null_count == len(numbers):
         names = as_numbered(pc.unique(labels).drop_null().to_pylist())
-    elif names is None:
+    else:
         pairs = pa.table({"number": numbers, "label": labels}).drop_null()
         pairs = pairs.group_by("number").aggregate([("label", "min")]).sort_by("number")
         names = pairs["label_min"].to_pylist()

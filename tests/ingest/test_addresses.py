@@ -1,6 +1,8 @@
 """The address guard and proxies. Every URL here leads to the test's own server, guard or no guard."""
 
 import ipaddress
+import ssl
+import subprocess
 
 import pytest
 
@@ -90,3 +92,24 @@ def test_a_tls_failure_is_named(site, store):
     assert reasons([url], store, allow_private=True, obey_robots=False, timeout=5, retries=0) == [
         "the TLS certificate or handshake failed"
     ]
+
+
+def test_https_downloads_only_from_a_server_that_is_trusted(site, store, monkeypatch, tmp_path):
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    command = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=a.test -addext subjectAltName=DNS:a.test"
+    subprocess.run([*command.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    monkeypatch.setattr(site, "get_request", lambda: _accept_tls(site, context))
+    site.pages = {"/a": PHOTO}
+    named, other = (site.url("/a", host).replace("http:", "https:") for host in ("a.test", "b.test"))
+    options = {"allow_private": True, "obey_robots": False}
+    refused = "the TLS certificate or handshake failed"
+    assert reasons([named], store, **options) == [refused]
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    assert reasons([named, other], store, **options) == [None, refused]
+
+
+def _accept_tls(site, context):
+    connection, address = site.socket.accept()
+    return context.wrap_socket(connection, server_side=True, do_handshake_on_connect=False), address

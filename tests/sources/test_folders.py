@@ -164,3 +164,31 @@ def test_a_prefix_on_s3_lists_as_the_folder_does(data, bucket):
     assert len(set(rows(again, "stamp")) - set(rows(there, "stamp"))) == 1
     with pytest.raises(InputError, match="does not exist"):
         listed(data, source | {"uri": f"{bucket}/nowhere"})
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "{Split}ing/{label}",
+        "seg_{split}/{label}",
+        "{split}/{split}/{label}",
+        "{split}/images/{label}",
+        "data/data/{split}/{label}",
+        "{label}/{split}",
+    ],
+)
+def test_splits_as_people_pack_them_never_become_classes(list_, data, layout):
+    pairs = [(split, label) for split in ("test", "train") for label in ("cat", "dog")]
+    names = [layout.format(split=split, Split=split.title(), label=label) for split, label in pairs]
+    listing = list_(folder(data, *(f"{name}/1.jpg" for name in names)))
+    assert sorted(rows(listing, "split", "label")) == pairs
+
+
+def test_classes_that_only_mention_a_split_stay_classes(list_, data):
+    names = ["freight_train", "test_tube", "train_station"]
+    assert list_(folder(data, *(f"{name}/1.jpg" for name in names))).classes == names
+
+
+def test_a_val_of_images_alone_is_unlabelled(list_, data):
+    listing = list_(folder(data, "train/cat/images/1.jpg", "val/images/1.jpg"))
+    assert rows(listing, "split", "label") == [("train", "cat"), ("val", None)]

@@ -93,3 +93,32 @@ def test_init_never_overwrites(data, tmp_path):
 
 def test_a_bare_folder_is_one_folder_source(data):
     assert recognise(str(write_files(data, PHOTOS))) == [{"kind": "folder", "uri": str(data)}]
+
+
+KAGGLE = dict.fromkeys(["train_images/a.jpg", "train_images/b.jpg", "test_images/a.jpg"], "x")
+KAGGLE |= {"train.csv": "id,label\na,cat\nb,dog", "sample_submission.csv": "id,label\na,cat"}
+BOTH = [("train", "cat"), ("train", "dog")]
+LAYOUTS = {
+    "a competition": (KAGGLE, "", [*BOTH, ("test", None)]),
+    "its table alone": (KAGGLE, "train.csv", BOTH),
+    "a table of a few": (
+        {"1.jpg": "x", "2.jpg": "x", "t.csv": "file,label\n1.jpg,cat"},
+        "",
+        [("train", None)] * 2,
+    ),
+    "a folder with one zip": ({"p.zip": zip_bytes(PHOTOS)}, "", BOTH),
+    "a zip with notes": ({"p.zip": zip_bytes(PHOTOS | {"cat/1.txt": "blurry"})}, "p.zip", BOTH),
+}
+
+
+@pytest.mark.parametrize("case", LAYOUTS)
+def test_no_image_is_lost_or_mislabelled_by_recognition(list_, data, case):
+    members, path, expected = LAYOUTS[case]
+    listing = list_(*recognise(str(write_files(data, members) / path)))
+    assert rows(listing, "split", "label") == expected
+    assert set(rows(listing, "status")) == {"kept"}
+
+
+def test_init_says_when_images_are_missing(data, capsys):
+    init(str(write_files(data, {"t.csv": "path\n1.jpg\n2.jpg", "1.jpg": "x"}) / "t.csv"))
+    assert f"1 of them will fail, such as {data}/2.jpg (the file is missing)" in capsys.readouterr().out

@@ -1,7 +1,9 @@
 import hashlib
 import json
 
+import numpy as np
 import pytest
+from pycocotools import mask as rle
 
 from shardmill.errors import InputError
 from support.sources import contents, hub_parquet, jpeg, rows, tar_bytes, write_files
@@ -54,6 +56,21 @@ def test_a_shardmill_dataset_is_a_source(list_, tmp_path, kind):
     assert listing.classes == version.classes
     got = zip(contents(listing), rows(listing, "label"), rows(listing, "split"), strict=True)
     assert sorted(got) == sorted((sample["data"], sample["label"], sample["split"]) for sample in samples)
+
+
+@pytest.mark.parametrize("kind", ["webdataset", "huggingface"])
+def test_a_shardmill_dataset_keeps_its_objects_and_labels(list_, tmp_path, kind):
+    mask = rle.encode(np.asfortranarray(np.eye(48, 64, dtype=np.uint8)))["counts"].decode()
+    objects = [
+        {"label": "cat", "bbox": [0, 0, 48, 48], "rle": mask, "iscrowd": True},
+        {"label": "dog", "bbox": [1, 2, 3, 4], "polygons": [[1, 2, 4, 2, 4, 6]], "keypoints": [2, 3, 2]},
+    ]
+    samples = [*labelled(1), {"data": jpeg(9), "labels": ["cat", "dog"], "objects": objects}]
+    listing = list_({"kind": kind, "uri": publish(tmp_path / "old", samples, [{"format": kind}]).uri})
+    (owner,) = [id for id, labels in rows(listing, "id", "labels") if labels == ["cat", "dog"]]
+    found = [{k: v for k, v in one.items() if v is not None} for one in listing.objects.to_pylist()]
+    assert found == [one | {"id": owner} for one in objects]
+    assert not {"user.width", "user.labels", "user.objects"} & set(listing.samples.column_names)
 
 
 NAMES = ["zebra", "ant", "unused"]

@@ -227,3 +227,38 @@ def test_s3_keys_cost_a_listing_and_no_request_each(table, bucket, monkeypatch):
 def test_a_table_that_cannot_be_read_says_why(table, content, options, message):
     with pytest.raises(InputError, match=f"t.csv .*{message}"):
         table(content, **options)
+
+
+def table_beside(root, text, *images):
+    write_files(root, {"t.csv": text} | {name: name for name in images})
+    return {"kind": "table", "uri": root / "t.csv"}
+
+
+def test_a_path_may_lack_its_suffix_or_spell_an_accent_otherwise(list_, data):
+    images = ["1.jpg", "2.png", "caf\xe9.jpg"]
+    listing = list_(table_beside(data, "path\n1\n3\n2\ncafe\u0301.jpg\n1.png", *images))
+    assert rows(listing, "status") == ["kept", "failed", "kept", "kept", "failed"]
+    assert contents(listing) == [name.encode() for name in images]
+
+
+@pytest.mark.parametrize(
+    ("labels", "classes", "note"),
+    [
+        (["10.0", "", "2.0"], ["2", "10"], "no val split"),
+        (["1.0", "1.5"], ["1.0", "1.5"], "no val split"),
+        (["-1", "10", "2", "0"], ["0", "2", "10", "-1"], "if it means unlabelled, leave it blank"),
+    ],
+)
+def test_numbers_as_pandas_writes_them(list_, data, labels, classes, note):
+    text = "path,label\n" + "".join(f"{at}.jpg,{label}\n" for at, label in enumerate(labels))
+    listing = list_(table_beside(data, text))
+    assert listing.classes == classes and note in listing.notes[0]
+
+
+def test_a_bad_row_leaves_no_class_behind(list_, data):
+    listing = list_(table_beside(data, "path,label\n1.jpg,cat\n2.jpg,big,red\n,Total", "1.jpg", "2.jpg"))
+    assert (rows(listing, "status"), listing.classes) == (["kept", "failed", "failed"], ["cat"])
+
+
+def test_a_table_without_labels_says_how_to_name_their_column(list_, data):
+    assert "another (breed) holds the classes" in list_(table_beside(data, "path,breed\n1.jpg,pug")).notes[0]
