@@ -16,7 +16,7 @@ import pyarrow as pa
 from common import parser, show
 
 from shardmill import ingest
-from shardmill.ingest.measuring import cores
+from shardmill.cores import core_count
 from shardmill.recipe.compute import Compute
 from shardmill.recipe.stages import Download
 from shardmill.samples.schema import LISTED, conform
@@ -76,9 +76,9 @@ def peer(program: Path, urls: list[str], folder: Path, *, reencode: bool) -> flo
         "url_list": folder / "urls.txt",
         "output_folder": folder / "out",
         "output_format": "parquet",
-        "processes_count": cores(),
-        "thread_count": CONNECTIONS // cores(),
-        "number_sample_per_shard": -(-len(urls) // cores()),
+        "processes_count": core_count(),
+        "thread_count": CONNECTIONS // core_count(),
+        "number_sample_per_shard": -(-len(urls) // core_count()),
         # It still decodes and hashes each image, as shardmill does.
         "resize_mode": "no",
         "skip_reencode": not reencode,

@@ -1,13 +1,13 @@
 """The main flow: list, ingest, embed, neighbors, audit, select, write, publish."""
 
-import os
 import time
 from collections.abc import Callable
-from typing import Annotated
+from typing import Annotated, Any
 
 from prefect import flow, get_run_logger
 from pydantic import Field
 
+from shardmill.cores import core_count
 from shardmill.errors import ShardmillError
 from shardmill.flows.checks import check_before_work, checked_stages
 from shardmill.flows.crew import Crew, crew_for
@@ -155,12 +155,12 @@ def selection_of(
 
 def _write(crew: Crew, selection: Selection, named: Named) -> list[Result]:
     finished, repairs = [], named.target.repairs
-    workers = crew.run.recipe.compute.workers or min(os.cpu_count() or 1, 16)
+    workers = crew.run.recipe.compute.workers or min(core_count(), 16)
     for output in crew.run.recipe.outputs:
         if repairs is not None and not any(path.startswith(f"{output.format}/") for path in repairs):
             crew.one(writing.reuse_output, named=named, output=output)
             continue
-        shared = {"listing": selection.listing, "named": named, "output": output}
+        shared: dict[str, Any] = {"listing": selection.listing, "named": named, "output": output}
         parts = crew.one(writing.plan_output, selection=selection, named=named, output=output)
         unwritten = [part for part in parts if part.inputs]
         work = Work(f"write {output.format}", sum(part.size for part in unwritten))

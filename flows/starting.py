@@ -40,7 +40,7 @@ def run(
     from shardmill.flows.checks import check_before_work, checked_stages
 
     stages = checked_stages([refresh] if isinstance(refresh, str) else refresh)
-    loaded = load_recipe(recipe, overrides, store and os.fspath(store))
+    loaded = load_recipe(recipe, overrides, os.fspath(store) if store else None)
     check_before_work(loaded, writes=not dry_run)
     if dry_run:
         from shardmill.flows.preview import preview

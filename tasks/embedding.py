@@ -99,7 +99,10 @@ def match_own_vectors(run: Run, samples: Samples, own: OwnFeatures) -> Step[Resu
     hashes, rows = table["sha256"].take(chosen), rows[chosen]
     step = max(1, _PART_BYTES // (4 * matrix.shape[1]))
     blocks = [slice(start, start + step) for start in range(0, len(rows), step)]
-    digests = [hashlib.sha256(np.asarray(matrix[rows[block]], np.float32)).hexdigest() for block in blocks]
+    digests = [
+        hashlib.sha256(np.ascontiguousarray(matrix[rows[block]], np.float32).data).hexdigest()
+        for block in blocks
+    ]
     segments = vectors.segments_of(run.store, key_of(table_key(pa.table({"sha256": hashes})), digests))
     new = "embed" in run.refresh or segments.lookup(hashes)["key"].null_count > 0
     for block in blocks if new else ():

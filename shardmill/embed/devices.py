@@ -1,7 +1,6 @@
 """What this machine can compute on, and in which precisions. torch is asked only where a GPU may be."""
 
 import ctypes
-import os
 import platform
 import re
 import sys
@@ -83,10 +82,3 @@ def cpu_flags() -> set[str]:
         re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE) if info.exists() else None
     )
     return set(line[1].split()) if line else set()
-
-
-def core_count() -> int:
-    """Ray and batch schedulers state a task's share of the cores in OMP_NUM_THREADS."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    share = os.environ.get("OMP_NUM_THREADS", "")
-    return min(cores, int(share)) if share.isdecimal() and int(share) else cores

@@ -7,8 +7,6 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
-from shardmill.embed.devices import core_count
-
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

@@ -1,7 +1,6 @@
 """The captioning output: a vocabulary, labels, and the fc and att stores of grid features."""
 
 import io
-import os
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +12,7 @@ import h5py
 import numpy as np
 import pyarrow as pa
 
+from shardmill.cores import core_count
 from shardmill.formats.base import Part, Rows, Writer
 from shardmill.formats.captioning_labels import caption_tokens, image_ids, write_labels
 from shardmill.formats.lmdbdict_file import write_lmdbdict
@@ -93,7 +93,7 @@ def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterab
 
 
 def _on_threads(encode: Callable[[np.ndarray], bytes], arrays: Iterator[np.ndarray]) -> Iterator[bytes]:
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
+    with ThreadPoolExecutor(core_count()) as pool:
         while some := list(islice(arrays, _IMAGES_AT_ONCE)):
             yield from pool.map(encode, some)
 

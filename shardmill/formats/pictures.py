@@ -1,7 +1,6 @@
 """The images that an output stores: as they came, unless its options or a reader's limits say otherwise."""
 
 import itertools
-import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -11,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import images
+from shardmill.cores import core_count
 from shardmill.formats.base import Rows
 from shardmill.recipe.outputs import ImageOutput
 from shardmill.samples.objects import scale_objects
@@ -57,7 +57,7 @@ def stored_images(rows: Rows, options: ImageOutput) -> Iterator[bytes]:
         return images.strip_metadata(data) if options.strip_metadata else data
 
     pending = zip(rows.images(), shapes.to_pylist(), strict=True)
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
+    with ThreadPoolExecutor(min(8, core_count())) as pool:
         while batch := list(itertools.islice(pending, _ENCODED_AT_ONCE)):
             yield from pool.map(lambda pair: convert(*pair), batch)
 

@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import IO, TypeVar, cast
 
+from shardmill.cores import core_count
 from shardmill.errors import ShardmillError
 from shardmill.ingest.recorder import Row
 
@@ -25,10 +26,6 @@ _PIPE_BYTES = 512 << 10
 _PROGRAM = "shardmill.images.measures"
 
 T = TypeVar("T")
-
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Worker:
@@ -78,7 +75,7 @@ class _Pool:
 
     def reset(self) -> None:
         self.idle: list[_Worker] = []
-        self._slots = threading.Semaphore(cores())
+        self._slots = threading.Semaphore(core_count())
         self._lock = threading.Lock()
 
     def ask(self, images: list[bytes]) -> list[Row] | None:

@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.cores import core_count
 from shardmill.ingest.indexes import as_mask, look_up, pack_locators, stands
-from shardmill.ingest.measuring import cores
 from shardmill.recipe.stages import Download
 from shardmill.store.objects import Store
 
@@ -63,9 +63,9 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
 def parts_at_once(plan: Plan, download: Download) -> int:
     """How many parts a machine should run together, to keep its cores and its connections busy."""
     if not pc.any(plan._work["fetch"]).as_py():
-        return cores()
+        return core_count()
     # A part may hold one slow host. Downloads are decoded in a shared pool, so a part's thread only waits.
-    return max(cores(), min(_MOST_DOWNLOAD_PARTS, 2 * -(-download.connections // download.per_host)))
+    return max(core_count(), min(_MOST_DOWNLOAD_PARTS, 2 * -(-download.connections // download.per_host)))
 
 
 def host_names(urls: pa.ChunkedArray) -> pa.Array:

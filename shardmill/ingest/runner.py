@@ -11,10 +11,10 @@ from contextlib import contextmanager
 
 import pyarrow as pa
 
+from shardmill.cores import core_count
 from shardmill.ingest.client import Client
 from shardmill.ingest.decoders import Decoders, Receive
 from shardmill.ingest.failures import Failure
-from shardmill.ingest.measuring import cores
 from shardmill.ingest.planning import host_names
 from shardmill.recipe.stages import Download
 
@@ -26,7 +26,7 @@ class _Runner:
         self._options = options
         self._client: Client | None = None
         self.loop = asyncio.new_event_loop()
-        self._decoders = Decoders(self.loop, cores())
+        self._decoders = Decoders(self.loop, core_count())
         # Name look-ups block a thread each, and a list may have a new host in every row.
         self.loop.set_default_executor(
             concurrent.futures.ThreadPoolExecutor(options.connections, "shardmill-resolve")

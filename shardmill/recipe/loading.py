@@ -49,7 +49,7 @@ def make_recipe(
 ) -> Recipe:
     """Validate a recipe, and settle its store. `origin` is the file that it came from."""
     document: Any = dict(given)
-    typed = set()
+    typed: set[str] = set()
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals or not key.strip():

@@ -52,7 +52,7 @@ class Target:
 
     def _add(self, name: str, made: Path) -> dict[str, Any]:
         path = f"{self.folder}/{name}"
-        entry = {"sha256": file_sha256(made), "bytes": made.stat().st_size}
+        entry: dict[str, Any] = {"sha256": file_sha256(made), "bytes": made.stat().st_size}
         if self.repairs is not None:
             if name in self.repairs:
                 if entry["sha256"] != self.repairs[name] and not describes_version(name):

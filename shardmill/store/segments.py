@@ -100,5 +100,5 @@ def read_records(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray
 
 def read_matrix(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray, dtype: type) -> np.ndarray:
     """Records of one length, as the rows of a matrix."""
-    flat = np.frombuffer(bytearray().join(read_records(store, segments, spans)), dtype)
+    flat: np.ndarray = np.frombuffer(bytearray().join(read_records(store, segments, spans)), dtype)
     return flat.reshape(len(spans), -1 if len(spans) else 0)

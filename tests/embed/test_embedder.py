@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shardmill import embed
-from shardmill.embed.devices import core_count
+from shardmill.cores import core_count
 from shardmill.samples.features import FeatureSpec
 from support.embedding import cosines, embedder
 from support.models import TINY_DIM

@@ -12,6 +12,7 @@ from typing import Any
 from shardmill.compat.captioning.dataset import SPLITS, Batch, Dataset
 from shardmill.compat.captioning.sampler import Index, MySampler
 from shardmill.compat.options import whole_number
+from shardmill.cores import core_count
 from shardmill.errors import InputError
 
 DEFAULT_THREADS = 4
@@ -29,7 +30,7 @@ class DataLoader:
         self.opt = opt
         self.batch_size = whole_number(getattr(opt, "batch_size", 16), "batch_size")
         self.dataset = Dataset(opt)
-        self._threads = min(DEFAULT_THREADS, os.cpu_count() or 1)
+        self._threads = min(DEFAULT_THREADS, core_count())
         if getattr(opt, "num_workers", None) is not None:
             self._threads = whole_number(opt.num_workers, "num_workers", 0)
         # Where each split stands after the last batch that was handed out.
