@@ -16,13 +16,18 @@ def inspect(dataset: str, /, *, json: bool = False) -> None:
     json
         Print the result as one JSON object.
     """
+    import pyarrow as pa
     import pyarrow.compute as pc
 
     from shardmill.store.versions import open_version
 
     version = open_version(dataset)
-    samples = version.table(columns=["status", "label"])
-    labels = pc.value_counts(samples.filter(pc.equal(samples["status"], "kept"))["label"]).to_pylist()
+    samples = version.table(columns=["status", "label", "labels"])
+    kept = samples.filter(pc.equal(samples["status"], "kept"))
+    several = pc.list_flatten(kept.filter(pc.is_null(kept["label"]))["labels"])
+    labels = pc.value_counts(
+        pa.chunked_array([*kept["label"].chunks, *several.chunks], pa.string())
+    ).to_pylist()
     by_class = dict.fromkeys(version.classes, 0) | {
         row["values"]: row["counts"] for row in labels if row["values"]
     }

@@ -72,6 +72,7 @@ def facts_of(result: RunResult) -> list[tuple[str, str]]:
     stages = ", ".join(
         f"{stage} {entry['seconds']:.1f} s" if entry["computed"] else f"{stage} cached"
         for stage, entry in result.stages.items()
+        if entry["computed"] or entry["reused"]
     )
     agreement = result.label_agreement
     facts = [

@@ -7,6 +7,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import TypeVar
 
+from shardmill.cores import core_count
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 

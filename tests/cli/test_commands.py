@@ -8,8 +8,9 @@ from pathlib import Path
 import pytest
 
 from shardmill.cli import main
-from support.pictures import image_folder, picture
+from support.pictures import encoded, image_folder, picture
 from support.runs import recipe_for, shardmill, write_recipe
+from support.versions import publish
 
 ROOT = Path(__file__).parents[2]
 
@@ -94,6 +95,12 @@ def test_the_commands_of_a_datasets_life(cli, photos, tmp_path, prefect_server):
     (tmp_path / "fixed/samples.parquet").unlink()
     status, _, err = cli("verify", "fixed")
     assert status == 1 and "samples.parquet" in err
+
+
+def test_inspect_counts_each_class_of_a_multi_label_sample(cli, tmp_path):
+    data = encoded(picture(0))
+    version = publish(tmp_path, [{"data": data, "labels": ["cat", "dog"]}, {"data": data, "label": "cat"}])
+    assert json.loads(cli("inspect", version.uri, "--json")[1])["class_counts"] == {"cat": 2, "dog": 1}
 
 
 def test_help_and_inspect_import_nothing_heavy(tmp_path):
