@@ -1,0 +1,177 @@
+"""`shardmill serve` with its embedded server, used through a real browser."""
+
+import re
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import httpx
+import pytest
+import yaml
+
+from shardmill.store.versions import open_version
+from support.models import tiny_model
+from support.pictures import encoded, image_folder, picture
+from support.platform import PATIENCE, Api, eventually, own_environment
+from support.runs import NO_AUDIT, command, recipe_for, write_recipe
+from support.servers import free_port, is_listening, running
+from support.web import Reply, serving
+
+pytestmark = pytest.mark.platform
+
+PUBLISHED = "shardmill.version.published"
+OFFLINE = (
+    "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
+)
+
+
+@pytest.fixture(scope="module")
+def served(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    photos = image_folder(folder / "photos", {"cat": 8, "dog": 6})
+    shutil.copy(photos / "cat" / "000.jpg", photos / "cat" / "copy.jpg")
+    # The form would give a folder output a shard_size, if it opened the wrong tab.
+    outputs = [{"format": "folder"}, {"format": "hdf5"}]
+    store, port, log = folder / "store", free_port(), folder / "log"
+    first = recipe_for(
+        photos, store, tiny_model(folder / "model"), outputs=outputs, audit={"duplicates": "flag"}
+    )
+    with serving({"/slow.jpg": Reply(delay=10 * PATIENCE)}) as site:
+        (folder / "urls.csv").write_text(f"url,label\n{site.url('/slow.jpg')},owl\n")
+        second = {
+            "name": "web",
+            "sources": [{"kind": "folder", "uri": "photos"}, {"kind": "table", "uri": "urls.csv"}],
+            "download": {"allow_private": True, "timeout": 10 * PATIENCE},
+            "audit": NO_AUDIT,
+            "store": "web-store",
+        }
+        recipes = [write_recipe(folder / f"{each['name']}.json", each) for each in (first, second)]
+        serve = command("serve", *recipes, "--cron", "0 2 29 2 *", "--port", port)
+        with running(serve, log, env=own_environment(folder / "home")) as process:
+            eventually(lambda: process.poll() is not None or "Ctrl-C" in log.read_text(), "serve to start")
+            ui = f"http://127.0.0.1:{port}"
+            assert re.search(rf"UI +{ui}\n", log.read_text()), log.read_text()
+            yield SimpleNamespace(ui=ui, api=Api(f"{ui}/api"), folder=folder, site=site)
+            process.terminate()
+            assert process.wait(PATIENCE) == 0
+            assert not is_listening(port)
+
+
+@pytest.fixture(scope="module")
+def page(served):
+    playwright = pytest.importorskip("playwright.sync_api")
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium on PATH")
+    outside = []
+    with (
+        playwright.sync_playwright() as driver,
+        driver.chromium.launch(executable_path=chromium, args=OFFLINE.split()) as browser,
+    ):
+        page = browser.new_page(viewport={"width": 1280, "height": 900}, reduced_motion="reduce")
+        page.set_default_timeout(PATIENCE * 1000)
+        page.route(
+            lambda url: not url.startswith(f"{served.ui}/"),
+            lambda route: (outside.append(route.request.url), route.abort()),
+        )
+        yield page
+    assert not outside
+
+
+def documented_automation(api):
+    """The automation that the manual shows, starting a deployment that no worker takes."""
+    manual = (Path(__file__).parents[2] / "docs" / "production.md").read_text()
+    automation = yaml.safe_load(re.search(r"```yaml\n(name: train.*?)```", manual, re.DOTALL)[1])
+    flow = api.ask("POST", "/flows/", {"name": "train"})
+    deployment = api.ask("POST", "/deployments/", {"name": "model", "flow_id": flow["id"]})
+    automation["actions"][0]["deployment_id"] = deployment["id"]
+    api.ask("POST", "/automations/", automation)
+
+
+def submit(page):
+    """The new run's id, unless SQLite was busy: the UI leaves it to its user to press again."""
+    with page.expect_response("**/create_flow_run") as waited:
+        page.get_by_role("button", name="Submit").click()
+    assert waited.value.status in (201, 503), waited.value.text()
+    return waited.value.ok and waited.value.json()["id"]
+
+
+def test_a_custom_run_publishes_and_an_unchanged_one_waits_its_turn(served, page):
+    api = served.api
+    documented_automation(api)
+    deployment = api.deployment("photos")
+    assert deployment["entrypoint"] == "shardmill.flows.pipeline.build"
+
+    page.goto(f"{served.ui}/v2/deployments/deployment/{deployment['id']}")
+    page.get_by_role("button", name="Run", exact=True).first.click()
+    page.get_by_text("Custom run").click()
+    page.get_by_text("Labels that are probably wrong.").wait_for()
+    assert page.get_by_label("Max Shrink").input_value() == "0.5"
+    assert page.get_by_label("Split Seed").input_value() == "0"
+    assert not page.get_by_text(re.compile("^Field")).count()
+    page.get_by_label("Split Seed").fill("7")
+    page.get_by_role("button", name="Select Duplicates").click()
+    page.get_by_role("option").first.wait_for()
+    assert page.get_by_role("option").all_inner_texts() == ["drop", "flag", "ignore"]
+    page.get_by_role("option", name="drop").click()
+    first = eventually(lambda: submit(page), "the form to be taken")
+    page.goto("about:blank")
+
+    recipe = deployment["parameters"]["recipe"]
+    recipe |= {"split_seed": 7, "audit": recipe["audit"] | {"duplicates": "drop"}}
+    assert api.run(first)["parameters"]["recipe"] == recipe
+    eventually(lambda: api.run(first)["state_type"] != "SCHEDULED", "the run to be taken")
+    second = api.start("photos", parameters={"recipe": recipe})
+    first, second = api.ended(first), api.ended(second)
+    assert [first["state_name"], second["state_name"]] == ["Completed"] * 2, first["state"]["message"]
+    assert second["start_time"] >= first["end_time"]
+    eventually(lambda: "publish" in api.tasks(second["id"]), "the tasks to be recorded")
+    assert api.tasks(first["id"])["audit"] == "Completed"
+    assert api.tasks(second["id"])["audit"] == "Cached"
+
+    version = open_version(str(served.folder / "store" / "datasets" / "photos"))
+    artifacts = {each["description"]: each for each in api.artifacts(first["id"])}
+    assert artifacts.keys() >= {"Summary", "Report", "Classes, listed and kept", "Sample duplicates"}
+    assert artifacts["ingest"]["data"] == 100
+    page.goto(f"{served.ui}/v2/artifacts/artifact/{artifacts['Summary']['id']}")
+    page.get_by_role("cell", name=f"{version.version} (published)").wait_for()
+    link = re.search(r"\]\((.*)\)", artifacts["Report"]["data"])[1]
+    page.goto(link)
+    assert "photos" in page.title()
+    page.goto("about:blank")
+    assert (
+        httpx.get(link + "%2F..%2F" + version.version, trust_env=False, timeout=PATIENCE).status_code == 404
+    )
+
+    events = [event for event in api.events(PUBLISHED) if event["payload"]["name"] == "photos"]
+    assert [event["payload"]["uri"] for event in events] == [version.uri]
+    trainings = eventually(lambda: api.runs("model", flow="train"), "the automation")
+    assert [run["parameters"] for run in trainings] == [{"dataset": version.uri}]
+
+
+def test_cancel_stops_a_run_that_blocks_no_other_dataset_and_retry_resumes_it(served):
+    api, site = served.api, served.site
+    run = api.start("web")
+    eventually(site.asked, "the download to start")
+
+    missing = served.folder / "gone"
+    failing = api.start("photos", parameters={"recipe": recipe_for(missing, served.folder / "store")})
+    assert api.ended(failing)["state"]["message"] == f"{missing} does not exist; check the path."
+    done = eventually(lambda: finished_parts(api, run), "the folder's part")
+    assert len(done) == 1
+
+    api.set_state(run, type="CANCELLING")  # as the UI's buttons do
+    assert api.ended(run)["state_name"] == "Cancelled"
+    assert not (served.folder / "web-store" / "datasets" / "web" / "latest").exists()
+
+    site.pages["/slow.jpg"] = encoded(picture(99))
+    api.set_state(run, type="SCHEDULED", name="AwaitingRetry")
+    eventually(lambda: api.run(run)["run_count"] == 2, "the retry")
+    assert api.ended(run)["state_name"] == "Completed"
+    assert open_version(str(served.folder / "web-store" / "datasets" / "web")).table().num_rows == 16
+    eventually(lambda: "publish" in api.tasks(run), "the tasks to be recorded")
+    assert finished_parts(api, run) == done | {"ingest: part 1 of 1"}
+
+
+def finished_parts(api, run):
+    tasks = api.tasks(run).items()
+    return {name for name, state in tasks if name.startswith("ingest: part") and state == "Completed"}
