@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill import audit, select
+from shardmill import audit, ingest, select
 from shardmill.images import thumbnails
 from shardmill.knn.graph import label_agreement
 from shardmill.samples.pixels import read_grays, read_previews
@@ -35,16 +35,12 @@ def audit_samples(run: Run, samples: Samples, graphs: Graphs | None) -> Step[Res
         return {COLUMNS: columns}, {"notes": findings.notes, "label_agreement": agreement}
 
     key = key_of(
-        (audit.VERSION, thumbnails.VERSION),
-        _inputs_key(table, audit.INPUT_COLUMNS),
+        (audit.VERSION, ingest.VERSION, thumbnails.VERSION),
+        table_key(table.select(audit.INPUT_COLUMNS)),
         graphs and (graphs.graph.key, graphs.to_train.key),
         options.model_dump(exclude={"decisions", "avoid"}),
     )
     return reuse_or_compute(run, "audit", key, len(table), compute)
-
-
-def _inputs_key(table: pa.Table, columns: list[str] | tuple[str, ...]) -> str:
-    return table_key(table.select(sorted({*columns, *_VERDICT})))
 
 
 def _evidence(run: Run, table: pa.Table, graphs: Graphs, stack: ExitStack) -> audit.Evidence:
@@ -77,9 +73,9 @@ def select_samples(run: Run, samples: Samples, graphs: Graphs | None, classes: l
             features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
             graph = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
             selection = select.select(table, features, graph, classes, options)
-        columns = selection.samples.select([*_VERDICT, "labels", "flags", *SELECTED.names])
+        columns = selection.samples.select([*_VERDICT, "labels", *SELECTED.names])
         return {COLUMNS: columns}, {"notes": [*notes, *selection.notes]}
 
-    inputs = _inputs_key(table, (*select.INPUT_COLUMNS, "labels", "flags"))
+    inputs = table_key(table.select(select.INPUT_COLUMNS))
     key = key_of(select.VERSION, inputs, graphs and graphs.graph.key, classes, options.model_dump(), notes)
     return reuse_or_compute(run, "select", key, len(table), compute)

@@ -16,7 +16,7 @@ from shardmill.samples.codes import Column, equals, sentence, some
 from shardmill.samples.schema import AVOID
 from shardmill.samples.vectors import Space
 
-VERSION = 2
+VERSION = 3
 
 
 def audit(samples: pa.Table, evidence: Evidence | None, options: Audit) -> Findings:
@@ -50,6 +50,10 @@ def _status(action: Action, status: str) -> str | None:
     return status if action == "drop" else None
 
 
+def _differ(codes: np.ndarray, own: np.ndarray, other: np.ndarray) -> np.ndarray:
+    return (codes[own] != codes[other]) & (codes[own] >= 0) & (codes[other] >= 0)
+
+
 def _record_copies(
     samples: pa.Table, rows: Rows, copies: Copies, options: Audit, verdicts: Verdicts
 ) -> list[str]:
@@ -58,16 +62,17 @@ def _record_copies(
         identical = rows.image[own] == rows.image[partner[own]]
         return own, partner[own], pc.if_else(identical, "The same file as ", "A copy of ")
 
+    def where(other: np.ndarray) -> Column:
+        return pc.if_else(rows.avoid[other], "audit.avoid", samples["split"].take(other))
+
     verdicts.set("duplicate_score", pa.array(copies.score, mask=~rows.live))
     placeholders = np.flatnonzero(copies.placeholder)
     reason = "A placeholder: the same picture stands under many labels."
     verdicts.add(placeholders, "duplicate", _status(options.duplicates, "filtered"), reason)
 
     own, other, relation = found(copies.leak_with, rows.train)
-    where = pc.if_else(rows.avoid[other], "audit.avoid", samples["split"].take(other))
-    verdicts.add(
-        own, "leak", _status(options.leaks, "leak"), sentence(relation, "an image in ", where, "."), other
-    )
+    reason = sentence(relation, "an image in ", where(other), ".")
+    verdicts.add(own, "leak", _status(options.leaks, "leak"), reason, other)
 
     own, other, relation = found(copies.duplicate_of, rows.live)
     larger = rows.pixels[other] > rows.pixels[own]
@@ -75,13 +80,13 @@ def _record_copies(
     verdicts.add(own, "duplicate", _status(options.duplicates, "duplicate"), reason, other)
 
     own, other, relation = found(copies.leak_with, ~rows.train & ~rows.avoid)
-    reason = sentence(relation, "an image in ", samples["split"].take(other), "; the evaluation copy stays.")
+    reason = sentence(relation, "an image in ", where(other), "; the evaluation copy stays.")
     verdicts.add(own, "leak", None, reason, other)
 
     own, other, relation = found(copies.conflict_with, rows.live)
     label, group = samples["label"].take(other), samples["group"].take(other)
     difference = pc.if_else(
-        rows.annotation[own] == rows.annotation[other],
+        _differ(rows.group, own, other) & ~_differ(rows.annotation, own, other),
         sentence("in group '", group, "'"),
         pc.if_else(pc.is_null(label), "with other labels", sentence("labelled '", label, "'")),
     )

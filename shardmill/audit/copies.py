@@ -60,6 +60,8 @@ def find_copies(rows: Rows, matcher: Matcher, options: Audit) -> Copies:
         staying = related[duplicate_of[related] < 0]
         better = _across_splits(rows, links, rank, related, staying)
         leak_with[related] = np.where(better >= 0, better, leak_with[related])
+        # An evaluation row stays if a training row matches it, and not the copy that would stand in for it.
+        duplicate_of[leak_with[rows.train & (leak_with >= 0)]] = -1
     return Copies(families, _scores(rows, links, rank), duplicate_of, conflict_with, leak_with, placeholder)
 
 
@@ -82,13 +84,16 @@ def _ranks(rows: Rows, previews: Previews, family: np.ndarray, related: np.ndarr
 
 def _kinds(rows: Rows, family: np.ndarray, rank: np.ndarray, related: np.ndarray) -> np.ndarray:
     """A number for each split, label and group: a copy can stand in only for one of its own kind."""
-    best = best_of(combine(family[related], rows.split[related]), rank, related)
-    # A missing label or group disagrees with nothing.
-    filled = [
-        np.where(codes[related] < 0, codes[best], codes[related]) for codes in (rows.annotation, rows.group)
-    ]
+    place = combine(family[related], rows.split[related])
+
+    def filled(codes: np.ndarray, peers: np.ndarray) -> np.ndarray:
+        return np.where(codes < 0, codes[leaders(peers, rank[related] + len(rows) * (codes < 0))], codes)
+
+    # A missing label or group disagrees with nothing, so it is that of the best copy which fits.
+    annotation, group = rows.annotation[related], rows.group[related]
+    annotation = filled(filled(annotation, combine(place, group)), place)
     kind = np.zeros(len(rows), np.int64)
-    kind[related] = combine(rows.split[related], *filled)
+    kind[related] = combine(rows.split[related], annotation, filled(group, combine(place, annotation)))
     return kind
 
 

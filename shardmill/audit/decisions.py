@@ -17,8 +17,8 @@ from shardmill.store import files
 
 _SCHEMA = pa.schema([("id", pa.string()), ("decision", pa.string()), ("label", pa.string())])
 _DECISIONS = ("keep", "drop", "relabel")
-# The apostrophe that stops a spreadsheet from running a cell as a formula.
-_GUARD = re.compile(r"^'(?=[=+\-@\t\r])")
+# The apostrophe that stops a spreadsheet from running a cell as a formula, as the report writes it.
+_GUARD = re.compile(r"^'(?='*(?:\s*[=+\-@]|[\t\r]))")
 
 
 def read_decisions(uri: str) -> pa.Table:
@@ -90,6 +90,8 @@ def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) 
         notes.append(
             f"audit.decisions can't change samples that failed or are in audit.avoid: {some(stuck, 3)}."
         )
+    if leaks := chosen["id"].filter(equals(samples["status"], "leak")[rows] & ~drop).to_pylist():
+        notes.append(f"audit.decisions keeps training images that the audit found to leak: {some(leaks, 3)}.")
     return Findings(with_columns(samples, changed), notes)
 
 

@@ -32,11 +32,12 @@ class Verdicts:
     ) -> None:
         """Record a finding on these rows, which ascend. Without a status they stay."""
         speaks = self._kept[rows] & (status is not None or ~self._flags[rows].any(1))
+        if partner is not None:
+            names = speaks | (self._partner[rows] < 0)
+            self._partner[rows[names]] = partner[names]
         if speaks.any():
             said = reason if isinstance(reason, str) else reason.filter(speaks)
             self._reason = replace(self._reason, rows[speaks], said)
-            if partner is not None:
-                self._partner[rows[speaks]] = partner[speaks]
             if status:
                 self._status = replace(self._status, rows[speaks], status)
                 self._kept[rows] = False

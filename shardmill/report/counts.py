@@ -26,7 +26,7 @@ class Step:
 
 
 def steps(samples: pa.Table) -> list[Step]:
-    """The checks that dropped or flagged anything, in the order in which they run."""
+    """The checks that dropped or flagged anything, in the order of the statuses."""
     kept = equals(samples, "status", "kept")
     left = len(samples)
     way = []

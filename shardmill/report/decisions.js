@@ -108,6 +108,7 @@ function element(tag, properties, ...children) {
     for (const [place, row] of rows.entries()) {
       const [id, word, written] = columns.map((column) => row[column] ?? "");
       const decision = word.trim().toLowerCase();
+      if (!decision) continue;
       if (!Object.hasOwn(CHOICES, decision)) return `Row ${place + 2} is not keep, drop or relabel; nothing was added.`;
       const label = written[0] === "'" && FORMULA.test(written.slice(1)) ? written.slice(1) : written;
       earlier.set(id.trim(), { decision, label });
@@ -117,14 +118,17 @@ function element(tag, properties, ...children) {
     return `Read ${earlier.size}. Where both decide on an image, this page's mark stays.`;
   }
 
+  // A new label must be one of the dataset's classes, and it may have none.
+  const labelled = data.classes.length > 0 || !data.allClasses;
+  const offered = Object.entries(CHOICES).filter(([value]) => labelled || value !== "relabel");
   for (const card of cards) {
-    const buttons = Object.entries(CHOICES).map(([value, text]) =>
+    const buttons = offered.map(([value, text]) =>
       element("button", { value, onclick: () => choose(card, value) }, text));
     card.querySelector("figcaption").append(element("output"));
     card.append(element("div", { className: "choices" }, ...buttons));
   }
   field.oninput = () => {
-    const unknown = data.allClasses && data.classes.length && !data.classes.includes(field.value);
+    const unknown = data.allClasses && !data.classes.includes(field.value);
     field.setCustomValidity(unknown ? "Choose one of the dataset's classes." : "");
   };
   document.getElementById("download").onclick = download;

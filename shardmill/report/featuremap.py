@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.report.columns import equals, list_items, numbers, pick, places
+from shardmill.samples.schema import AVOID
 
 _POINTS = 2500
 _PICTURE_GRID = (24, 14)
@@ -33,7 +34,8 @@ def feature_map(samples: pa.Table, classes: list[str], features: np.ndarray | No
     if features is None:
         return None
     images = numbers(samples, "image", -1)
-    usable = np.flatnonzero((images >= 0) & (images < len(features)) & ~equals(samples, "status", "failed"))
+    hidden = equals(samples, "status", "failed") | equals(samples, "split", AVOID)
+    usable = np.flatnonzero((images >= 0) & (images < len(features)) & ~hidden)
     rows = np.sort(np.random.default_rng(0).choice(usable, min(len(usable), _POINTS), replace=False))
     vectors = np.asarray(features[images[rows]], np.float32)
     finite = np.isfinite(vectors).all(axis=1)

@@ -7,7 +7,8 @@ import pyarrow as pa
 
 from shardmill.report.columns import equals, found, numbers, pick, places, rows_of_images
 from shardmill.samples.changes import compare
-from shardmill.samples.schema import TRAIN
+from shardmill.samples.codes import encode
+from shardmill.samples.schema import AVOID, TRAIN
 
 _GROUPS = 60
 _COPIES = 4
@@ -40,6 +41,10 @@ def duplicates(samples: pa.Table) -> Findings:
     """Copies beside the sample that they match: the largest groups, then the least certain."""
     rows = np.flatnonzero(found(samples, "duplicate"))
     originals = _matches(samples, rows)
+    # A copy that also leaks may name its match in another split, and is then shown among the leaks.
+    splits = encode(samples["split"])[0]
+    within = (originals < 0) | (splits[originals] == splits[rows])
+    rows, originals = rows[within], originals[within]
     # Copies that name each other, or that lead a group, need no group of their own as well.
     match_of = np.full(len(samples) + 1, -1)
     match_of[rows] = originals
@@ -48,7 +53,8 @@ def duplicates(samples: pa.Table) -> Findings:
     rows, originals = rows[wanted], originals[wanted]
     # With no match named, as for a placeholder, identical files form a group.
     keys = np.where(originals >= 0, originals, -2 - numbers(samples, "image", -1)[rows])
-    scores = numbers(samples, "duplicate_score", 1)[rows]
+    # An evaluation sample's score is for train, and says nothing of a copy in its own split.
+    scores = np.where(equals(samples, "split", TRAIN), numbers(samples, "duplicate_score", 1), 1)[rows]
     order = np.lexsort((scores, keys))
     leads, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
     weakest = scores[order][starts]
@@ -70,7 +76,8 @@ def duplicates(samples: pa.Table) -> Findings:
 def leaks(samples: pa.Table) -> Findings:
     """Each training copy beside its evaluation image, spread from the least certain match to the most."""
     leaking = equals(samples, "status", "leak") | (found(samples, "leak") & equals(samples, "split", TRAIN))
-    rows = np.flatnonzero(leaking)
+    # One that went as a duplicate names its copy in train, which is shown for it.
+    rows = np.flatnonzero(leaking & ~equals(samples, "status", "duplicate"))
     by_score = rows[np.argsort(numbers(samples, "duplicate_score", 1)[rows], kind="stable")]
     shown = by_score[np.linspace(0, len(rows) - 1, min(len(rows), _GROUPS)).astype(int)]
     pairs = zip(_matches(samples, shown).tolist(), shown.tolist(), strict=True)
@@ -84,7 +91,7 @@ def suspect_labels(samples: pa.Table, neighbor_indices: np.ndarray | None) -> Fi
         return Findings([Group(row, []) for row in rows], total)
     images, row_of = numbers(samples, "image", -1), rows_of_images(samples)
     # A sample's own copies would only repeat it.
-    telling = ~(equals(samples, "status", "duplicate") | equals(samples, "status", "leak"))
+    telling = ~_dropped_as_copy(samples) & ~equals(samples, "split", AVOID)
     groups = []
     for row in rows:
         near = np.asarray(neighbor_indices[images[row]])
@@ -120,8 +127,13 @@ def changes(old: pa.Table, samples: pa.Table) -> list[Change]:
     return kinds
 
 
+def _dropped_as_copy(samples: pa.Table) -> np.ndarray:
+    return equals(samples, "status", "duplicate") | equals(samples, "status", "leak")
+
+
 def _highest(samples: pa.Table, finding: str, score: str) -> tuple[list[int], int]:
-    rows = np.flatnonzero(found(samples, finding))
+    # To keep or relabel a dropped copy here would bring it back unawares.
+    rows = np.flatnonzero(found(samples, finding) & ~_dropped_as_copy(samples))
     order = np.argsort(-numbers(samples, score, 0)[rows], kind="stable")
     return rows[order[:_SUSPECTS]].tolist(), len(rows)
 

@@ -22,7 +22,7 @@ from shardmill.select.pool import Pool, draw_lots
 if TYPE_CHECKING:
     from shardmill.knn import Neighbors
 
-VERSION = 2
+VERSION = 3
 INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "status", "reason", "flags"),
     *("width", "height", "sharpness", "contrast", "image"),
@@ -72,21 +72,27 @@ def select(
         if name not in splits and options.has_size:
             notes.append(f"select.apply_to names '{name}', but the splits are: {some(splits)}.")
         if not len(rows):
+            if name in splits:
+                notes.append(
+                    _too_few(f"No sample of {name} is left", "loosen the audit or the filters", options)
+                )
             continue
         known = Classes.of(samples.select(["label", "labels"]).take(rows), classes)
         if not options.has_size:
             notes += _unevenness(known, name)
             continue
         pool = _pool(samples, rows, features, graph, reviewed[rows], options)
-        if not len(known.item):
-            known = _clustered(_unwhitened(pool, samples, features), name, options)
+        if len(known.item):
+            notes += _shortfall(known, "classes", name, options)
+            if options.clusters:
+                notes.append(f"select.clusters does nothing in {name}, which has labels.")
         else:
-            notes += _shortfall(known, name, options)
+            known = _clustered(_unwhitened(pool, samples, features), name, options)
+            notes += _shortfall(known, "clusters", name, options) if options.per_class else []
         repeat[rows] = balance(pool, known, options)
         if options.total and repeat[rows].sum() < options.total:
-            notes.append(
-                f"select.total is {options.total:,}, but {name} has only {len(rows):,} samples left."
-            )
+            problem = f"select.total is {options.total:,}, but {name} has only {len(rows):,} samples left"
+            notes.append(_too_few(problem, "lower select.total", options))
         drop(rows[repeat[rows] == 0], "unselected", _why_unselected(options))
     return Selection(
         with_columns(samples, {"status": status, "reason": reason, "repeat": pa.array(repeat)}), notes
@@ -146,26 +152,29 @@ def _clustered(pool: Pool, split: str, options: Select) -> Classes:
         (cluster,) = in_threads(
             lambda most: clusters(pool, most if options.clusters else natural_count(pool, most)), [count]
         )
-    return Classes(
-        [str(number) for number in range(cluster.max() + 1)], len(pool), np.arange(len(pool)), cluster
-    )
+    numbers, cluster = np.unique(cluster, return_inverse=True)
+    return Classes(list(map(str, numbers)), len(pool), np.arange(len(pool)), cluster)
 
 
-def _shortfall(classes: Classes, split: str, options: Select) -> list[str]:
+def _too_few(problem: str, fix: str, options: Select) -> str:
+    """A note, unless the user asked for an error."""
+    if options.short == "error" and options.has_size:
+        raise InputError(f"{problem}; {fix}, or set select.short to keep or oversample.")
+    return f"{problem}."
+
+
+def _shortfall(classes: Classes, kind: str, split: str, options: Select) -> list[str]:
     counts = classes.counts()
-    each = options.per_class or (options.total or 0) // np.count_nonzero(counts)
+    # Samples without a label have a share of the total too.
+    shares = np.count_nonzero(counts) + (len(np.unique(classes.item)) < classes.items)
+    each = options.per_class or (options.total or 0) // shares
     short = [label for label in np.argsort(counts, kind="stable") if counts[label] < each]
     if not short:
         return []
     names = some([f"{classes.names[label]} ({counts[label]:,})" for label in short])
-    problem = f"In {split}, these classes have fewer than {each:,} samples: {names}"
-    if options.short == "error":
-        size = "per_class" if options.per_class else "total"
-        raise InputError(f"{problem}; lower select.{size}, or set select.short to keep or oversample.")
-    remedy = (
-        "Their samples are repeated." if options.short == "oversample" else "They keep all that they have."
-    )
-    return [f"{problem}. {remedy}"]
+    problem = f"In {split}, these {kind} have fewer than {each:,} samples: {names}"
+    note = _too_few(problem, f"lower select.{'per_class' if options.per_class else 'total'}", options)
+    return [f"{note} They {'repeat' if options.short == 'oversample' else 'keep'} all that they have."]
 
 
 def _unevenness(classes: Classes, split: str) -> list[str]:

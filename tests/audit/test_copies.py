@@ -1,4 +1,5 @@
 import io
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -8,6 +9,9 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from threadpoolctl import threadpool_limits
 
 from shardmill.audit import INPUT_COLUMNS, audit
+from shardmill.audit.copies import find_copies
+from shardmill.audit.links import Links
+from shardmill.audit.rows import read_rows
 from shardmill.recipe.curation import Audit
 from shardmill.samples.schema import AUDITED
 from support.curation import pictured, table
@@ -256,3 +260,37 @@ def test_what_goes_names_a_true_copy_that_stays_and_no_copy_is_left(listed):
     left = [(row["photo"], row["split"], row["label"]) for row in rows if row["status"] == "kept"]
     assert len(left) == len(set(left))
     assert len({place[:2] for place in left}) == len({row["photo"] for row in rows})
+
+
+@pytest.mark.parametrize(
+    ("labels", "groups"), [("abb", ["x", "y", None]), (["a", "b", None], "xyy")], ids=["group", "label"]
+)
+def test_a_copy_that_lacks_a_label_or_group_joins_the_side_that_it_fits(labels, groups):
+    rows = audited([PHOTO] * 3, label=list(labels), group=list(groups))
+    assert statuses(rows) == ["kept", "kept", "duplicate"]
+    assert rows[2]["duplicate_of"] == rows[1]["id"]
+
+
+def test_a_conflict_of_groups_is_not_blamed_on_a_missing_label():
+    rows = audited([PHOTO] * 2, label=["a", None], group=["x", "y"])
+    assert "in group 'y'" in rows[0]["reason"]
+    assert "in group 'x'" in rows[1]["reason"]
+
+
+def test_a_placeholder_that_leaks_names_its_match():
+    options = {"duplicates": "flag", "leaks": "flag"}
+    rows = audited([PHOTO] * 4, options, label=list("abca"), split=["train"] * 3 + ["test"])
+    assert [row["duplicate_of"] for row in rows] == [rows[3]["id"]] * 3 + [rows[0]["id"]]
+
+
+def test_the_only_evaluation_copy_that_a_leak_matches_stays():
+    links = Links.between(3, np.array([0, 1]), np.array([1, 2]), np.full(2, 0.9), np.ones(2, bool))
+    chain = SimpleNamespace(
+        families=lambda: np.zeros(3, int),
+        links=lambda: links,
+        compare=lambda first, second: None,
+        previews=SimpleNamespace(content=np.ones_like, colour_change=np.subtract),
+    )
+    copies = find_copies(read_rows(table(3, split=["test", "test", "train"])), chain, Audit())
+    assert copies.leak_with.tolist() == [-1, 2, 1]
+    assert copies.duplicate_of.tolist() == [-1, -1, -1]

@@ -44,8 +44,8 @@ def test_a_file_reads_the_same_however_it_was_saved(read, text, encoding):
 
 
 def test_only_a_formula_guard_loses_its_apostrophe(read):
-    found = read("id,decision,label\na,relabel,'=1+1\nb,relabel,'tis\n")
-    assert found["label"].to_pylist() == ["=1+1", "'tis"]
+    found = read("id,decision,label\na,relabel,'=1+1\nb,relabel,'tis\nc,relabel,''-\nd,relabel,' @\n")
+    assert found["label"].to_pylist() == ["=1+1", "'tis", "'-", " @"]
 
 
 @pytest.mark.parametrize(
@@ -99,3 +99,10 @@ def test_a_keep_overrules_the_filters(read):
 
 def test_a_relabel_finds_its_class_however_the_accent_is_spelt(read):
     assert apply_decisions(audited(), read(CLEAN), ["cafe\u0301"]).samples["label"][2].as_py() == "cafe\u0301"
+
+
+@pytest.mark.parametrize(("line", "notes"), [("aa,keep,", 1), ("aa,relabel,tea", 1), ("aa,drop,", 0)])
+def test_a_leak_that_a_decision_keeps_is_named(read, line, notes):
+    samples = table(1, id=["aa"], status=["leak"])
+    found = apply_decisions(samples, read(f"id,decision,label\n{line}\n"), ["tea"])
+    assert [note[-9:] for note in found.notes] == ["leak: aa."] * notes

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from shardmill.report import class_chart, counts, duplicates_sheet, findings, render_report
-from shardmill.report.featuremap import lay_out
+from shardmill.report.featuremap import feature_map, lay_out
 from shardmill.samples.schema import STATUSES
 from support.pictures import encoded
 from support.reports import previews, report_inputs, sample_table
@@ -126,7 +126,7 @@ def test_the_map_stays_in_its_frame_for_awkward_features(features):
 def test_every_section_full_of_long_text_and_noise_stays_under_15_mb():
     long = '"' * 300
     classes = [f"{long}{number}" for number in range(1000)]
-    rows = [{"split": "val"}] * 100 + [copy_of(number % 100) for number in range(600)]
+    rows = [{"split": "val"}] * 100 + [copy_of(3900 + number % 100) for number in range(600)]
     rows += [copy_of(number, status="leak", flag="leak") for number in range(100)]
     rows += [{"flags": ["mislabeled"], "suggested_label": long[:200]}] * 100 + [{"flags": ["outlier"]}] * 100
     rows += [
@@ -166,3 +166,35 @@ def test_pictures_for_the_ui_are_small():
 def test_the_report_imports_no_model_library():
     script = "import sys, shardmill.report; assert not {'torch', 'sklearn', 'prefect'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("copy", "duplicates", "leaks"),
+    [(copy_of(0), [(0, [2], 0)], [0]), (copy_of(1, status="kept"), [], [0, 2])],
+    ids=["dropped", "flagged"],
+)
+def test_a_duplicate_that_also_leaks_is_shown_beside_the_right_image(copy, duplicates, leaks):
+    rows = [
+        copy_of(1, status="kept", flag="leak"),
+        copy_of(0, status="kept", flag="leak") | {"split": "test"},
+    ]
+    samples = sample_table([*rows, copy | {"flags": ["duplicate", "leak"]}])
+    assert shown(findings.duplicates(samples)) == duplicates
+    assert shown(findings.leaks(samples)) == [(1, [row], 0) for row in leaks]
+
+
+def test_an_evaluation_duplicate_is_not_judged_by_its_score_for_train():
+    samples = sample_table([{"split": "test"}, copy_of(0, 0.17) | {"split": "test"}, {}, copy_of(2, 0.83)])
+    assert shown(findings.duplicates(samples)) == [(2, [3], 0), (0, [1], 0)]
+    assert re.findall(r'class="score"[^>]*>([^<]*)', render_report(report_inputs(samples))) == ["0.83"]
+
+
+def test_a_dropped_copy_is_not_offered_for_relabelling():
+    flags = {"flags": ["mislabeled", "outlier"]}
+    samples = sample_table([flags, copy_of(0) | flags, copy_of(0, status="leak") | flags])
+    assert shown(findings.suspect_labels(samples, None)) == shown(findings.outliers(samples)) == [(0, [], 0)]
+
+
+def test_the_map_leaves_out_data_to_avoid():
+    samples = sample_table([{}] * 4 + [{"split": "avoid", "status": "filtered"}])
+    assert feature_map(samples, [], np.eye(5)).rows.tolist() == [0, 1, 2, 3]

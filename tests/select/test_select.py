@@ -166,3 +166,28 @@ def test_quotas_add_up_and_fit(sizes, share):
     assert (even[even < sizes] >= even.max() - 1).all()
     if total >= np.count_nonzero(sizes):
         assert proportional[sizes > 0].all()
+
+
+@pytest.mark.parametrize(
+    ("options", "columns", "says"),
+    [
+        ({"total": 5}, {"label": list("aabb")}, "only 4 samples"),
+        ({"total": 5}, {"split": ["train"] * 4}, "only 4 samples"),
+        ({"per_class": 4, "clusters": 2}, {"split": ["train"] * 6}, "these clusters have fewer than 4"),
+        ({"per_class": 1}, {"status": ["leak"] * 2}, "No sample of train"),
+    ],
+)
+def test_every_kind_of_shortfall_is_a_note_or_an_error(options, columns, says):
+    assert says in selected(options, **columns).notes[0]
+    with pytest.raises(InputError, match=says):
+        selected(options | {"short": "error"}, **columns)
+
+
+def test_unlabelled_samples_fill_their_share_of_a_total():
+    labels = ["a"] * 4 + ["b"] * 4 + [None] * 20
+    found = selected({"total": 12, "short": "error"}, label=labels)
+    assert Counter(labels[row] for row in written(found)) == {"a": 4, "b": 4, None: 4}
+
+
+def test_clusters_beside_labels_are_said_to_do_nothing():
+    assert "select.clusters" in selected({"total": 6, "clusters": 2}, label=UNEVEN).notes[0]
