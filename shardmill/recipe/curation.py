@@ -58,7 +58,7 @@ class Select(Options):
     strategy: Literal["representative", "random", "first"] = "representative"
     """How to choose within a class."""
     short: Literal["keep", "oversample", "error"] = "keep"
-    """What to do when a class, or the whole split, has too few samples."""
+    """What to do with a class that has too few samples."""
     apply_to: list[str] = ["train"]
     """The splits to filter and select from. The others stay whole."""
     seed: int = Field(default=0, ge=0)
