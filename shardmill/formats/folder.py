@@ -26,7 +26,7 @@ class FolderWriter(GeneralWriter[FolderOutput]):
     ) -> list[Places]:
         # Among labelled images, one without a label lies outside the classes. ImageFolder needs one folder.
         folders = [f"{name}/" for name in self._class_folders()]
-        folders.append("" if details["layout"]["labelled"] else "unlabelled/")
+        folders.append("" if details["split_labelled"] else "unlabelled/")
         images, vectors = [], []
         with path.open("wb") as lines:
             for sample in samples:

@@ -1,10 +1,12 @@
 """What the general formats share: the plan, a stream of samples to store, the index and `_info.json`."""
 
+import hashlib
 import io
 import json
 import mmap
+import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -30,6 +32,7 @@ OptionsT = TypeVar("OptionsT", bound=ImageOutput)
 Places = tuple[Place, Place | None]
 
 _FEATURES = "features"
+_SHARD_CRC32 = "shard_crc32"
 _VECTORS_AT_ONCE = 4096
 _UNSHARDED_PART_BYTES = 256_000_000
 
@@ -61,6 +64,7 @@ class Sample:
 class GeneralWriter(Writer[OptionsT]):
     """A format for any dataset. A subclass says only how one shard is stored."""
 
+    version = 2
     suffix: str
     # What a sample adds to a shard beside its image.
     overhead = 256
@@ -87,11 +91,12 @@ class GeneralWriter(Writer[OptionsT]):
         size = getattr(self.options, "shard_size", _UNSHARDED_PART_BYTES)
         shards = list(cut_shards(samples, shapes["bytes"].to_numpy() + self.overhead, size))
         stems = safe_names((split for split, *_ in shards), words_only=True)
+        labelled = samples["split"].filter(samples["label"].is_valid()).unique().to_pylist()
         parts = []
         for split, number, rows, copies in shards:
             name = f"{stems[split]}-{number:06d}"
             own = {"name": name, "stem": stems[split], "copies": copies.tolist() if copies.any() else None}
-            parts.append(Part(name, rows, shared | own))
+            parts.append(Part(name, rows, shared | own | {"split_labelled": split in labelled}))
         return parts
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
@@ -119,6 +124,9 @@ class GeneralWriter(Writer[OptionsT]):
             if found[0] is not None:
                 for field, values in zip(schema, zip(*found, strict=True), strict=True):
                     columns[field.name] = pa.array(values, field.type)
+        # A format without a suffix has only loose files.
+        with mapped(folder / shard) if self.suffix else nullcontext(b"") as whole:
+            columns[_SHARD_CRC32] = pa.repeat(zlib.crc32(whole), len(ids))
         return pa.table(columns)
 
     def finish(self, written: list[pa.Table], folder: Path) -> None:
@@ -132,9 +140,11 @@ class GeneralWriter(Writer[OptionsT]):
             split["filenames"].append(part["shard"][0].as_py())
             split["shard_lengths"].append(len(part))
         info = {"name": self.dataset.name, "classes": self.dataset.classes, "splits": splits}
+        checksums = [part[_SHARD_CRC32][0].as_py() for part in written]
+        info["fingerprint"] = hashlib.sha256(to_json([info, checksums]).encode()).hexdigest()[:16]
         self.describe(info, folder)
         if written:
-            (folder / INDEX).write_bytes(to_parquet(pa.concat_tables(written)))
+            (folder / INDEX).write_bytes(to_parquet(pa.concat_tables(written).drop_columns(_SHARD_CRC32)))
 
     def describe(self, info: dict[str, Any], folder: Path) -> None:
         """Write `_info.json`, which timm reads."""
@@ -169,7 +179,9 @@ def place_in(whole: mmap.mmap, data: bytes, file: str, start: int) -> Place:
 def write_dataset_card(info: dict[str, Any], folder: Path) -> None:
     """The README.md from which `datasets.load_dataset(folder)` learns the splits, whatever their names."""
     stems = [split["filenames"][0].rsplit("-", 1)[0] for split in info["splits"].values()]
-    lines = ["---", "configs:", "- config_name: default", "  data_files:"]
+    # `datasets` keys its cache on this config. Without the fingerprint it would serve another version's rows.
+    description = f'  description: "{info["fingerprint"]}"'
+    lines = ["---", "configs:", "- config_name: default", description, "  data_files:"]
     for stem in stems:
         lines += [f'  - split: "{stem}"', f'    path: "{stem}-*"']
     lines += [

@@ -35,6 +35,9 @@ def stored_shapes(samples: pa.Table, options: ImageOutput) -> pa.Table:
     else:
         lossless = pc.if_else(pc.equal(came_as, "webp"), "webp", "png")
         target = pc.if_else(pc.is_in(came_as, pa.array(_PHOTO_FORMATS)), "jpeg", lossless)
+    if options.strip_metadata:
+        # Stripping turns any other format into PNG.
+        came_as = pc.if_else(pc.is_in(came_as, pa.array(list(EXTENSIONS))), came_as, "png")
     formats = pc.if_else(encoded, target, came_as)
 
     size = samples["bytes"].to_numpy().astype(np.float64)

@@ -98,6 +98,22 @@ def test_strip_metadata_keeps_the_pixels(tmp_path):
     assert decode(stripped).tobytes() == decode(data).tobytes()
 
 
+def test_a_stripped_bitmap_is_named_as_the_png_that_it_becomes(tmp_path):
+    version = publish(
+        tmp_path, [{"data": encoded(picture(0), "BMP")}], [output("folder", strip_metadata=True)]
+    )
+    record = json.loads(Path(version.uri, "folder/train-000000.jsonl").read_text())
+    assert (record["format"], Path(record["file"]).suffix) == ("png", ".png")
+    assert stored(version, 1)[0].startswith(b"\x89PNG")
+
+
+def test_a_split_without_labels_has_a_folder_for_image_folder(tmp_path):
+    bare = [{"data": encoded(picture(9)), "split": split} for split in ("train", "test")]
+    folder = Path(publish(tmp_path, bare + labelled(1), [output("folder")]).uri, "folder")
+    assert (folder / f"train/{sample_id(0)}.jpg").exists()
+    assert (folder / f"test/unlabelled/{sample_id(1)}.jpg").exists()
+
+
 def test_a_turned_photo_is_stored_upright(tmp_path):
     data = with_exif(picture(0, (64, 48)), orientation=6)
     shown = Image.open(io.BytesIO(stored(publish(tmp_path, [{"data": data}]), 1)[0]))

@@ -105,6 +105,14 @@ def test_objects_follow_a_resize(tmp_path, samples, load_dataset):
         assert (found["bbox"], found["polygons"]) == ([4, 2, 16, 12], [[4, 2, 20, 2, 20, 14]])
 
 
+@pytest.mark.parametrize("format", ["webdataset", "huggingface"])
+def test_datasets_keeps_versions_apart_in_its_cache(tmp_path, load_dataset, format):
+    for caption in ("old", "new"):
+        version = publish(tmp_path, [{"data": encoded(picture(0)), "captions": [caption]}], [output(format)])
+        (row,) = load_dataset(Path(version.uri, format))["train"]
+        assert row.get("json", row)["captions"] == [caption]
+
+
 def test_timm_reads_the_tars(root, expected):
     pytest.importorskip("webdataset")
     from timm.data.readers.reader_wds import ReaderWds
