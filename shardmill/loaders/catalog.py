@@ -1,7 +1,7 @@
 """What a loader knows of a split without reading an image: its samples, where they lie, and their notes."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -93,9 +93,8 @@ class Catalog:
     def boxes(self, row: int) -> tuple[np.ndarray, np.ndarray]:
         """A row's boxes as left, top, right and bottom in the stored image's pixels, and their classes."""
         first, last = self._box_spans[row]
-        return self._boxes[first:last] * np.tile(self._box_scales[row], 2), self._box_labels[
-            first:last
-        ].copy()
+        boxes = self._boxes[first:last] * np.tile(self._box_scales[row], 2)
+        return boxes, self._box_labels[first:last].copy()
 
     def _lay_out(self, index: pa.Table) -> tuple[np.ndarray, np.ndarray, dict[str, Places]]:
         """Cut shards into blocks, and files into pieces that each start with a block's first image."""
@@ -115,7 +114,8 @@ class Catalog:
         }
 
         shards = index["shard"].combine_chunks().dictionary_encode().indices.to_numpy().astype(np.int64)
-        size = max(1, min(int(_BLOCK_BYTES / pc.mean(index["length"]).as_py()), len(index) // _FEWEST_BLOCKS))
+        # By the files' sizes, since a small image takes several times its own length in a tar.
+        size = max(1, min(_BLOCK_BYTES * len(index) // int(file_sizes.sum()), len(index) // _FEWEST_BLOCKS))
         by_place = np.argsort(spots["image"], kind="stable")
         firsts = copy_numbers(np.bincount(shards)) % size == 0
         blocks = np.empty(len(index), np.int64)
@@ -139,8 +139,8 @@ class Catalog:
         try:
             if isinstance(where, Mapping):
                 for column, wanted in where.items():
-                    values = list(wanted) if isinstance(wanted, list | tuple | set) else [wanted]
-                    table = table.filter(pc.field(column).isin(values))
+                    several = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes)
+                    table = table.filter(pc.field(column).isin(list(wanted) if several else [wanted]))
             else:
                 table = table.filter(where)
         except (pa.ArrowException, TypeError) as error:

@@ -12,6 +12,7 @@ from shardmill.loaders.catalog import Catalog, Catalogued, Where
 from shardmill.loaders.ranks import agreed, follows_latest
 from shardmill.loaders.reading import Reader
 from shardmill.loaders.workers import Transform, decoding
+from shardmill.samples.schema import TRAIN
 from shardmill.store.versions import open_version
 
 
@@ -26,7 +27,7 @@ class ShardDataset(Catalogued, Dataset):
     def __init__(
         self,
         uri: str | os.PathLike[str],
-        split: str = "train",
+        split: str = TRAIN,
         *,
         transform: Transform | None = None,
         format: str | None = None,
@@ -57,7 +58,7 @@ class ShardDataset(Catalogued, Dataset):
         with decoding(record):
             picture = decode(self._read(rows, "image"))
         item = {
-            "image": self.transform(picture) if self.transform else picture,
+            "image": picture if self.transform is None else self.transform(picture),
             "label": int(catalog.labels[rows[0]]),
             "id": record.id,
             **{name: values[0] for name, values in catalog.notes(rows).items()},

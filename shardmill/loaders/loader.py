@@ -88,30 +88,32 @@ class ShardLoader(Catalogued):
             image_size if isinstance(image_size, Sequence) and len(image_size) == 2 else (image_size,) * 2
         )
         self._shape = _whole("image_size", height, 1), _whole("image_size", width, 1)
-        self.split, self.batch_size, self.seed = (
-            split,
-            _whole("batch_size", batch_size, 1),
-            _whole("seed", seed, 0),
-        )
-        self.mean, self.std = tuple(mean), tuple(std)
-        if len(self.mean) != 3 or len(self.std) != 3 or min(self.std) <= 0:
-            raise InputError(f"mean is {mean} and std is {std}; give three of each, with std above 0.")
+        self.split, self.seed = split, _whole("seed", seed, 0)
+        self.batch_size = _whole("batch_size", batch_size, 1)
+        self.mean, self.std = _by_channel("mean", mean), _by_channel("std", std)
+        if min(self.std) <= 0:
+            raise InputError(f"std is {std!r}; give numbers above 0.")
         if dtype != torch.uint8 and not getattr(dtype, "is_floating_point", False):
             raise InputError(f"dtype is {dtype!r}; give torch.uint8, or one of torch's floating-point types.")
+        rank = None if rank is None else _whole("rank", rank, 0)
         if world_size is not None:
-            ranks.rank_and_world(rank or 0, world_size)
+            world_size = ranks.rank_and_world(rank or 0, _whole("world_size", world_size, 1))[1]
         self._ranks = rank, world_size
         self._shuffle = split == TRAIN if shuffle is None else bool(shuffle)
         augment = split == TRAIN if augment is None else augment
+        if not isinstance(augment, Augment | int | np.bool_):
+            raise InputError(
+                f"augment is {augment!r}; give True, False or an Augment, and a function as `transform`."
+            )
         self._augment = augment if isinstance(augment, Augment) else Augment() if augment else None
-        self._drop_last, self._device = drop_last, torch.device(device)
-        self._dtype = dtype
+        self._drop_last, self._device, self._dtype = drop_last, torch.device(device), dtype
         self._transforms = transform is not None
         self._choice = format, where, weights
 
         version = open_version(uri)
-        self._follows_latest = self._unsettled = ranks.follows_latest(os.fspath(uri), version)
-        self._open(ranks.agreed(version) if self._unsettled else version)
+        self._follows_latest = ranks.follows_latest(os.fspath(uri), version)
+        self._unsettled = self._follows_latest and not ranks.in_a_job()
+        self._open(ranks.agreed(version) if self._follows_latest else version)
         self._reader = Reader(version.uri, cache_size)
         shape, count = (self.batch_size, 3, *self._shape), _whole("num_workers", num_workers, 0)
         self._workers = Workers(self._reader, transform, shape, count, multiprocessing_context)
@@ -130,6 +132,7 @@ class ShardLoader(Catalogued):
 
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
+        self._settle()
         return self._steps_from(0)
 
     def set_epoch(self, epoch: int) -> None:
@@ -140,12 +143,15 @@ class ShardLoader(Catalogued):
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON, the same on every rank. It counts the batches received, not those being prepared."""
+        self._settle()
         return self._identity() | {"epoch": self._epoch, "position": self._position}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, which may come from any number of ranks and workers."""
-        if missing := [name for name in self.state_dict() if name not in state]:
-            raise InputError(f"The state has no {missing[0]}; give what ShardLoader.state_dict returned.")
+        if not isinstance(state, Mapping):
+            raise InputError(f"The state is a {type(state).__name__}; {_WHOLE_STATE}")
+        if missing := [name for name in (*self._identity(), "epoch", "position") if name not in state]:
+            raise InputError(f"The state has no {missing[0]}; {_WHOLE_STATE}")
         before = self._catalog, self._weights, self._fingerprint
         try:
             if self._follows_latest and state["version"] != self.version:
@@ -168,8 +174,7 @@ class ShardLoader(Catalogued):
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         rank, world_size = ranks.rank_and_world(*self._ranks)
-        if self._unsettled and (version := ranks.agreed(self._catalog.version)).version != self.version:
-            self._open(version)
+        self._settle()
         # Lightning saves its checkpoint after an epoch's last batch, and never lets the loop end.
         at_end = self._position and not self._steps_from(self._position) and not self._epoch_was_set
         if self._started or at_end:
@@ -218,6 +223,13 @@ class ShardLoader(Catalogued):
         self._weights = None if weights is None else row_weights(catalog, weights)
         self._catalog, self._fingerprint = catalog, catalog.fingerprint(self._weights)
 
+    def _settle(self) -> None:
+        """A loader that was made before the process group takes the job's version once there is one."""
+        if self._unsettled and ranks.in_a_job():
+            if (version := ranks.agreed(self._catalog.version)).version != self.version:
+                self._open(version)
+            self._unsettled = False
+
     def _identity(self) -> dict[str, Any]:
         chosen = {"version": self.version, "split": self.split, "format": self._catalog.format}
         return chosen | {"seed": self.seed, "shuffle": self._shuffle, "selection": self._fingerprint}
@@ -232,13 +244,21 @@ class ShardLoader(Catalogued):
         return step_count(len(self._catalog) - position, global_batch, self._drop_last)
 
 
+_WHOLE_STATE = "give the dict that ShardLoader.state_dict returned."
 _REMEDIES = {
     "version": "open that version, or the folder of a dataset that still has it.",
     "selection": "give the loader the same `where` and `weights`.",
 }
 
 
+def _by_channel(name: str, values: Any) -> tuple[float, ...]:
+    with contextlib.suppress(TypeError, ValueError):
+        if (found := np.asarray(values, np.float64)).shape == (3,) and np.isfinite(found).all():
+            return tuple(found.tolist())
+    raise InputError(f"{name} is {values!r}; give three numbers, for red, green and blue.")
+
+
 def _whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or int(value) < least:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
         raise InputError(f"{name} is {value!r}; give a whole number, {least} or more.")
     return int(value)

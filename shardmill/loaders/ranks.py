@@ -7,16 +7,21 @@ from shardmill.store import files
 from shardmill.store.versions import Version, open_version
 
 
-def _in_a_job() -> bool:
+def in_a_job() -> bool:
     return distributed.is_available() and distributed.is_initialized()
 
 
 def rank_and_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
     """What is not given is torch.distributed's, at this moment."""
     if world_size is None:
-        world_size = distributed.get_world_size() if _in_a_job() else 1
+        world_size = distributed.get_world_size() if in_a_job() else 1
     if rank is None:
-        rank = distributed.get_rank() if _in_a_job() and world_size != 1 else 0
+        if world_size != 1 and not in_a_job():
+            # As rank 0, every process would take the same share, and none would take the rest.
+            raise InputError(
+                f"world_size is {world_size}, but no rank is known; give `rank`, or start a process group."
+            )
+        rank = 0 if world_size == 1 else distributed.get_rank()
     if not 0 <= rank < world_size:
         raise InputError(
             f"rank is {rank} and world_size is {world_size}; give a rank from 0 to world_size - 1."
@@ -36,7 +41,7 @@ def agreed(version: Version) -> Version:
 
     The job's key-value store settles it. A broadcast would hang whenever only some ranks open a loader.
     """
-    if not _in_a_job():
+    if not in_a_job():
         return version
     store = distributed.group.WORLD.get_group_store()  # type: ignore[union-attr]
     name = store.compare_set(f"shardmill/{version.uri.rsplit('/', 1)[0]}", "", version.version)

@@ -30,11 +30,9 @@ class Augment:
     flip: bool = True
 
     def __post_init__(self) -> None:
-        for name, (low, high) in (("scale", self.scale), ("ratio", self.ratio)):
-            if not 0 < low <= high:
-                raise InputError(
-                    f"Augment's {name} is {(low, high)}; give two positive numbers, lowest first."
-                )
+        for name, bounds in (("scale", self.scale), ("ratio", self.ratio)):
+            if np.shape(bounds) != (2,) or not 0 < bounds[0] <= bounds[1]:
+                raise InputError(f"Augment's {name} is {bounds!r}; give two positive numbers, lowest first.")
 
 
 def choose_views(

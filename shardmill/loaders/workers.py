@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.data import DataLoader, Dataset, default_collate
 
 from shardmill.errors import DamagedError, ShardmillError
@@ -56,7 +57,7 @@ class _Decoder(Dataset):
         try:
             vectors = [np.frombuffer(self.reader.read(record), "<f4") for record in job.features]
             features = np.stack(vectors) if vectors else None
-            if self.transform:
+            if self.transform is not None:
                 return self._transformed(job, self.transform), features
             for record, size, view, out in zip(
                 job.images, job.sizes, job.views, self.slots[slot].numpy(), strict=False
@@ -77,12 +78,13 @@ class _Decoder(Dataset):
                 random.seed(seed)
                 np.random.seed(seed % 2**32)
                 torch.default_generator.manual_seed(seed)
-                result = transform(picture)
-                if isinstance(result, Image.Image):
-                    result = torch.from_numpy(np.atleast_3d(np.array(result))).permute(2, 0, 1)
-                results.append(result)
-        ragged = len({getattr(result, "shape", None) for result in results}) > 1
-        return results if ragged else default_collate(results)
+                results.append(tree_map_only(Image.Image, _to_tensor, transform(picture)))
+        shapes = {tuple(getattr(leaf, "shape", None) for leaf in tree_leaves(result)) for result in results}
+        return results if len(shapes) > 1 else default_collate(results)
+
+
+def _to_tensor(picture: Image.Image) -> torch.Tensor:
+    return torch.from_numpy(np.atleast_3d(np.array(picture))).permute(2, 0, 1)
 
 
 @contextlib.contextmanager
@@ -118,7 +120,7 @@ class Workers:
     ) -> None:
         self._reader, self._transform, self._count, self._context = reader, transform, count, context
         # One slot more than the jobs in flight, for the batch that is being handed over.
-        self._shape = (_JOBS_A_WORKER * count + 1, *((0,) if transform else shape))
+        self._shape = (_JOBS_A_WORKER * count + 1, *(shape if transform is None else (0,)))
         # By process: ranks that were forked or spawned from one loader must not share slots.
         self._started: dict[int, tuple[DataLoader, _Tasks, torch.Tensor]] = {}
 
@@ -135,7 +137,7 @@ class Workers:
         for number, result in enumerate(loader):
             if isinstance(result, ShardmillError):
                 raise result
-            yield Decoded(None if self._transform else slots[number % ring].numpy(), *result)
+            yield Decoded(slots[number % ring].numpy() if self._transform is None else None, *result)
 
     def _start(self) -> tuple[DataLoader, _Tasks, torch.Tensor]:
         tasks, slots = _Tasks(), torch.empty(self._shape, dtype=torch.uint8, device="cpu")

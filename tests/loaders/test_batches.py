@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 import pytest
 import torch
@@ -16,7 +17,7 @@ from torchvision import transforms
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.images import decode
-from shardmill.loaders import Augment, ShardDataset
+from shardmill.loaders import Augment, ShardDataset, catalog
 from shardmill.loaders.batches import Normaliser
 from shardmill.loaders.order import hashed
 from shardmill.loaders.views import choose_views, render
@@ -171,6 +172,18 @@ def test_a_transform_may_give_pictures_or_ragged_tensors(pets):
     assert isinstance(ragged["image"], list) and len(ragged["image"]) == 8
 
 
+def test_a_transform_may_give_several_views(pets):
+    def images(transform):
+        return next(iter(small_loader(pets, transform=transform)))["image"]
+
+    large, small = images(lambda image: (image, image.resize((5, 4))))
+    assert (large.shape, small.shape) == ((8, 3, 48, 64), (8, 3, 4, 5))
+    ragged = images(lambda image: {"view": torch.zeros(np.random.randint(1, 99))})
+    assert [list(result) for result in ragged] == [["view"]] * 8
+    # An empty pipeline is false, and still a transform.
+    assert images(torch.nn.Sequential()).shape == (8, 3, 48, 64)
+
+
 @pytest.mark.parametrize("format", GENERAL_FORMATS)
 def test_captions_boxes_and_features_come_along(tmp_path, format):
     image = Image.new("RGB", (200, 120))
@@ -209,6 +222,8 @@ def test_captions_boxes_and_features_come_along(tmp_path, format):
 def test_a_filter_chooses_samples(pets):
     dogs = sorted(map(sample_id, range(1, 50, 3)))
     assert sorted(ids_of(small_loader(pets, where={"label": "dog"}))) == dogs
+    for ids in (np.array(dogs), frozenset(dogs), pa.chunked_array([dogs]), dict.fromkeys(dogs).keys()):
+        assert sorted(small_loader(pets, where={"id": ids}).samples["id"].to_pylist()) == dogs
     assert sorted(ids_of(small_loader(pets, where=pc.field("position") < 5))) == sorted(
         map(sample_id, range(5))
     )
@@ -236,7 +251,12 @@ def test_weights_set_how_often_classes_come(tmp_path):
         ({"batch_size": 0}, "batch_size is 0"),
         ({"image_size": 2.5}, "image_size is 2.5"),
         ({"rank": 2, "world_size": 2}, "rank is 2"),
+        ({"world_size": 2.0}, "world_size is 2.0"),
+        ({"rank": "1"}, "rank is '1'"),
         ({"std": (1, 1, 0)}, "std"),
+        ({"mean": 0.5}, "mean is 0.5"),
+        ({"mean": (0, 0, np.nan)}, "three numbers"),
+        ({"augment": transforms.RandomCrop(9)}, "as `transform`"),
         ({"dtype": "uint8"}, "dtype is 'uint8'"),
         ({"where": {"colour": "red"}}, "colour.*their columns are id"),
         ({"where": {"label": "yak"}}, "No sample"),
@@ -267,6 +287,26 @@ def test_a_corrupt_record_names_shard_and_sample(tmp_path, format, workers):
     shard.unlink()
     with pytest.raises(DamagedError, match=f"{shard.name} is missing"):
         list(small_loader(uri, num_workers=workers))
+
+
+def test_an_index_that_is_not_the_published_one_is_refused(tmp_path):
+    ours, other = (
+        Path(publish(tmp_path, labelled(3, classes)).uri, "webdataset/_index.parquet")
+        for classes in (["cat", "dog"], ["dog", "cat"])
+    )
+    ours.write_bytes(other.read_bytes())
+    with pytest.raises(DamagedError, match=r"_index\.parquet is corrupt"):
+        small_loader(ours.parents[1])
+    ours.unlink()
+    with pytest.raises(DamagedError, match=r"_index\.parquet is missing"):
+        small_loader(ours.parents[1])
+
+
+def test_a_piece_of_tiny_images_is_no_larger_than_others(tmp_path, monkeypatch):
+    monkeypatch.setattr(catalog, "_BLOCK_BYTES", 8000)
+    monkeypatch.setattr(catalog, "_FEWEST_BLOCKS", 1)
+    found = catalog.Catalog(publish(tmp_path, labelled(30, size=(8, 8))), "train", None, None)
+    assert all(record.piece.end - record.piece.start < 10_000 for record in found.records(np.arange(30)))
 
 
 def test_the_dataset_serves_a_data_loader(pets):

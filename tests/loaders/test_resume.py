@@ -153,9 +153,32 @@ def test_a_state_of_another_order_is_refused(pets, options, message):
 
 def test_a_broken_state_is_refused(pets):
     loader = small_loader(pets)
-    for state in ({}, *(loader.state_dict() | {"position": position} for position in (-1, 51, "3"))):
+    next(iter(loader))
+    whole = loader.state_dict()
+    changes = [{"position": position} for position in (-1, 51, "3", True)] + [{"epoch": None}]
+    for state in ({}, None, json.dumps(whole), list(whole), *(whole | change for change in changes)):
         with pytest.raises(InputError, match="The state"):
             loader.load_state_dict(state)
+        assert loader.state_dict() == whole
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_another_global_batch_takes_the_remaining_samples(pets, drop_last):
+    loader = small_loader(pets)
+    done = ids_of(itertools.islice(loader, 2))
+    rest = []
+    for rank in range(3):
+        resumed = small_loader(pets, batch_size=11, rank=rank, world_size=3, drop_last=drop_last)
+        resumed.load_state_dict(loader.state_dict())
+        rest += ids_of(batch for batch in resumed if not batch["repeated"].any())
+    assert len(done + rest) == len(set(done + rest)) == 50 - drop_last
+
+
+def test_a_world_without_a_rank_is_refused(pets):
+    loader = small_loader(pets, world_size=2)
+    assert len(loader) == 4
+    with pytest.raises(InputError, match="no rank is known"):
+        list(loader)
 
 
 def test_a_job_sets_the_rank_late_and_agrees_on_one_version(tmp_path):
@@ -164,11 +187,13 @@ def test_a_job_sets_the_rank_late_and_agrees_on_one_version(tmp_path):
     folder = tmp_path / "datasets/pets"
     old = publish(tmp_path, labelled(20))
     early = small_loader(folder)
-    publish(tmp_path, labelled(30))
-    late = small_loader(folder)
+    publish(tmp_path, labelled(40))
+    late, measured, saved = (small_loader(folder) for _ in range(3))
     torch.distributed.init_process_group("fake", rank=1, world_size=2, store=torch.distributed.HashStore())
     try:
         assert len(early) == 2
+        assert (len(measured), measured.version) == (2, old.version)
+        assert saved.state_dict() == early.state_dict()
         assert ids_of(early) == ids_of(late) == ids_of(small_loader(old.uri, rank=1, world_size=2))
         assert small_loader(folder).version == old.version
         assert len(ids_of(small_loader(folder, world_size=1))) == 20
