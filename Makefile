@@ -7,12 +7,12 @@ demo: .venv/.demo
 	$(BIN)/shardmill demo
 
 test: .venv/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd build/tree && PYTHONPATH=. $(BIN)/lint-imports --no-cache --config ../../pyproject.toml
+	cd build/tree && PYTHONPATH=. $(BIN)/lint-imports --no-cache --no-logo --config ../../pyproject.toml
 
 types: .venv/.dev tree
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill
