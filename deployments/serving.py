@@ -99,8 +99,8 @@ def end_abandoned_runs(client: SyncPrefectClient, deployment_id: UUID) -> None:
         }
     )
     for run in client.read_flow_runs(flow_run_filter=unfinished):
-        crashed = Crashed(message="`shardmill serve` was killed during this run. Retry goes on from there.")
-        client.set_flow_run_state(run.id, crashed, force=True)
+        message = "`shardmill serve` was killed during this run. Retry goes on from there."
+        client.set_flow_run_state(run.id, Crashed(message=message), force=True)
     if limit := client.read_deployment(deployment_id).global_concurrency_limit:
         client.update_global_concurrency_limit(limit.name, GlobalConcurrencyLimitUpdate(active_slots=0))
 
