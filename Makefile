@@ -12,7 +12,7 @@ test: .venv/.dev
 lint: types
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	cd build/tree && PYTHONPATH=. $(BIN)/lint-imports --no-cache --no-logo --config ../../pyproject.toml
+	cd build/tree && PYTHONPATH=. $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
 types: .venv/.dev tree
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill

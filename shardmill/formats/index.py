@@ -4,7 +4,6 @@ Tar, HDF5, LMDB and Parquet all keep an image's bytes in one piece. The index sa
 serves each of them, on a disk or on S3, with no handle that a fork could break.
 """
 
-import hashlib
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
@@ -13,9 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError, InputError, ShardmillError
-from shardmill.store.files import read_bytes, redact
+from shardmill.store.files import redact
 from shardmill.store.locators import Locator, read_locators
-from shardmill.store.tables import from_parquet
 from shardmill.store.versions import Version
 
 INDEX = "_index.parquet"
@@ -54,16 +52,7 @@ def indexed_format(version: Version, format: str | None = None) -> str:
 
 
 def read_index(version: Version, format: str) -> pa.Table:
-    """The index, checked against the manifest: it has the labels, and every other checksum."""
-    path = f"{format}/{INDEX}"
-    uri = version.file_uri(path)
-    try:
-        data = read_bytes(uri)
-    except FileNotFoundError as error:
-        raise DamagedError(uri, "is missing; run the recipe again to rebuild it.") from error
-    if hashlib.sha256(data).hexdigest() != version.manifest["files"][path]["sha256"]:
-        raise DamagedError(uri, "is corrupt; delete it and run the recipe again to rebuild it.")
-    return from_parquet(data)
+    return version.table(f"{format}/{INDEX}")
 
 
 def intact(data: bytes, crc32: int) -> bool:

@@ -1,5 +1,6 @@
 """Published versions, as their readers see them."""
 
+import hashlib
 import json
 import os
 from dataclasses import dataclass
@@ -55,11 +56,15 @@ class Version:
         return files.join(self.uri, path)
 
     def table(self, path: str = SAMPLES, columns: list[str] | None = None) -> pa.Table:
+        """One of the version's Parquet files, checked against the manifest."""
+        uri = self.file_uri(path)
         try:
-            return from_parquet(files.read_bytes(self.file_uri(path)), columns)
-        except (pa.ArrowException, OSError) as error:
-            problem = f"can't be read ({error}); run the recipe again to rebuild it."
-            raise DamagedError(self.file_uri(path), problem) from error
+            data = files.read_bytes(uri)
+        except FileNotFoundError as error:
+            raise DamagedError(uri, "is missing; run the recipe again to rebuild it.") from error
+        if hashlib.sha256(data).hexdigest() != self.manifest["files"].get(path, {}).get("sha256"):
+            raise DamagedError(uri, "is corrupt; delete it and run the recipe again to rebuild it.")
+        return from_parquet(data, columns)
 
 
 def open_version(uri: str | os.PathLike[str]) -> Version:
