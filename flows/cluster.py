@@ -5,6 +5,7 @@ import functools
 import os
 import signal
 import socket
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -36,6 +37,8 @@ class Cluster:
     def _runner(self) -> Any:
         from prefect_ray import RayTaskRunner
 
+        # Ray prints its news, of a dead worker say, to stdout, which is for the run's result.
+        self._stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         self._stack.enter_context(_connected(self._run.recipe.compute.ray or "auto"))
         runner = self._stack.enter_context(RayTaskRunner())
         self._stack.callback(self._stop_tasks)

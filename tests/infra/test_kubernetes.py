@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 from prefect import get_client
 from prefect.client.schemas.actions import DeploymentUpdate
-from prefect.states import Cancelling
 
 from support.kubernetes import api_server
 from support.runs import recipe_for, write_recipe
@@ -94,7 +93,7 @@ def worker(api, prefect_server, tmp_path_factory):
     env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     env |= {each["name"]: each.get("value", "shardmill") for each in container["env"]}
     env |= {"KUBECONFIG": str(api.config("worker", token)), "PREFECT_API_AUTH_STRING": PASSWORD}
-    env |= {"PREFECT_WORKER_QUERY_SECONDS": "2", "PREFECT_WORKER_CANCELLATION_POLL_SECONDS": "2"}
+    env |= {"PREFECT_WORKER_QUERY_SECONDS": "2"}
     log = tmp_path_factory.mktemp("worker") / "log"
     with running([sys.executable, "-m", *arguments], log, env=env) as process:
         wait_until(lambda: "started!" in log.read_text() or process.poll() is not None, "the worker", 300)
@@ -139,11 +138,6 @@ def test_prefects_worker_starts_a_job_that_asks_for_a_gpu_only_for_the_gpu_stage
         }
         api.kubectl("create", "-f-", input=json.dumps(pod))
 
-        wait_until(
-            lambda: client.read_flow_run(runs["shardmill-features"]).infrastructure_pid, "the job's name"
-        )
-        client.set_flow_run_state(runs["shardmill-features"], Cancelling(), force=True)
-        wait_until(lambda: ("delete", "jobs", 200) in api.requests_of(WORKER), f"the cancel (see {worker})")
         for run in runs.values():
             client.delete_flow_run(run)
         for flow in runs:

@@ -32,8 +32,6 @@ spec:
             - name: PREFECT_INTEGRATIONS_KUBERNETES_OBSERVER_NAMESPACES
               valueFrom:
                 fieldRef: {fieldPath: metadata.namespace}
-            # Cancel then also deletes a job that is still waiting for a GPU.
-            - {name: PREFECT_WORKER_ENABLE_CANCELLATION, value: "true"}
             # A job then refers to the secret, and does not spell it out.
             - {name: PREFECT_INTEGRATIONS_KUBERNETES_WORKER_API_AUTH_STRING_SECRET_NAME, value: prefect-api}
             - {name: PREFECT_INTEGRATIONS_KUBERNETES_WORKER_API_AUTH_STRING_SECRET_KEY, value: PREFECT_API_AUTH_STRING}
