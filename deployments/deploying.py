@@ -3,8 +3,11 @@
 import dataclasses
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 from uuid import UUID
 
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.deployments.runner import RunnerDeployment
 
@@ -19,6 +22,8 @@ from shardmill.flows import server
 from shardmill.recipe import Recipe
 from shardmill.store import files
 
+# With no pull step, Prefect copies a container's whole working directory before each run.
+_STAY = [{"prefect.deployments.steps.set_working_directory": {"directory": "."}}]
 _CONTAINERS = ("docker", "kubernetes")
 _ONLY_FOR = {
     "image": ("--image", _CONTAINERS),
@@ -75,20 +80,22 @@ def deploy(
         for recipe in recipes:
             if gpu:
                 helper = gpu_deployment(client, recipe.name)
-                _apply(helper, *placed[1])
+                _apply(client, helper, *placed[1])
                 pools[helper.full_name] = placed[1][0]
                 compute = recipe.compute.model_copy(update={"gpu_deployment": helper.full_name})
                 recipe = recipe.model_copy(update={"compute": compute})
             deployment = dataset_deployment(client, recipe)
-            set_schedule(client, _apply(deployment, *placed[0]), schedule)
+            set_schedule(client, _apply(client, deployment, *placed[0]), schedule)
             pools[deployment.full_name] = main_pool
     return Deployed(pools, warnings)
 
 
-def _apply(deployment: RunnerDeployment, pool: Pool, job: Job) -> UUID:
+def _apply(client: SyncPrefectClient, deployment: RunnerDeployment, pool: Pool, job: Job) -> UUID:
     deployment.work_pool_name = pool.name
     deployment.job_variables = pool.variables(job)
-    return deployment.apply()  # type: ignore[return-value]
+    deployment_id = cast(UUID, deployment.apply())
+    client.update_deployment(deployment_id, DeploymentUpdate(pull_steps=_STAY))
+    return deployment_id
 
 
 def _check(recipes: Sequence[Recipe], placed: list[tuple[Pool, Job]]) -> Iterator[str]:

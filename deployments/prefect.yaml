@@ -7,8 +7,10 @@
 # Paths are not made absolute here, so write URLs or absolute paths. Credentials never go in a recipe.
 name: shardmill
 
-# Workers import the flows from their installed shardmill, so there is no code to fetch.
-pull: []
+# Workers import the flows from their installed shardmill, so there is no code to fetch. With no step at all,
+# Prefect would copy a container's whole working directory before each run.
+pull:
+  - prefect.deployments.steps.set_working_directory: {directory: "."}
 
 deployments:
   - name: flowers

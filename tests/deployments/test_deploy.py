@@ -20,6 +20,7 @@ from support.platform import Api
 from support.runs import recipe_for, write_recipe
 
 STORE = "s3://bucket/store"
+STAY = [{"prefect.deployments.steps.set_working_directory": {"directory": "."}}]
 
 
 @pytest.fixture
@@ -146,7 +147,7 @@ def test_deploying_again_follows_the_flags_and_keeps_what_was_set_in_the_ui(depl
     again = api.deployment(name)
     assert (again["id"], again["paused"], again["tags"]) == (first["id"], True, ["vision"])
     assert again["parameters"]["recipe"]["select"]["per_class"] == 5
-    assert again["global_concurrency_limit"]["limit"] == 1
+    assert (again["global_concurrency_limit"]["limit"], again["pull_steps"]) == (1, STAY)
     assert schedules() == {"0 3 * * *": False, "0 0 1 1 *": True}
     assert api.ask("GET", f"/work_pools/{name}")["concurrency_limit"] == 3
     assert configuration_of(ProcessWorker, again).env["OMP_NUM_THREADS"] == "2"
@@ -226,6 +227,6 @@ def test_prefect_deploy_takes_the_shipped_file(api, tmp_path):
     flow, name = recipe.compute.gpu_deployment.split("/")
     for each, flow_name in [(deployment, "shardmill"), (api.deployment(name, flow), flow)]:
         assert load_flow_from_entrypoint(each["entrypoint"]).name == flow_name
-        assert not each["pull_steps"]
+        assert each["pull_steps"] == STAY
     assert deployment["global_concurrency_limit"]["limit"] == 1
     assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
