@@ -183,8 +183,9 @@ def test_a_whole_node_may_be_lost(cluster, recipe, local):
     """Last, since the node stays lost."""
     cluster.order("hold", "ingest", "gpu")
     process = cluster.start(run_command(recipe, "embed.device=cpu", "compute.part_size=2"), **PIPES)
-    wait_until(lambda: any("action" in note for note in cluster.notes()), "a task on that node", 600)
+    [held] = wait_until(lambda: [note for note in cluster.notes() if "action" in note], "a task there", 600)
     os.killpg(cluster.gpu_node.pid, signal.SIGKILL)
+    cluster.run(["sh", "-c", f"kill -9 {held['pid']}"])  # a worker has a process group of its own
     stdout, stderr = process.communicate(timeout=900)
     assert process.returncode == 0, stderr
     assert_same(stdout, local)
