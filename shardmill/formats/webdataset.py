@@ -10,6 +10,19 @@ from shardmill.formats.general import GeneralWriter, Places, Sample, write_datas
 from shardmill.formats.index import Place
 from shardmill.recipe.outputs import WebDatasetOutput
 
+_BUFFER_BYTES = 1 << 20
+_BLANK = tarfile.TarInfo("").tobuf(tarfile.USTAR_FORMAT)
+# What lies between a header's name and size, between its size and checksum, and after that.
+_OWNER, _TIME, _REST = _BLANK[100:124], _BLANK[136:148], _BLANK[156:]
+_FIXED_SUM = sum(_OWNER + _TIME + b" " * 8 + _REST)
+
+
+def tar_header(name: bytes, size: int) -> bytes:
+    """What `tarfile` writes for a plain file with a short name, without its cost."""
+    octal = b"%011o\0" % size
+    checksum = b"%06o\0 " % (_FIXED_SUM + sum(name) + sum(octal))
+    return b"".join((name.ljust(100, b"\0"), _OWNER, octal, _TIME, checksum, _REST))
+
 
 class WebDatasetWriter(GeneralWriter[WebDatasetOutput]):
     suffix = ".tar"
@@ -19,13 +32,11 @@ class WebDatasetWriter(GeneralWriter[WebDatasetOutput]):
         self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path
     ) -> list[Places]:
         places = []
-        with path.open("wb") as tar:
+        with path.open("wb", buffering=_BUFFER_BYTES) as tar:
             for sample in samples:
                 ends = {}
                 for extension, data in sample.members(details).items():
-                    header = tarfile.TarInfo(f"{sample.key}.{extension}")
-                    header.size = len(data)
-                    tar.write(header.tobuf(tarfile.USTAR_FORMAT))
+                    tar.write(tar_header(f"{sample.key}.{extension}".encode(), len(data)))
                     tar.write(data)
                     ends[extension] = tar.tell()
                     tar.write(bytes(-len(data) % tarfile.BLOCKSIZE))

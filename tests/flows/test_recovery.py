@@ -1,7 +1,6 @@
 """Nothing is lost: damage, faults at each write, kills, and two runs at once."""
 
 import errno
-import itertools
 import json
 import os
 import re
@@ -153,37 +152,37 @@ def test_downloads_outlive_their_urls_and_the_cache(tmp_path, store):
     assert not any(b"hush-hush" in path.read_bytes() for path in Path(again.uri).rglob("*.*"))
 
 
-def test_a_fault_at_each_write_in_turn_loses_nothing(photos, tmp_path, model, monkeypatch):
-    recipe = recipe_for(photos, tmp_path / "first", model, outputs=SMALL_SHARDS)
+def test_a_fault_at_each_write_in_turn_loses_nothing(photos, store, tmp_path, model, monkeypatch):
+    """Each run starts from what the last one left, and its disk fills up one write later."""
+    recipe = recipe_for(photos, store, model, outputs=SMALL_SHARDS, compute={"workers": 1})
     flows.run(recipe)
     picture(99).save(photos / "cat/new.jpg")
-    undisturbed = flows.run(recipe, store=shutil.copytree(tmp_path / "first", tmp_path / "undisturbed"))
-    put, lock = Store._put, threading.Lock()
+    undisturbed = flows.run(recipe, store=shutil.copytree(store, tmp_path / "undisturbed"))
+    put, refused, full = Store._put, set(), threading.Event()
 
-    for failing in itertools.count():
-        store, writes = shutil.copytree(tmp_path / "first", tmp_path / str(failing)), itertools.count()
+    def fill_up(self, path, content, *, replace):
+        # Segments, leases and the write stage's inputs may get new names in each run.
+        write = re.sub(r"\d{20}-\w{8}|(?<=-)[0-9a-f]{32}|(?<=/)[0-9a-f]{16}(?=-)", "*", path)
+        if not full.is_set() and write not in refused:
+            refused.add(write)
+            full.set()
+        if full.is_set():
+            raise OSError(errno.ENOSPC, "No space left on device")
+        put(self, path, content, replace=replace)
 
-        def full_disk(self, path, content, *, replace, failing=failing, writes=writes):
-            with lock:
-                if next(writes) >= failing:
-                    raise OSError(errno.ENOSPC, "No space left on device")
-            put(self, path, content, replace=replace)
-
-        with monkeypatch.context() as patch:
-            patch.setattr(Store, "_put", full_disk)
-            try:
-                flows.run(recipe, store=store)
-                break
-            except (OSError, ShardmillError) as error:
-                assert "No space left" in str(error)
+    monkeypatch.setattr(Store, "_put", fill_up)
+    result = None
+    while result is None:
+        full.clear()
+        try:
+            result = flows.run(recipe)
+        except (OSError, ShardmillError) as error:
+            assert "No space left" in str(error)
         assert_latest_is_whole(store)
-        result = flows.run(recipe, store=store)
-        assert (result.version, shard_hashes(result.uri)) == (
-            undisturbed.version,
-            shard_hashes(undisturbed.uri),
-        )
-        assert_latest_is_whole(store)
-    assert failing > 30
+
+    assert len(refused) > 40
+    assert open_version(store / "datasets/photos").version == undisturbed.version
+    assert shard_hashes(result.uri) == shard_hashes(undisturbed.uri)
 
 
 def test_a_fault_that_passes_is_retried(photos, store, monkeypatch):
