@@ -20,6 +20,7 @@ from shardmill.tasks.base import Run
 
 _CLIENT_PORT = 10001
 _CONNECT_SECONDS = 10
+_JOIN_TRIES = 4
 _STOP_SECONDS = 5
 _MOST_CORES = 16
 
@@ -139,9 +140,9 @@ def _connected(address: str) -> Iterator[None]:
     try:
         if address != "auto":
             _knock(address)
-        ray.init(address, log_to_driver=False, logging_level="error")
+        _join(address)
     except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        cause = str(error).strip().rpartition("\n")[2].rstrip(".")
         raise InputError(
             f"compute.ray: can't join a cluster at {address} ({cause}); "
             f"give ray://HOST:{_CLIENT_PORT}, or auto on one of its nodes."
@@ -153,6 +154,20 @@ def _connected(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+def _join(address: str) -> None:
+    import ray
+
+    for tries_left in reversed(range(_JOIN_TRIES)):
+        try:
+            ray.init(address, log_to_driver=False, logging_level="error")
+            return
+        except ConnectionAbortedError:
+            # The head starts a process for each ray:// client, and now and then that doesn't come up in time.
+            ray.shutdown()
+            if not tries_left:
+                raise
 
 
 def _knock(address: str) -> None:
