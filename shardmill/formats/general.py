@@ -4,13 +4,13 @@ import hashlib
 import io
 import json
 import mmap
-import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import deflate
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -126,7 +126,7 @@ class GeneralWriter(Writer[OptionsT]):
                     columns[field.name] = pa.array(values, field.type)
         # A format without a suffix has only loose files.
         with mapped(folder / shard) if self.suffix else nullcontext(b"") as whole:
-            columns[_SHARD_CRC32] = pa.repeat(zlib.crc32(whole), len(ids))
+            columns[_SHARD_CRC32] = pa.repeat(deflate.crc32(whole), len(ids))
         return pa.table(columns)
 
     def finish(self, written: list[pa.Table], folder: Path) -> None:

@@ -4,10 +4,10 @@ Tar, HDF5, LMDB and Parquet all keep an image's bytes in one piece. The index sa
 serves each of them, on a disk or on S3, with no handle that a fork could break.
 """
 
-import zlib
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
+import deflate
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -34,7 +34,7 @@ class Place(NamedTuple):
 
     @classmethod
     def of(cls, data: bytes, file: str, offset: int) -> "Place":
-        return cls(file, offset, len(data), zlib.crc32(data))
+        return cls(file, offset, len(data), deflate.crc32(data))
 
 
 def indexed_format(version: Version, format: str | None = None) -> str:
@@ -56,7 +56,7 @@ def read_index(version: Version, format: str) -> pa.Table:
 
 
 def intact(data: bytes, crc32: int) -> bool:
-    return bool(data) and zlib.crc32(data) == crc32
+    return bool(data) and deflate.crc32(data) == crc32
 
 
 def checked(data: bytes | OSError, crc32: int, uri: str, id: str) -> bytes:
