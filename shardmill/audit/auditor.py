@@ -16,7 +16,7 @@ from shardmill.samples.codes import Column, equals, sentence, some
 from shardmill.samples.schema import AVOID
 from shardmill.samples.vectors import Space
 
-VERSION = 3
+VERSION = 4
 
 
 def audit(samples: pa.Table, evidence: Evidence | None, options: Audit) -> Findings:

@@ -76,7 +76,14 @@ def _ranks(rows: Rows, previews: Previews, family: np.ndarray, related: np.ndarr
     choice = np.isin(family[related], family[related][pixels != pixels[leaders(family[related], pixels)]])
     looked, which = np.unique(image[choice], return_inverse=True)
     pixels[choice] *= previews.content(looked)[which] ** 2
-    keys = (-rows.size[related], -pixels, rows.group[related] < 0, rows.annotation[related] < 0)
+    # A small JPEG can outweigh the lossless file that it was made from.
+    keys = (
+        -rows.size[related],
+        ~rows.lossless[related],
+        -pixels,
+        rows.group[related] < 0,
+        rows.annotation[related] < 0,
+    )
     rank = np.zeros(len(rows), np.int64)
     rank[related[np.lexsort(keys)]] = np.arange(len(related))
     return rank

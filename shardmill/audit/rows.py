@@ -11,7 +11,7 @@ from shardmill.samples.schema import AVOID, TRAIN
 
 INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "group", "status", "reason"),
-    *("bytes", "width", "height", "image"),
+    *("bytes", "format", "width", "height", "image"),
 ]
 
 
@@ -29,6 +29,7 @@ class Rows:
     annotation: np.ndarray  # the label, or the set of labels of a picture with several
     group: np.ndarray
     pixels: np.ndarray
+    lossless: np.ndarray
     size: np.ndarray
 
     def __len__(self) -> int:
@@ -53,6 +54,7 @@ def read_rows(samples: pa.Table) -> Rows:
         annotation=_annotations(label, len(classes), whole(samples["labels"])),
         group=encode(samples["group"])[0],
         pixels=numbers("width").astype(np.float64) * numbers("height"),
+        lossless=pc.is_in(samples["format"], pa.array(["png", "tiff", "bmp"])).to_numpy(),
         size=numbers("bytes"),
     )
 

@@ -83,6 +83,11 @@ def test_the_largest_then_least_compressed_copy_stays():
     assert statuses(rows) == ["duplicate", "duplicate", "kept"]
 
 
+def test_a_lossless_copy_stays_over_a_heavier_jpeg():
+    rows = audited([reencoded(PHOTO), PHOTO], bytes=[900, 300], format=["jpeg", "png"])
+    assert statuses(rows) == ["duplicate", "kept"]
+
+
 def test_identical_files_score_one_even_with_no_other_image():
     rows = audited([PHOTO] * 3)
     assert statuses(rows) == ["kept", "duplicate", "duplicate"]
