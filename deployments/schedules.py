@@ -2,7 +2,7 @@
 
 from uuid import UUID
 
-from prefect._vendor.croniter import CroniterBadDateError, croniter
+from croniter import CroniterBadDateError, croniter
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.actions import DeploymentScheduleCreate
 from prefect.client.schemas.schedules import CronSchedule

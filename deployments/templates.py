@@ -4,10 +4,10 @@ Prefect drops a job variable that the pool's template doesn't use, without a wor
 """
 
 import copy
-import importlib
+from pkgutil import resolve_name
 from typing import Any, Literal
 
-from shardmill.errors import InputError
+from shardmill.extras import require_extra
 
 PoolType = Literal["process", "docker", "kubernetes"]
 Template = dict[str, Any]
@@ -15,9 +15,9 @@ Template = dict[str, Any]
 GPU = "nvidia.com/gpu"
 
 _WORKERS = {
-    "process": ("prefect.workers.process", "ProcessWorker"),
-    "docker": ("prefect_docker.worker", "DockerWorker"),
-    "kubernetes": ("prefect_kubernetes.worker", "KubernetesWorker"),
+    "process": "prefect.workers.process:ProcessWorker",
+    "docker": "prefect_docker.worker:DockerWorker",
+    "kubernetes": "prefect_kubernetes.worker:KubernetesWorker",
 }
 _OBJECTS = {"type": "array", "items": {"type": "object"}}
 _KUBERNETES_VARIABLES: dict[str, dict[str, Any]] = {
@@ -47,13 +47,9 @@ _KUBERNETES_VARIABLES: dict[str, dict[str, Any]] = {
 
 def base_job_template(pool_type: PoolType) -> Template:
     """The template of a new pool."""
-    module, name = _WORKERS[pool_type]
-    try:
-        worker = getattr(importlib.import_module(module), name)
-    except ImportError as error:
-        raise InputError(
-            f"A {pool_type} pool needs prefect-{pool_type}; install shardmill with its `{pool_type}` extra."
-        ) from error
+    if pool_type != "process":
+        require_extra(pool_type, f"A {pool_type} pool")
+    worker = resolve_name(_WORKERS[pool_type])
     template = completed(worker.get_default_base_job_template(), pool_type)
     if pool_type == "kubernetes":
         _add_security_context(template)

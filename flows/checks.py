@@ -1,6 +1,5 @@
 """What can be known to be wrong before any heavy work."""
 
-import importlib.util
 import os
 import uuid
 from collections.abc import Iterable
@@ -8,6 +7,7 @@ from pathlib import Path
 
 from shardmill import embed
 from shardmill.errors import InputError
+from shardmill.extras import require_extra
 from shardmill.flows.outcome import STAGES
 from shardmill.recipe import Recipe
 from shardmill.store import files
@@ -23,6 +23,7 @@ def checked_stages(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def check_before_work(recipe: Recipe, *, writes: bool = True) -> None:
+    _check_extras(recipe)
     for source in recipe.sources:
         if source.kind == "folder" and files.is_local(source.uri):
             _check_folder(files.local_path(source.uri))
@@ -31,14 +32,24 @@ def check_before_work(recipe: Recipe, *, writes: bool = True) -> None:
 
         read_decisions(recipe.audit.decisions)
     compute = recipe.compute
-    if compute.ray and importlib.util.find_spec("prefect_ray") is None:
-        raise InputError("compute.ray needs prefect-ray; install shardmill with its `ray` extra.")
     if not (compute.ray or compute.gpu_deployment):
         embed.check_device(recipe.embedding.device)
     for model in sorted(models_of(recipe)):
         embed.check_model(model)
     if writes:
         _check_store(open_store(recipe.store))
+
+
+def _check_extras(recipe: Recipe) -> None:
+    if any(source.kind == "coco" for source in (*recipe.sources, *recipe.audit.avoid)):
+        require_extra("coco", "A coco source")
+    for output in recipe.outputs:
+        if output.format == "lmdb":
+            require_extra("lmdb", "The lmdb output")
+        elif output.format == "captioning" and output.features == "lmdb":
+            require_extra("lmdb", "The captioning output's `features: lmdb`")
+    if recipe.compute.ray:
+        require_extra("ray", "compute.ray")
 
 
 def _check_folder(path: str) -> None:

@@ -6,14 +6,14 @@ ARG PYTHON=3.11
 
 FROM python:${PYTHON}-bookworm AS build
 ARG TORCH_INDEX=
-ARG EXTRAS=ray,docker,kubernetes
+ARG EXTRAS=coco,lmdb,demo,ray,docker,kubernetes
 ENV PATH=/opt/shardmill/bin:$PATH PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 WORKDIR /opt/source
 RUN python3 -m venv /opt/shardmill
 # A layer of its own: torch is most of the image, and changes least.
 COPY constraints.txt ./
 RUN pip install --constraint constraints.txt ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch torchvision
-COPY pyproject.toml README.md ./
+COPY pyproject.toml README.md LICENSE ./
 COPY cli cli
 COPY deployments deployments
 COPY flows flows
