@@ -12,7 +12,7 @@ from PIL import Image
 
 from shardmill.images.decoder import decode_and_probe
 from shardmill.images.limits import ImageError
-from shardmill.images.thumbnails import DECODE_SIDE, make_thumbnails
+from shardmill.images.thumbnails import DECODE_SIDE, thumbnails_of
 
 _WAITING_PIXELS = 1 << 20
 
@@ -41,8 +41,8 @@ def measure(images: list[bytes]) -> list[dict[str, Any]]:
 
 
 def _add_thumbnails(waiting: list[tuple[dict[str, Any], Image.Image]]) -> None:
-    for row, picture in waiting:
-        row.update(make_thumbnails(picture)._asdict())
+    for (row, _), thumbnails in zip(waiting, thumbnails_of([picture for _, picture in waiting]), strict=True):
+        row.update(thumbnails._asdict())
 
 
 def _serve() -> None:

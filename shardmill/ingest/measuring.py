@@ -38,6 +38,7 @@ class _Worker:
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(str, sys.path)), "OPENBLAS_NUM_THREADS": "1"},
         )
         self.last_used = time.monotonic()
+        self._ready = False
         self._requests = cast(IO[bytes], self.process.stdin)
         self._answers = cast(IO[bytes], self.process.stdout)
         if sys.platform == "linux":
@@ -46,15 +47,19 @@ class _Worker:
             # A batch then crosses in a few writes. A quota may refuse it, which costs only speed.
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._requests, fcntl.F_SETPIPE_SZ, _PIPE_BYTES)
+
+    def _wait_until_ready(self) -> None:
         try:
             pickle.load(self._answers)
         except (EOFError, pickle.UnpicklingError):
-            self.stop()
             raise ShardmillError(
                 f"The image decoder did not start; `python -m {_PROGRAM}` shows why."
             ) from None
+        self._ready = True
 
     def ask(self, images: list[bytes]) -> list[Row]:
+        if not self._ready:
+            self._wait_until_ready()
         pickle.dump(images, self._requests, pickle.HIGHEST_PROTOCOL)
         self._requests.flush()
         rows: list[Row] = pickle.load(self._answers)
@@ -75,17 +80,22 @@ class _Pool:
 
     def reset(self) -> None:
         self.idle: list[_Worker] = []
+        self._started: list[_Worker] = []
         self._slots = threading.Semaphore(core_count())
         self._lock = threading.Lock()
+
+    def start(self, count: int) -> None:
+        with self._lock:
+            running = sum(worker.process.poll() is None for worker in self._started)
+            self.idle += [self._new_worker() for _ in range(min(count, core_count()) - running)]
 
     def ask(self, images: list[bytes]) -> list[Row] | None:
         """The images' rows, or None if the worker died on them."""
         with self._slots:
             with self._lock:
                 worker = self.idle.pop() if self.idle else None
-            if worker is None or worker.process.poll() is not None:
-                worker = _Worker()
-                threading.Thread(target=self._retire, args=(worker,), daemon=True).start()
+                if worker is None or worker.process.poll() is not None:
+                    worker = self._new_worker()
             try:
                 rows = worker.ask(images)
             except BaseException as error:
@@ -97,6 +107,11 @@ class _Pool:
                 self.idle.append(worker)
             return rows
 
+    def _new_worker(self) -> _Worker:
+        self._started.append(worker := _Worker())
+        threading.Thread(target=self._retire, args=(worker,), daemon=True).start()
+        return worker
+
     def _retire(self, worker: _Worker) -> None:
         while worker.process.poll() is None:
             time.sleep(IDLE_SECONDS / 4)
@@ -105,6 +120,8 @@ class _Pool:
                     self.idle.remove(worker)
                     break
         worker.stop()
+        with self._lock:
+            self._started.remove(worker)
 
     def close(self) -> None:
         with self._lock:
@@ -116,6 +133,11 @@ _pool = _Pool()
 atexit.register(_pool.close)
 if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.reset)
+
+
+def start_decoders(count: int) -> None:
+    """Let so many workers, at most one a core, get through their imports while the caller does other work."""
+    _pool.start(count)
 
 
 def measure_all(images: Iterable[tuple[T, bytes]]) -> Iterator[tuple[T, Row]]:

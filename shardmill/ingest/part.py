@@ -12,7 +12,7 @@ from shardmill.images import ImageError, probe, reencode
 from shardmill.images.limits import check_file_bytes
 from shardmill.ingest.failures import Failure
 from shardmill.ingest.indexes import as_mask
-from shardmill.ingest.measuring import measure_all
+from shardmill.ingest.measuring import measure_all, start_decoders
 from shardmill.ingest.recorder import Recorder, Row
 from shardmill.recipe.stages import Download
 from shardmill.samples.pixels import locators
@@ -31,6 +31,7 @@ def ingest_part(rows: pa.Table, store: Store, download: Download, progress: Call
     with Recorder(store, rows["part_size"][0].as_py()) as recorder:
         damaged = _read(rows.filter(~fetch), recorder, progress)
         if len(downloads := pa.concat_tables([rows.filter(fetch), damaged])):
+            start_decoders(len(downloads))
             from shardmill.ingest.runner import download_all
 
             download_all(downloads["url"], download, _Receiver(downloads, download, recorder), progress)

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from shardmill.cores import core_count
 from shardmill.ingest.indexes import as_mask, look_up, pack_locators, stands
 from shardmill.recipe.stages import Download
+from shardmill.store.locators import Locator
 from shardmill.store.objects import Store
 
 # One host's URLs stay in one part, and so on one machine, up to this many times the part size.
@@ -23,12 +24,14 @@ class Plan:
 
     parts: list[np.ndarray]
     reused: int
-    _work: pa.Table
+    _misses: np.ndarray
+    _work: pa.Table  # a row for each of the misses
     _part_size: int
 
     def rows(self, part: np.ndarray) -> pa.Table:
         """What `ingest_part` needs to know about one of the parts."""
-        return self._work.take(part).append_column("part_size", pa.repeat(self._part_size, len(part)))
+        rows = self._work.take(np.searchsorted(self._misses, part))
+        return rows.append_column("part_size", pa.repeat(self._part_size, len(part)))
 
 
 def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int, refresh: bool) -> Plan:
@@ -46,18 +49,23 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     parts = _cut_by_host(fetches, samples["uri"].take(fetches), part_size)
     parts += [reads[start : start + part_size] for start in range(0, len(reads), part_size)]
 
-    locators = pack_locators(known.fetched, store)
-    work = {name: pc.if_else(known.is_download, values, samples[name]) for name, values in locators.items()}
+    missed = np.zeros(len(samples), bool)
+    missed[misses] = True
+    listed = samples.select(["source", *Locator._fields]).filter(missed)
+    fetched, is_download = known.fetched.filter(missed), known.is_download[misses]
+    locators = pack_locators(fetched, store)
+    work = {name: pc.if_else(is_download, values, listed[name]) for name, values in locators.items()}
     work |= {
-        "source": samples["source"],
-        "key": known.key,
-        "url": pc.if_else(known.is_download, samples["uri"], None),
-        "sha256": known.fetched["sha256"],  # of the stored original, which the locator then points at
-        "fetch": fetch,
-        "settled": settled,
+        "source": listed["source"],
+        "key": known.key.filter(missed),
+        "url": pc.if_else(is_download, listed["uri"], None),
+        "sha256": fetched["sha256"],  # of the stored original, which the locator then points at
+        "fetch": fetch[misses],
+        "settled": settled[misses],
     }
     # In one chunk, because taking from many joins them first, and would do so for each part.
-    return Plan(parts, int(known.wanted.sum()) - len(misses), pa.table(work).combine_chunks(), part_size)
+    table = pa.table(work).combine_chunks()
+    return Plan(parts, int(known.wanted.sum()) - len(misses), misses, table, part_size)
 
 
 def parts_at_once(plan: Plan, download: Download) -> int:

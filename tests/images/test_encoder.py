@@ -4,6 +4,7 @@ import pytest
 from PIL import Image, ImageCms, PngImagePlugin
 
 from shardmill.images import ImageError, decode, probe, reencode, strip_metadata
+from shardmill.images.thumbnails import make_thumbnails
 from support.pictures import encoded, picture
 
 PICTURE = picture(1)
@@ -68,3 +69,9 @@ def test_quality_matters():
 def test_a_side_too_long_for_the_format_is_named():
     with pytest.raises(ImageError, match="16,383"):
         reencode(encoded(Image.new("L", (20_000, 1)), "PNG"), format="webp")
+
+
+def test_a_preview_is_the_jpeg_that_pillow_saves():
+    small, saved = picture(3, (96, 60)), io.BytesIO()
+    small.save(saved, "JPEG", quality=75)
+    assert make_thumbnails(small).preview == saved.getvalue()

@@ -51,3 +51,10 @@ def test_a_worker_that_cannot_start_blames_no_image(monkeypatch):
     monkeypatch.setattr(measuring, "_PROGRAM", "no_such_module")
     with pytest.raises(ShardmillError, match="did not start"):
         widths(PHOTOS)
+
+
+def test_workers_that_are_started_early_take_the_work_and_are_not_doubled(pool):
+    measuring.start_decoders(1)
+    (worker,) = pool.idle
+    measuring.start_decoders(1)
+    assert widths(PHOTOS) == [40, 41, 42] and pool.idle == [worker]
