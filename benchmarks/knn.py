@@ -11,7 +11,8 @@ import numpy as np
 from common import parser, seconds, show
 
 from shardmill.knn import Neighbors, search
-from shardmill.knn.graph import update
+from shardmill.knn.graph import self_search
+from shardmill.knn.incremental import Earlier
 from shardmill.knn.jit import host_features
 from shardmill.knn.multiply import best_instruction_set
 from shardmill.knn.workers import thread_count
@@ -85,8 +86,8 @@ def traced_search(x: np.ndarray, device: str) -> tuple[Neighbors, float]:
 def update_seconds(x: np.ndarray, found: Neighbors, device: str) -> float:
     """The last 1% of the rows are new."""
     old = len(x) - len(x) // 100
-    previous = search(x[:old], K, device=device)
-    step = partial(update, previous, np.r_[:old, np.full(len(x) - old, -1)], x, K, "l2", device)
+    earlier = Earlier(search(x[:old], K, device=device), np.r_[:old, np.full(len(x) - old, -1)])
+    step = partial(self_search, x, K, "l2", device, earlier=earlier)
     if not all(map(np.array_equal, step(), found)):
         raise SystemExit("The update differs from the full search.")
     return min(seconds(step) for _ in range(2))

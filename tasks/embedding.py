@@ -12,13 +12,13 @@ import pyarrow.compute as pc
 from shardmill import embed
 from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
-from shardmill.samples.pixels import read_images
+from shardmill.samples.pixels import IMAGE_COLUMNS, read_images
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
 from shardmill.tasks import vectors
 from shardmill.tasks.base import Run, Step, stage_task
 from shardmill.tasks.parts import Part, folders_of, store_parts
-from shardmill.tasks.samples import Samples, distinct_images, first_rows, kept
+from shardmill.tasks.samples import Samples, distinct_images, first_rows
 from shardmill.tasks.watching import meter
 
 # Small jobs get small parts, so that a run that is stopped loses little.
@@ -36,7 +36,7 @@ class EmbedPlan:
 
 @stage_task("embed", "embed: find new images")
 def plan_embedding(run: Run, samples: Samples, spec: FeatureSpec) -> Step[EmbedPlan]:
-    images = misses = distinct_images(kept(samples.load()))
+    images = misses = distinct_images(samples, *IMAGE_COLUMNS)
     resolved = None if "embed" in run.refresh else vectors.stored_resolution(run.store, spec)
     if resolved:
         misses = _misses(run, images, spec, resolved)
@@ -77,7 +77,7 @@ def embed_part(run: Run, part: Part, spec: FeatureSpec, resolved: embed.Resolved
 
 @stage_task("embed", "embed: join")
 def join_vectors(run: Run, samples: Samples, spec: FeatureSpec, resolved: embed.Resolved) -> Step[Result]:
-    hashes = distinct_images(kept(samples.load()))["sha256"]
+    hashes = distinct_images(samples, "sha256")["sha256"]
     attributes: dict[str, object] = {
         "spec": dataclasses.asdict(spec),
         "resolved": dataclasses.asdict(resolved),

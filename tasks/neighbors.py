@@ -1,8 +1,9 @@
 """The neighbors stage: the exact graph over distinct images, and evaluation splits against train."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +12,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.knn import Neighbors, graph
+from shardmill.knn.incremental import Earlier
 from shardmill.samples.schema import TRAIN
 from shardmill.store.history import History
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result, find_result
 from shardmill.store.segments import read_matrix
 from shardmill.tasks.base import Contents, Run, Step, reuse_or_compute, stage_task
-from shardmill.tasks.samples import VECTORS, Samples, check_failures
+from shardmill.tasks.samples import FAILURE_COLUMNS, VECTORS, Samples, check_failures
 from shardmill.tasks.watching import meter
 
-VERSION = 1
+VERSION = 2
 MATRIX = "features.npy"
 IDENTITIES = "identities.parquet"
 QUERIES = "queries.npy"
+_BASE = "base.npy"
 _GATHERED_AT_ONCE = 16_384
 
 
@@ -51,7 +54,7 @@ def mapped_neighbors(result: Result) -> Iterator[Neighbors]:
 @stage_task("neighbors", "neighbors: gather the features")
 def gather_matrix(run: Run, samples: Samples, vectors: Result) -> Step[Result]:
     def gather(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        check_failures(samples.load(), run.recipe.max_failed)
+        check_failures(samples.load(*FAILURE_COLUMNS), run.recipe.max_failed)
         rows = vectors.table(VECTORS)
         shape = (len(rows), rows["vector"][0]["length"].as_py() // 4)
         with (scratch / MATRIX).open("wb") as file:
@@ -80,7 +83,8 @@ def row_blocks(run: Run, matrix: Result, workers: int) -> list[range]:
     """Rows for several machines to search apart, unless the graph is stored or needs only an update."""
     count = matrix.summary["count"]
     known = "neighbors" not in run.refresh and (
-        find_result(run.store, f"cache/neighbors/{_graph_key(run, matrix)}") or _previous_graph(run, matrix)
+        find_result(run.store, f"cache/neighbors/{_graph_key(run, matrix)}")
+        or _latest(run, matrix, "graph", _k(run, matrix))
     )
     # Each block reads the whole matrix and gains nothing from symmetry, so they are few and large.
     size = max(run.recipe.compute.part_size * 16, -(-count // (2 * workers)))
@@ -107,8 +111,7 @@ def build_graph(run: Run, matrix: Result, blocks: list[Result]) -> Step[Result]:
         found = _concatenated(blocks) if blocks else _search(run, matrix, k)
         asked = run.recipe.neighbors.k
         notes = [f"k is {k}, not {asked}: there are only {count} distinct images."] if k < asked else []
-        summary = {"matrix": matrix.folder, "k": k, "metric": run.recipe.neighbors.metric, "notes": notes}
-        return _saved(found, scratch), summary
+        return _saved(found, scratch), _summary(run, matrix, "graph", k) | {"notes": notes}
 
     return reuse_or_compute(run, "neighbors", _graph_key(run, matrix), count, build)
 
@@ -121,23 +124,47 @@ def _search(run: Run, matrix: Result, k: int) -> Neighbors:
     def progress(share: float) -> None:
         watcher.set("graph", share * count)
 
-    with mapped(matrix) as x:
-        previous = None if "neighbors" in run.refresh else _previous_graph(run, matrix)
-        if previous is None:
-            return graph.self_search(x, k, *_metric_and_device(run), progress)
-        with mapped_neighbors(previous[0]) as before:
-            return graph.update(before, previous[1], x, k, *_metric_and_device(run), progress)
+    with mapped(matrix) as x, _earlier(run, matrix, "graph", k) as earlier:
+        return graph.self_search(x, k, *_metric_and_device(run), progress, earlier)
 
 
-def _previous_graph(run: Run, matrix: Result) -> tuple[Result, np.ndarray] | None:
-    """The latest version's graph and each row's number in it, if most rows are there."""
-    history = History(run.store, run.recipe.name)
+@stage_task("neighbors", "neighbors: evaluation against train")
+def search_train(run: Run, samples: Samples, matrix: Result) -> Step[Result]:
+    table = samples.load("image", "split").drop_null()
+    images, is_train = table["image"].to_numpy(), pc.equal(table["split"], TRAIN).to_numpy()
+    train, evaluation = (np.flatnonzero(np.bincount(images[side])) for side in (is_train, ~is_train))
+
+    def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        k, found = min(run.recipe.neighbors.k, len(train)), _nobody(len(evaluation))
+        if k and len(evaluation):
+            progress = partial(meter().set, "train")
+            with mapped(matrix) as x, _earlier(run, matrix, "to train", k) as earlier:
+                found = graph.search_between(
+                    x, evaluation, train, k, *_metric_and_device(run), progress, earlier
+                )
+        np.save(scratch / QUERIES, evaluation)
+        np.save(scratch / _BASE, train)
+        contents = _saved(found, scratch) | {name: scratch / name for name in (QUERIES, _BASE)}
+        return contents, _summary(run, matrix, "to train", found.indices.shape[1])
+
+    sides = [table_key(pa.table({"image": side})) for side in (train, evaluation)]
+    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), sides), 0, search)
+
+
+def _summary(run: Run, matrix: Result, kind: str, k: int) -> dict[str, Any]:
+    """What a later run needs to know to update this search."""
+    return {"search": [kind, VERSION, run.recipe.neighbors.metric], "k": k, "matrix": matrix.folder}
+
+
+def _latest(run: Run, matrix: Result, kind: str, k: int) -> tuple[Result, np.ndarray] | None:
+    """The latest version's search of a kind, and each row's number in it, if most rows are there."""
+    history, wanted = History(run.store, run.recipe.name), _summary(run, matrix, kind, k)["search"]
     record = history.record(history.latest())
     for folder in record.uses if record else ():
         found = find_result(run.store, folder) if folder.startswith("cache/neighbors/") else None
-        if not found or found.summary.get("metric") != run.recipe.neighbors.metric:
+        if not found or found.summary.get("search") != wanted or found.summary["k"] < k:
             continue
-        if found.summary["k"] >= _k(run, matrix) and (old := find_result(run.store, found.summary["matrix"])):
+        if old := find_result(run.store, found.summary["matrix"]):
             rows = pc.index_in(
                 matrix.table(IDENTITIES)["identity"], value_set=old.table(IDENTITIES)["identity"]
             )
@@ -146,30 +173,17 @@ def _previous_graph(run: Run, matrix: Result) -> tuple[Result, np.ndarray] | Non
     return None
 
 
-@stage_task("neighbors", "neighbors: evaluation against train")
-def search_train(run: Run, samples: Samples, matrix: Result) -> Step[Result]:
-    table = samples.load().select(["image", "split"]).drop_null()
-    images, is_train = table["image"].to_numpy(), pc.equal(table["split"], TRAIN).to_numpy()
-    train, evaluation = np.unique(images[is_train]), np.unique(images[~is_train])
-
-    def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        k, watcher = min(run.recipe.neighbors.k, len(train)), meter()
-        found = _nobody(len(evaluation))
-        if k and len(evaluation):
-            with mapped(matrix) as x:
-                found = graph.search_between(
-                    x,
-                    evaluation,
-                    train,
-                    k,
-                    *_metric_and_device(run),
-                    lambda share: watcher.set("train", share),
-                )
-        np.save(scratch / QUERIES, evaluation)
-        return {**_saved(found, scratch), QUERIES: scratch / QUERIES}, {}
-
-    sides = [table_key(pa.table({"image": side})) for side in (train, evaluation)]
-    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), sides), 0, search)
+@contextmanager
+def _earlier(run: Run, matrix: Result, kind: str, k: int) -> Iterator[Earlier | None]:
+    if "neighbors" in run.refresh or not (latest := _latest(run, matrix, kind, k)):
+        yield None
+        return
+    result, rows = latest
+    with ExitStack() as stack:
+        sides = [
+            stack.enter_context(mapped(result, name)) for name in (QUERIES, _BASE) if name in result.hashes
+        ]
+        yield Earlier(stack.enter_context(mapped_neighbors(result)), rows, *sides)
 
 
 def _metric_and_device(run: Run) -> tuple[str, str]:

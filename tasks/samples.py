@@ -7,13 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.samples.pixels import IMAGE_COLUMNS
 from shardmill.samples.schema import AVOID, with_columns
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
 
 COLUMNS = "columns.parquet"
 VECTORS = "vectors.parquet"
+FAILURE_COLUMNS = ("source", "split", "status", "reason")
 
 
 @dataclass(frozen=True)
@@ -27,15 +27,17 @@ class Samples:
     def under(self, layer: Result) -> "Samples":
         return Samples(self.ingested, self.vectors, (*self.layers, layer.only(COLUMNS)))
 
-    def load(self) -> pa.Table:
-        table = self.ingested.table(SAMPLES)
+    def load(self, *names: str) -> pa.Table:
+        """These columns, or all of them."""
+        wanted = list(dict.fromkeys([*names, "sha256", "status", "reason"])) if names else None
+        table = self.ingested.table(SAMPLES, wanted)
         if self.vectors:
             image = vector_rows(table, self.vectors.table(VECTORS, ["sha256"]))
             table = with_columns(fail_without_vector(table, image), {"image": image})
         for layer in self.layers:
-            columns = layer.table(COLUMNS)
+            columns = layer.table(COLUMNS, wanted)
             table = with_columns(table, dict(zip(columns.column_names, columns.columns, strict=True)))
-        return table
+        return table.select(names) if names else table
 
 
 def vector_rows(samples: pa.Table, vectors: pa.Table) -> pa.ChunkedArray:
@@ -61,12 +63,14 @@ def first_rows(samples: pa.Table) -> np.ndarray:
     return rows[numbers >= 0]
 
 
-def distinct_images(samples: pa.Table) -> pa.Table:
-    return samples.select(IMAGE_COLUMNS).take(first_rows(samples))
+def distinct_images(samples: Samples, *columns: str) -> pa.Table:
+    """These columns of the first kept sample of each image."""
+    table = kept(samples.load("status", "image", *columns))
+    return table.select(columns).take(first_rows(table))
 
 
 def check_failures(samples: pa.Table, limit: float) -> None:
-    samples = samples.select(["source", "status", "reason"]).filter(pc.not_equal(samples["split"], AVOID))
+    samples = samples.select(FAILURE_COLUMNS).filter(pc.not_equal(samples["split"], AVOID))
     failed = samples.filter(pc.equal(samples["status"], "failed"))
     if len(failed) > limit * len(samples) or 0 < len(failed) == len(samples):
         reasons = pc.value_counts(failed["reason"])

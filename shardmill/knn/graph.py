@@ -8,7 +8,7 @@ import numpy as np
 from shardmill.errors import InputError
 from shardmill.knn import engine
 from shardmill.knn.arrays import as_matrix, row_blocks
-from shardmill.knn.incremental import carry_over
+from shardmill.knn.incremental import Earlier, resumed
 from shardmill.knn.job import Job, Neighbors, Progress, no_neighbors
 from shardmill.knn.points import Points, checked_points
 
@@ -67,8 +67,18 @@ def search_named(
     return _answer(askers, asked_rows, base, rows, k, False, device, progress)
 
 
-def self_search(x: Any, k: int, metric: str, device: str, progress: Progress | None = None) -> Neighbors:
-    return search_named(x, "x", None, "queries", k, metric, device, progress)
+def self_search(
+    x: Any,
+    k: int,
+    metric: str,
+    device: str,
+    progress: Progress | None = None,
+    earlier: Earlier | None = None,
+) -> Neighbors:
+    """Each row's nearest other rows. An `earlier` answer saves time, and changes no bit."""
+    base = _all_points(x, k, metric, device)
+    rows = np.arange(len(base.data))
+    return _answer(base, rows, base, rows, k, True, device, progress, earlier)
 
 
 def search_rows(
@@ -88,6 +98,7 @@ def search_between(
     metric: str,
     device: str,
     progress: Progress | None = None,
+    earlier: Earlier | None = None,
 ) -> Neighbors:
     """Each query row's nearest base rows, as rows of `x`. A row that is in both sets finds itself."""
     engine.check_device(device)
@@ -95,38 +106,7 @@ def search_between(
     asked, among = _row_numbers(query_rows, len(data)), np.unique(_row_numbers(base_rows, len(data)))
     _check_k(k, len(among), "the base", skip_self=False)
     both = _points(data, np.union1d(asked, among), metric, "x")
-    return _answer(both, asked, both, among, k, False, device, progress)
-
-
-def update(
-    previous: Neighbors,
-    previous_rows: np.ndarray,
-    x: Any,
-    k: int,
-    metric: str,
-    device: str,
-    progress: Progress | None = None,
-) -> Neighbors:
-    """The self-search of `x`, bit for bit, from an earlier one under the same metric.
-
-    `previous_rows[i]` is the number that row i had in `previous`, or −1 if it is new or its vector changed.
-    A previous graph with fewer than k columns, or with rounded distances, proves nothing and is not used.
-    """
-    base = _all_points(x, k, metric, device)
-    rows = np.arange(len(base.data))
-    before = np.asarray(previous_rows, np.int64)
-    if before.shape != rows.shape or before.min() < -1 or before.max() >= len(previous.indices):
-        raise InputError("previous_rows must give each row of x its number in the previous graph, or -1.")
-    if before.max() >= 0 and previous.indices.shape[1] >= k and previous.distances.dtype == np.float64:
-        found, stale, arrivals = carry_over(previous, before, k)
-        # A full search multiplies only half of the pairs.
-        if stale.sum() + len(arrivals) < len(rows) * 0.6:
-            job = Job(base, rows, base, rows, True, found, rows)
-            engine.improve(job.asking(stale), device, progress)
-            engine.improve(job.asking(~stale).among(arrivals), device)
-            return found
-        del found
-    return _answer(base, rows, base, rows, k, True, device, progress)
+    return _answer(both, asked, both, among, k, False, device, progress, earlier)
 
 
 def label_agreement(indices: np.ndarray, labels: np.ndarray) -> float | None:
@@ -149,10 +129,16 @@ def _answer(
     skip_self: bool,
     device: str,
     progress: Progress | None,
+    earlier: Earlier | None = None,
 ) -> Neighbors:
+    slots = np.arange(len(query_rows))
+    if carried := earlier and resumed(earlier, query_rows, base_rows, k):
+        job = Job(queries, query_rows, base, base_rows, skip_self, carried.found, slots)
+        engine.improve(job.asking(carried.stale), device, progress)
+        engine.improve(job.asking(~carried.stale).among(carried.arrived), device)
+        return job.found
     found = no_neighbors(len(query_rows), k)
-    job = Job(queries, query_rows, base, base_rows, skip_self, found, np.arange(len(query_rows)))
-    engine.improve(job, device, progress)
+    engine.improve(Job(queries, query_rows, base, base_rows, skip_self, found, slots), device, progress)
     return found
 
 

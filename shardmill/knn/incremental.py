@@ -9,42 +9,86 @@ from shardmill.knn.arrays import row_blocks
 from shardmill.knn.job import Neighbors
 
 
+class Earlier(NamedTuple):
+    """The answer of an earlier search of the same kind and metric, and how it relates to today's rows.
+
+    `rows[i]` is the number that today's row i had then, or −1 if it is new or its vector changed. `queries`
+    and `base` are that search's two sides, in its own numbers; a self-search has neither.
+    """
+
+    found: Neighbors
+    rows: np.ndarray
+    queries: np.ndarray | None = None
+    base: np.ndarray | None = None
+
+
 class Carried(NamedTuple):
-    """The `stale` rows of `found` are empty. The others are right but for the `arrivals`."""
+    """The `stale` queries' lists are empty. The others are right but for the base rows that `arrived`."""
 
     found: Neighbors
     stale: np.ndarray
-    arrivals: np.ndarray
+    arrived: np.ndarray
 
 
-def carry_over(previous: Neighbors, previous_rows: np.ndarray, k: int) -> Carried:
-    """Renumber `previous`, and find the rows for which it no longer proves anything.
+def resumed(earlier: Earlier, query_rows: np.ndarray, base_rows: np.ndarray, k: int) -> Carried | None:
+    """What is left of an earlier answer, unless searching afresh is no more work."""
+    # A shorter list, or a rounded distance, proves nothing.
+    if earlier.found.indices.shape[1] < k or earlier.found.distances.dtype != np.float64:
+        return None
+    numbers = _claimed_once(earlier.rows)
+    answers, base_numbers = numbers[query_rows], numbers[base_rows]
+    if earlier.queries is not None and earlier.base is not None:
+        answers = _places(answers, earlier.queries)
+        base_numbers[_places(base_numbers, earlier.base) < 0] = -1
+    if (answers < 0).all() or (base_numbers < 0).all():
+        return None
+    carried = _carry_over(earlier.found, answers, base_numbers, base_rows, k)
+    # A fresh self-search multiplies only half of the pairs.
+    most = 0.6 if earlier.queries is None else 0.9
+    return carried if carried.stale.mean() + carried.arrived.mean() < most else None
+
+
+def _claimed_once(numbers: np.ndarray) -> np.ndarray:
+    """Where several rows claim to be one earlier row, all but one of them are new."""
+    return np.where(_places(numbers, numbers) == np.arange(len(numbers)), numbers, -1)
+
+
+def _places(numbers: np.ndarray, among: np.ndarray) -> np.ndarray:
+    """Where each number stands in `among`, or −1. So is the place of −1 itself."""
+    # The spare last entry stands for −1, and for every number beyond the last.
+    places = np.full(among.max(initial=-1) + 2, -1)
+    places[among] = np.arange(len(among))
+    places[-1] = -1
+    return places[np.minimum(numbers, len(places) - 1)]
+
+
+def _carry_over(
+    previous: Neighbors, answers: np.ndarray, base_numbers: np.ndarray, base_rows: np.ndarray, k: int
+) -> Carried:
+    """Renumber the rows `answers` of `previous`, in which the base rows had `base_numbers`.
 
     A list that has lost nobody still beats every old row outside it, except in a tie with its last
     distance, where the order of the rows decides. So rows that changed order arrive anew, and a list is
     stale if one of them is in such a tie.
     """
-    count = len(previous_rows)
-    # The spare last entry absorbs the −1 of new rows.
-    renumber = np.full(len(previous.indices) + 1, -1)
-    renumber[previous_rows] = np.arange(count)
-    known = (previous_rows >= 0) & (renumber[previous_rows] == np.arange(count))
+    known = base_numbers >= 0
     arrived = ~known
-    arrived[known] = ~_longest_rise(previous_rows[known])
+    arrived[known] = ~_longest_rise(base_numbers[known])
     reordered = (arrived & known).any()
+    place_of = _places(np.arange(base_numbers.max() + 2), base_numbers)
 
-    found = Neighbors(np.empty((count, k), np.int64), np.empty((count, k)))
-    stale = ~known
-    for block in row_blocks(count, k, 1 << 16):
-        indices = renumber[previous.indices[previous_rows[block], :k]]
-        distances = previous.distances[previous_rows[block], :k]
-        stale[block] |= indices.min(axis=1) < 0
+    found = Neighbors(np.empty((len(answers), k), np.int64), np.empty((len(answers), k)))
+    stale = answers < 0
+    for block in row_blocks(len(answers), k, 1 << 16):
+        places = place_of.take(previous.indices[answers[block], :k], mode="clip")
+        distances = previous.distances[answers[block], :k]
+        stale[block] |= places.min(axis=1) < 0
         if reordered:
-            stale[block] |= (arrived[indices] & (distances == distances[:, -1:])).any(axis=1)
-            indices = np.take_along_axis(indices, np.lexsort((indices, distances)), axis=1)
-        found.indices[block], found.distances[block] = indices, distances
+            stale[block] |= (arrived[places] & (distances == distances[:, -1:])).any(axis=1)
+            places = np.take_along_axis(places, np.lexsort((places, distances)), axis=1)
+        found.indices[block], found.distances[block] = base_rows[places], distances
     found.indices[stale], found.distances[stale] = -1, np.inf
-    return Carried(found, stale, np.flatnonzero(arrived))
+    return Carried(found, stale, arrived)
 
 
 def _longest_rise(values: np.ndarray) -> np.ndarray:

@@ -9,10 +9,28 @@ from hypothesis import strategies as st
 
 from shardmill.errors import InputError
 from shardmill.knn import Neighbors, engine, search
-from shardmill.knn.graph import label_agreement, search_between, search_rows, self_search, update
+from shardmill.knn.graph import label_agreement, search_between, search_rows, self_search
+from shardmill.knn.incremental import Earlier
 from support.knn import SCREENS, assert_same, clustered, forced
 
 SOME_WAYS = ["plain", SCREENS[0], "float32", "torch int8"]
+
+
+def update(previous, previous_rows, x, k, metric, device):
+    return self_search(x, k, metric, device, earlier=Earlier(previous, previous_rows))
+
+
+@pytest.fixture
+def pairs(monkeypatch):
+    """How many pairs of rows each job was asked to compare."""
+    counts, improve = [], engine.improve
+
+    def counting(job, *rest):
+        counts.append(len(job.query_rows) * len(job.base_rows))
+        improve(job, *rest)
+
+    monkeypatch.setattr(engine, "improve", counting)
+    return counts
 
 
 @pytest.mark.parametrize("way", SOME_WAYS)
@@ -66,20 +84,47 @@ def test_an_update_is_the_full_search(seed, way, metric, changes, levels):
         assert_same(update(previous, previous_rows, x, 4, metric, "cpu"), expected)
 
 
-def test_an_update_searches_few_pairs(monkeypatch):
+def test_an_update_searches_few_pairs(pairs):
     x = clustered(1010, 8)
     previous, expected = search(x[:1000], 5), search(np.roll(x, 11, axis=0), 5)
-    pairs, improve = [], engine.improve
-
-    def counting(job, *rest):
-        pairs.append(len(job.query_rows) * len(job.base_rows))
-        improve(job, *rest)
-
-    monkeypatch.setattr(engine, "improve", counting)
+    pairs.clear()
     # Ten new rows come first, after one old row that has moved from the end.
     previous_rows = np.roll(np.r_[:1000, [-1] * 10], 11)
     assert_same(update(previous, previous_rows, np.roll(x, 11, axis=0), 5, "l2", "cpu"), expected)
     assert sum(pairs) < 0.03 * 1010**2
+
+
+@given(seed=st.integers(0, 2**32), changes=st.integers(0, 6), levels=st.sampled_from([3, 6, 1000]))
+def test_an_update_between_two_sides_is_the_full_search(seed, changes, levels):
+    rng = np.random.default_rng(seed)
+    before, was_asked, was_base = (
+        rng.integers(levels, size=(200, 4)),
+        *(rng.random((2, 200)) < [[0.3], [0.8]]),
+    )
+    sides = np.flatnonzero(was_asked), np.flatnonzero(was_base)
+    previous = search_between(before, *sides, 4, "l2", "cpu")
+    rows = np.delete(np.arange(200), rng.choice(200, changes))
+    swapped = rng.choice(len(rows), 2, replace=False)
+    rows[swapped] = rows[swapped[::-1]]
+    rows = np.insert(rows, rng.integers(len(rows), size=changes), -1)
+    x = np.where(rows[:, None] < 0, rng.integers(levels, size=(len(rows), 4)), before[rows])
+    # A few rows also join or leave each side.
+    asked, among = (
+        np.flatnonzero(side[rows] ^ (rng.random(len(rows)) < changes / 200)) for side in (was_asked, was_base)
+    )
+    found = search_between(x, asked, among, 4, "l2", "cpu", earlier=Earlier(previous, rows, *sides))
+    assert_same(found, search_between(x, asked, among, 4, "l2", "cpu"))
+
+
+def test_an_update_between_two_sides_searches_few_pairs(pairs):
+    x, rows = clustered(1010, 8), np.r_[:1000, [-1] * 10]
+    asked, among = np.arange(0, 1010, 5), np.flatnonzero(np.arange(1010) % 5)
+    sides = asked[asked < 1000], among[among < 1000]
+    earlier = Earlier(search_between(x[:1000], *sides, 5, "l2", "cpu"), rows, *sides)
+    expected = search_between(x, asked, among, 5, "l2", "cpu")
+    pairs.clear()
+    assert_same(search_between(x, asked, among, 5, "l2", "cpu", earlier=earlier), expected)
+    assert sum(pairs) < 0.03 * len(asked) * len(among)
 
 
 @pytest.mark.parametrize("fault", ["smaller k", "rounded", "shuffled", "all new"])
