@@ -2,15 +2,12 @@
 
 import asyncio
 import contextlib
-import email.utils
-import http
 import random
 import ssl
-import tempfile
 import time
 import weakref
 from collections.abc import Awaitable, Callable
-from typing import IO, TypeVar
+from typing import TypeVar
 
 import aiohttp
 import httpx
@@ -20,6 +17,7 @@ from yarl import URL
 
 from shardmill import __version__
 from shardmill.ingest.addresses import Proxies, PublicResolver, check_literal, parse_url
+from shardmill.ingest.answers import Body, has_whole_file, request_failure, status_failure
 from shardmill.ingest.failures import Failure, Passing
 from shardmill.ingest.robots import AGENT, ROBOTS_BYTES, Robots, check_tags
 from shardmill.recipe.stages import Download
@@ -28,8 +26,6 @@ MOST_REDIRECTS = 10
 FIRST_BACKOFF = 0.5
 # A server that asks for a longer wait is left to a later run.
 LONGEST_WAIT = 60
-# A longer body waits for its decoder on disk.
-_BODY_IN_MEMORY = 2 << 20
 # Brief, or a list of many hosts would hold more idle sockets than a process may open.
 _IDLE_SECONDS = 2
 _REDIRECTS = (301, 302, 303, 307, 308)
@@ -67,6 +63,8 @@ class Client:
         self._proxies = Proxies()
         self._slots = asyncio.Semaphore(options.connections)
         self._hosts: weakref.WeakValueDictionary[str, _Host] = weakref.WeakValueDictionary()
+        # The hosts that are over their rate limit for too long to wait, and until when.
+        self._left_alone: dict[str, float] = {}
         self._robots = Robots(self._fetch_robots)
         self._resolver = ThreadedResolver() if options.allow_private else PublicResolver()
         # certifi's authorities beside the system's, which Python on a Mac often lacks.
@@ -80,7 +78,7 @@ class Client:
         await self._direct.close()
         await self._proxied.close()
 
-    async def fetch(self, text: str, use: Callable[[IO[bytes]], Awaitable[T]]) -> T:
+    async def fetch(self, text: str, use: Callable[[Body], Awaitable[T]]) -> T:
         """Download and `use` the body, or raise Failure.
 
         The connection's slot is held until `use` ends, so bodies can't pile up ahead of the decoders.
@@ -88,27 +86,27 @@ class Client:
         return await self._retry(parse_url(text), use, is_robots=False)
 
     async def _fetch_robots(self, url: URL) -> bytes:
-        async def read(body: IO[bytes]) -> bytes:
-            return body.read(ROBOTS_BYTES)
+        async def read(body: Body) -> bytes:
+            return body.read()
 
         return await self._retry(url, read, is_robots=True)
 
-    async def _retry(self, url: URL, use: Callable[[IO[bytes]], Awaitable[T]], *, is_robots: bool) -> T:
+    async def _retry(self, url: URL, use: Callable[[Body], Awaitable[T]], *, is_robots: bool) -> T:
         # Holding each host that was met keeps its pause alive through the waits.
         met: list[_Host] = []
         for attempt in range(self._options.retries):
             try:
                 return await self._follow(url, use, met, is_robots)
             except Passing as failure:
-                if (failure.wait or 0) > LONGEST_WAIT:
+                if failure.wait > LONGEST_WAIT:
                     raise
                 backoff = min(LONGEST_WAIT, FIRST_BACKOFF * 2**attempt) * random.uniform(0.5, 1)
-                pause = max(backoff, failure.wait or 0)
+                pause = max(backoff, failure.wait)
             await asyncio.sleep(pause)
         return await self._follow(url, use, met, is_robots)
 
     async def _follow(
-        self, url: URL, use: Callable[[IO[bytes]], Awaitable[T]], met: list[_Host], is_robots: bool
+        self, url: URL, use: Callable[[Body], Awaitable[T]], met: list[_Host], is_robots: bool
     ) -> T:
         """One try. Each redirect passes the same checks as the first URL, and spends the same deadline."""
         seconds_left = self._options.timeout
@@ -123,8 +121,12 @@ class Client:
             async with host.slots:
                 while (pause := host.paused_until - time.monotonic()) > 0:
                     await asyncio.sleep(pause)
+                if self._left_alone.get(name, 0) > time.monotonic():
+                    raise Failure(
+                        "was not requested: its host answered HTTP 429 with a long wait", again=True
+                    )
                 async with self._slots:
-                    with tempfile.SpooledTemporaryFile(_BODY_IN_MEMORY) as body:
+                    with contextlib.closing(Body()) as body:
                         started = time.monotonic()
                         try:
                             async with asyncio.timeout(seconds_left):
@@ -132,9 +134,8 @@ class Client:
                                     await self._check_name(name)
                                 location = await self._get(url, proxy, host, body, is_robots)
                         except _REQUEST_ERRORS as error:
-                            raise _failure(error, self._options) from None
+                            raise request_failure(error, self._options.timeout) from None
                         if location is None:
-                            body.seek(0)
                             return await use(body)
             seconds_left -= time.monotonic() - started
             url = parse_url(location, url)
@@ -145,26 +146,27 @@ class Client:
         with contextlib.suppress(OSError):
             await self._resolver.resolve(name)
 
-    async def _get(
-        self, url: URL, proxy: URL | None, host: _Host, body: IO[bytes], is_robots: bool
-    ) -> str | None:
+    async def _get(self, url: URL, proxy: URL | None, host: _Host, body: Body, is_robots: bool) -> str | None:
         """One request. It fills `body`, or returns the location that it redirects to."""
         session = self._proxied if proxy else self._direct
         async with session.get(url, proxy=proxy, allow_redirects=False) as response:
-            if response.status in _REDIRECTS and "Location" in response.headers:
-                return response.headers["Location"]
-            if not 200 <= response.status < 300:
-                failure = _status_failure(response.status, response.headers.get("Retry-After"))
-                if isinstance(failure, Passing) and failure.wait and failure.wait <= LONGEST_WAIT:
-                    host.paused_until = max(host.paused_until, time.monotonic() + failure.wait)
-                raise failure
-            if is_robots:
-                await _read_up_to(response, body, ROBOTS_BYTES)
+            if response.status in _REDIRECTS and (location := response.headers.get("Location")):
+                return location
+            if is_robots and 200 <= response.status < 300:
+                await body.fill(response, ROBOTS_BYTES)
                 return None
+            if not has_whole_file(response):
+                failure = status_failure(response)
+                if isinstance(failure, Passing) and response.status != 202:  # That speaks of one file only.
+                    if failure.wait <= LONGEST_WAIT:
+                        host.paused_until = max(host.paused_until, time.monotonic() + failure.wait)
+                    elif response.status == 429:
+                        self._left_alone[url.raw_host or ""] = time.monotonic() + failure.wait
+                raise failure
             if self._options.obey_robots:
                 check_tags(response.headers.getall("X-Robots-Tag", ()))
             cap = self._options.max_bytes
-            if (response.content_length or 0) > cap or not await _read_up_to(response, body, cap):
+            if (response.content_length or 0) > cap or not await body.fill(response, cap):
                 raise Failure(f"is over download.max_bytes, the limit of {cap:,} bytes", option="max_bytes")
         return None
 
@@ -179,53 +181,3 @@ def _session(resolver: ThreadedResolver, trust: ssl.SSLContext) -> aiohttp.Clien
         timeout=aiohttp.ClientTimeout(),
         max_field_size=_HEADER_BYTES,
     )
-
-
-async def _read_up_to(response: aiohttp.ClientResponse, body: IO[bytes], cap: int) -> bool:
-    """Whether the whole body fitted. It is counted as it unpacks, which stops a gzip bomb."""
-    while chunk := await response.content.readany():
-        body.write(chunk)
-        if body.tell() > cap:
-            return False
-    return True
-
-
-def _status_failure(status: int, retry_after: str | None) -> Failure:
-    reason = f"HTTP {status}"
-    with contextlib.suppress(ValueError):
-        reason += f" {http.HTTPStatus(status).phrase}"
-    if status in (408, 429) or status >= 500:
-        return Passing(reason, _seconds(retry_after))
-    # A 407 is about this machine's proxy settings, not about the URL.
-    return Failure(reason, again=status == 407)
-
-
-def _seconds(retry_after: str | None) -> float | None:
-    """Retry-After is a number of seconds or a date."""
-    with contextlib.suppress(ValueError):
-        return float(retry_after or "")
-    with contextlib.suppress(ValueError, OverflowError):
-        if date := email.utils.parsedate_tz(retry_after):
-            return email.utils.mktime_tz(date) - time.time()
-    return None
-
-
-def _failure(error: Exception, options: Download) -> Failure:
-    match error:
-        case TimeoutError():
-            return Passing(f"timed out after {options.timeout:g} s (download.timeout)")
-        case aiohttp.ClientHttpProxyError():
-            return Failure(f"the proxy answered HTTP {error.status}", again=True)
-        case aiohttp.ClientProxyConnectionError():
-            return Passing("can't connect to the proxy")
-        case aiohttp.ClientSSLError():
-            return Failure("the TLS certificate or handshake failed", again=True)
-        case aiohttp.ClientConnectorDNSError():
-            return Failure("the host name does not resolve", again=True)
-        case aiohttp.ClientConnectorError():
-            return Passing("can't connect to the host")
-        case ValueError():
-            return Failure("is not a valid URL")
-        case aiohttp.ClientResponseError():
-            return Failure("the answer is not valid HTTP")
-    return Passing("the connection broke before the whole answer came")

@@ -4,13 +4,14 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, NamedTuple
+from typing import NamedTuple
 
+from shardmill.ingest.answers import Body
 from shardmill.ingest.failures import Failure
 
 _BATCH = 16
 
-Outcome = IO[bytes] | Failure
+Outcome = Body | Failure
 # It gets row numbers with their outcomes, on one of the threads.
 Receive = Callable[[list[tuple[int, Outcome]]], None]
 

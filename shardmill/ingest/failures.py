@@ -22,6 +22,6 @@ class Failure(Exception):
 class Passing(Failure):
     """A failure that is worth another try in this run, after `wait` seconds if the server named any."""
 
-    def __init__(self, reason: str, wait: float | None = None) -> None:
+    def __init__(self, reason: str, wait: float = 0) -> None:
         super().__init__(reason, again=True)
         self.wait = wait

@@ -2,6 +2,9 @@
 
 `originals` has the outcome of each URL, and the bytes that came. `cache` has what was measured of
 each image, under a file's stamp or a download's SHA-256, so it can be built again without the network.
+
+Originals are not a cache: their layout, columns and keys are a stored format, named by the folder. A release
+that needs another writes it to a new folder, and goes on reading this one.
 """
 
 import hashlib
@@ -19,6 +22,7 @@ from shardmill.store.segments import PACK, SPAN, Segments
 
 # Raise it when the decoder, or anything that is recorded of an image, changes.
 VERSION = 1
+_ORIGINALS_FOLDER = "originals/packs/1"
 
 # `again` marks a failure that a later run tries once more.
 _FAILURE = [("reason", pa.string()), ("again", pa.bool_())]
@@ -31,6 +35,7 @@ _ORIGINALS = pa.schema(
         ("key", pa.string()),
         *_FAILURE,
         *TERMS,
+        ("refused_by", pa.int32()),  # the VERSION that could not decode it, since a later one may
         ("original", SPAN),
         ("sha256", pa.string()),
         ("received", pa.int64()),  # bytes, before any shrinking
@@ -44,7 +49,7 @@ def cache(store: Store) -> Segments:
 
 
 def originals(store: Store) -> Segments:
-    return Segments(store, "originals", _ORIGINALS)
+    return Segments(store, _ORIGINALS_FOLDER, _ORIGINALS)
 
 
 class Known(NamedTuple):
@@ -74,7 +79,7 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
 
 def stands(fetched: pa.Table, download: Download) -> np.ndarray:
     """Which URLs have an outcome that these options would give too, and that is not worth another try."""
-    standing = as_mask(pc.invert(fetched["again"]))
+    standing = as_mask(pc.invert(fetched["again"])) & ~as_mask(pc.less(fetched["refused_by"], VERSION))
     for option in TERMS.names:
         standing = standing & ~as_mask(pc.not_equal(fetched[option], getattr(download, option)))
     return standing & ~as_mask(pc.greater(fetched["received"], download.max_bytes))

@@ -62,7 +62,11 @@ class Robots:
         """The rules, and when they expire. As RFC 9309 has it, a 4xx allows all and an outage nothing."""
         rules = None
         try:
-            rules = Protego.parse((await self._fetch(url)).decode("utf-8-sig", errors="replace"))
+            text = await self._fetch(url)
+            if len(text) > ROBOTS_BYTES:
+                # Half a line would be another rule: "Disallow: /a" cut short disallows everything.
+                text = b"".join(text[:ROBOTS_BYTES].splitlines(keepends=True)[:-1])
+            rules = Protego.parse(text.decode("utf-8-sig", errors="replace"))
         except Failure as failure:
             if failure.again:
                 return Failure(f"{failure.reason} (for robots.txt)"), time.monotonic() + _OUTAGE_SECONDS

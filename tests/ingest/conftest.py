@@ -5,6 +5,7 @@ import pytest
 
 from shardmill.ingest import client
 from shardmill.store.objects import Store
+from support.ingesting import run_ingest
 from support.web import serving
 
 
@@ -29,3 +30,16 @@ def site(monkeypatch):
         monkeypatch.delenv(name)
     with serving() as server:
         yield server
+
+
+@pytest.fixture
+def get(site, store):
+    """Serve the pages, and ingest all of them that are named, or else all of them."""
+
+    def run(pages=(), paths=None, **options):
+        site.pages.update(pages)
+        site.requests.clear()
+        urls = [site.url(path) for path in paths or site.pages if path != "/robots.txt"]
+        return run_ingest(urls, store, **({"allow_private": True} | options))[0]
+
+    return run

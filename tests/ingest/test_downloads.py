@@ -26,19 +26,6 @@ PHOTOS = [encoded(picture(seed)) for seed in range(24)]
 PHOTO = PHOTOS[0]
 
 
-@pytest.fixture
-def get(site, store):
-    """Serve the pages, and ingest all of them that are named, or else all of them."""
-
-    def run(pages=(), paths=None, **options):
-        site.pages.update(pages)
-        site.requests.clear()
-        urls = [site.url(path) for path in paths or site.pages if path != "/robots.txt"]
-        return run_ingest(urls, store, **({"allow_private": True} | options))[0]
-
-    return run
-
-
 def reasons(table):
     return table["reason"].to_pylist()
 

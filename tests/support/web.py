@@ -16,6 +16,13 @@ class Reply:
     delay: float = 0
 
 
+class Raw(NamedTuple):
+    """A whole answer as it goes on the wire. The server then hangs up."""
+
+    data: bytes
+    delay: float = 0
+
+
 def redirect(location, delay=0):
     return Reply(status=302, headers={"Location": location}, delay=delay)
 
@@ -41,6 +48,10 @@ class _Handler(BaseHTTPRequestHandler):
         site.stopped.wait(reply.delay)
         with site.lock:
             site.waiting -= 1
+        if isinstance(reply, Raw):
+            self.wfile.write(reply.data)
+            self.close_connection = True
+            return
         whole = isinstance(reply.body, bytes)
         self.send_response(reply.status)
         framing = {"Content-Length": len(reply.body)} if whole else {"Connection": "close"}
@@ -61,7 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class Site(ThreadingHTTPServer):
-    """`pages` maps a path to bytes, a Reply, or a list of them to give in turn. Other paths are 404."""
+    """`pages` maps a path to bytes, a Reply, a Raw, or a list of them to give in turn. Others are 404."""
 
     request_queue_size = 256
     block_on_close = False
