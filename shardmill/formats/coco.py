@@ -1,6 +1,7 @@
 """`<split>/<id>.<extension>` and `annotations/instances_<split>.json`, as pycocotools reads them."""
 
 import itertools
+import json
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,9 +16,10 @@ from shardmill.formats.index import Place
 from shardmill.formats.pictures import EXTENSIONS, stored_objects
 from shardmill.formats.records import to_json
 from shardmill.recipe.outputs import CocoOutput
+from shardmill.samples.objects import LICENSE
 
 # What `write` hands to `finish` beside the index's own columns.
-_CARRIED = ["source_id", "captions", "objects"]
+_CARRIED = ["source_id", "captions", "objects", "license"]
 
 
 def coco_categories(classes: list[str], categories: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -47,6 +49,7 @@ def coco_annotation(
 
 
 class CocoWriter(GeneralWriter[CocoOutput]):
+    version = 3
     suffix = ""
 
     def store(
@@ -73,9 +76,8 @@ class CocoWriter(GeneralWriter[CocoOutput]):
         offsets = pa.array(np.searchsorted(np.sort(owners), np.arange(len(ids) + 1)), pa.int32())
         by_owner = objects.take(np.argsort(owners, kind="stable")).to_struct_array().combine_chunks()
         lists = pa.ListArray.from_arrays(offsets, by_owner).take(pc.index_in(ids, ids))
-        for name, column in zip(
-            _CARRIED, (rows.samples["source_id"], rows.samples["captions"], lists), strict=True
-        ):
+        carried = rows.samples["source_id"], rows.samples["captions"], lists, _licenses(rows.samples)
+        for name, column in zip(_CARRIED, carried, strict=True):
             index = index.append_column(name, column)
         return index
 
@@ -92,11 +94,13 @@ class CocoWriter(GeneralWriter[CocoOutput]):
         stem = table["file"][0].as_py().partition("/")[0]
         categories = coco_categories(self.dataset.classes, self.dataset.categories)
         category_ids = {category["name"]: category["id"] for category in categories}
+        licenses = _numbered_licenses(table["license"])
         images = [
             {"id": row["image_id"], "file_name": row["file"].partition("/")[2]}
             | {"width": row["width"], "height": row["height"]}
             | ({"label": self.dataset.classes[row["label"]]} if row["label"] >= 0 else {})
-            for row in table.select(["image_id", "file", "width", "height", "label"]).to_pylist()
+            | ({"license": licenses[row["license"]]["id"]} if row["license"] else {})
+            for row in table.select(["image_id", "file", "width", "height", "label", "license"]).to_pylist()
         ]
         lists = table["objects"].combine_chunks()
         objects = pa.Table.from_struct_array(lists.flatten())
@@ -110,7 +114,11 @@ class CocoWriter(GeneralWriter[CocoOutput]):
                     image, category_id = images[found["owner"]], category_ids[found["label"]]
                     yield coco_annotation(found, found["number"], image, category_id)
 
-        head = {"info": {"description": self.dataset.name}, "licenses": [], "images": images}
+        head = {
+            "info": {"description": self.dataset.name},
+            "licenses": list(licenses.values()),
+            "images": images,
+        }
         marked = objects.filter(objects["keypoints"].is_valid())
         if len(marked):
             names = set(marked["label"].unique().to_pylist())
@@ -128,6 +136,27 @@ class CocoWriter(GeneralWriter[CocoOutput]):
             )
             numbered = ({"id": number} | caption for number, caption in enumerate(captions, 1))
             _dump(folder / f"captions_{stem}.json", head, numbered)
+
+
+def _licenses(samples: pa.Table) -> pa.Array:
+    """Each image's licence as JSON text, where it has one. A table may have given the columns any type."""
+    columns = [
+        samples[name].to_pylist() if name in samples.column_names else [None] * len(samples)
+        for name in LICENSE.names
+    ]
+    found = (["" if value is None else str(value) for value in row] for row in zip(*columns, strict=True))
+    return pa.array((to_json(row) if any(row) else None for row in found), pa.string())
+
+
+def _numbered_licenses(texts: pa.ChunkedArray) -> dict[str, dict[str, Any]]:
+    """COCO's record for each of `_licenses`' texts, in the order of their ids."""
+    given = {text: json.loads(text) for text in sorted(texts.unique().drop_null().to_pylist())}
+    own_ids = [int(id) if id.isdecimal() and len(id) < 18 else None for id, _, _ in given.values()]
+    ids = _distinct(pa.array(own_ids, pa.int64()), least=0).tolist()
+    return {
+        text: {"id": id, "name": name, "url": url}
+        for id, (text, (_, name, url)) in sorted(zip(ids, given.items(), strict=True))
+    }
 
 
 def _distinct(given: pa.ChunkedArray, least: int) -> np.ndarray:

@@ -1,14 +1,14 @@
 """What the general formats share: the plan, a stream of samples to store, the index and `_info.json`."""
 
+import functools
 import hashlib
 import io
 import json
 import mmap
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import deflate
 import numpy as np
@@ -37,8 +37,7 @@ _VECTORS_AT_ONCE = 4096
 _UNSHARDED_PART_BYTES = 256_000_000
 
 
-@dataclass(frozen=True)
-class Sample:
+class Sample(NamedTuple):
     """`key` is the id, with a suffix on the further copies of an oversampled image."""
 
     key: str
@@ -56,9 +55,14 @@ class Sample:
         if "captions" in self.record:
             members["txt"] = self.record["captions"][0].encode()
         if self.vector is not None:
-            np.save(npy := io.BytesIO(), self.vector)
-            members["npy"] = npy.getvalue()
+            members["npy"] = _npy_header(len(self.vector)) + self.vector.tobytes()
         return members
+
+
+@functools.cache
+def _npy_header(length: int) -> bytes:
+    np.save(npy := io.BytesIO(), np.zeros(length, "<f4"))
+    return npy.getvalue()[: -4 * length]
 
 
 class GeneralWriter(Writer[OptionsT]):
@@ -115,7 +119,7 @@ class GeneralWriter(Writer[OptionsT]):
             strict=True,
         )
         shard = details["name"] + self.suffix
-        places = self.store(details, rows, (Sample(*values) for values in fields), folder / shard)
+        places = self.store(details, rows, map(Sample._make, fields), folder / shard)
 
         columns = {"key": keys, "id": ids, "split": rows.samples["split"], "label": labels}
         columns |= {"width": shapes["width"], "height": shapes["height"], "shard": [shard] * len(ids)}

@@ -3,8 +3,12 @@
 import pickle
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-import lmdb
+from shardmill.extras import require_extra
+
+if TYPE_CHECKING:
+    import lmdb
 
 _FIRST_MAP_BYTES = 1 << 26
 _TRANSACTION_BYTES = 1 << 25
@@ -12,6 +16,9 @@ _TRANSACTION_BYTES = 1 << 25
 
 def write_lmdbdict(path: Path, items: Iterable[tuple[str, bytes]]) -> None:
     """Write ASCII keys and their raw values. The same items in the same order give the same file."""
+    require_extra("lmdb", "Writing an LMDB file")
+    import lmdb
+
     keys: set[str] = set()
     batch, size = [], 0
     with lmdb.open(str(path), subdir=False, lock=False, sync=False, map_size=_FIRST_MAP_BYTES) as database:
@@ -39,7 +46,9 @@ class _SortedSet:
         return set, (sorted(self.keys),)
 
 
-def _put(database: lmdb.Environment, batch: list[tuple[str, bytes]]) -> None:
+def _put(database: "lmdb.Environment", batch: list[tuple[str, bytes]]) -> None:
+    import lmdb
+
     while True:
         try:
             with database.begin(write=True) as transaction:

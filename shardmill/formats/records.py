@@ -73,13 +73,12 @@ def records(
     return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
-def to_json(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"), default=_text)
-
-
 def _text(value: object) -> str:
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
     if isinstance(value, list | dict | bool):
         return to_json(value)
     return "" if value is None else str(value)
+
+
+to_json = json.JSONEncoder(separators=(",", ":"), default=_text, check_circular=False).encode

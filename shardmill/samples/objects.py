@@ -1,5 +1,6 @@
 """Boxes, masks and keypoints follow their picture when it is turned upright or resized."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -7,7 +8,17 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
-from shardmill.samples.schema import with_columns
+from shardmill.extras import require_extra
+from shardmill.samples.schema import USER_PREFIX, with_columns
+
+# A COCO image's licence travels as the user's columns do, and so reaches every output.
+LICENSE = pa.schema(
+    {
+        f"{USER_PREFIX}license_id": pa.int64(),
+        f"{USER_PREFIX}license": pa.string(),
+        f"{USER_PREFIX}license_url": pa.string(),
+    }
+)
 
 
 @dataclass(frozen=True)
@@ -36,6 +47,24 @@ class _Moves:
 def objects_of(objects: pa.Table, samples: pa.Table) -> pa.Table:
     """The objects of these samples, in their own order."""
     return objects.filter(pc.is_in(objects["id"], samples["id"].combine_chunks()))
+
+
+def objects_by_rows(objects: pa.Table, samples: pa.Table) -> Callable[[np.ndarray], pa.Table]:
+    """`objects_of` for many sets of the samples' rows, each in a time that follows its own size."""
+    if not len(objects):
+        return lambda _: objects
+    objects = objects.combine_chunks()
+    owners = np.asarray(pc.index_in(objects["id"], samples["id"]).fill_null(-1))
+    order = np.argsort(owners, kind="stable")
+    bounds = np.searchsorted(owners[order], np.arange(len(samples) + 1))
+
+    def of_rows(rows: np.ndarray) -> pa.Table:
+        rows = np.unique(rows)
+        counts = bounds[rows + 1] - bounds[rows]
+        places = np.arange(counts.sum()) + np.repeat(bounds[rows] - (np.cumsum(counts) - counts), counts)
+        return objects.take(np.sort(order[places]))
+
+    return of_rows
 
 
 def displayed_objects(objects: pa.Table, samples: pa.Table) -> pa.Table:
@@ -121,6 +150,9 @@ def _keypoints(lists: pa.ListArray, moves: _Moves) -> pa.ListArray:
 
 
 def _masks(counts: list[str | None], moves: _Moves) -> pa.Array:
+    if not any(counts):
+        return pa.array(counts, pa.string())
+    require_extra("coco", "Turning or resizing a mask")
     from pycocotools import mask as rle
 
     for row, text in enumerate(counts):

@@ -8,6 +8,8 @@ import pyarrow as pa
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import CocoSource
+from shardmill.samples.objects import LICENSE
+from shardmill.samples.schema import with_columns
 from shardmill.sources.annotated import (
     ROW_OBJECTS,
     Oddities,
@@ -18,12 +20,13 @@ from shardmill.sources.annotated import (
     with_images,
 )
 from shardmill.sources.coco_shapes import shapes_of
-from shardmill.sources.entries import Entry
+from shardmill.sources.entries import Entry, to_table
 from shardmill.sources.found import Found
 from shardmill.sources.opener import Opener
-from shardmill.sources.values import as_text, parse_json, whole_number
+from shardmill.sources.values import as_text, is_regular, parse_json, whole_number
 
 _SECTIONS = ("images", "annotations", "categories")
+_License = tuple[int | None, str | None, str | None]
 
 
 def parse_coco(data: bytes, name: str) -> dict[str, Any]:
@@ -61,6 +64,15 @@ def _identity(value: object) -> object:
     )
 
 
+def _licenses(document: dict[str, Any]) -> dict[int | None, _License]:
+    listed = document.get("licenses")
+    records = [record for record in listed if isinstance(record, dict)] if isinstance(listed, list) else []
+    found = (
+        (whole_number(one.get("id")), as_text(one.get("name")), as_text(one.get("url"))) for one in records
+    )
+    return {license[0]: license for license in found}
+
+
 class _Merged:
     """Files about the same images: instances, keypoints, captions."""
 
@@ -68,14 +80,18 @@ class _Merged:
         self.samples: list[dict[str, Any]] = []
         self.objects: list[dict[str, Any]] = []
         self.categories: dict[str, dict[str, Any]] = {}
+        self.licenses: dict[int, _License] = {}
         self.oddities = Oddities()
         self._row_of_key: dict[str, int] = {}
 
     def add(self, document: dict[str, Any], name: str) -> None:
         names = {_identity(record.get("id")): self._category(record) for record in document["categories"]}
         rows: dict[object, int] = {}
+        licenses = _licenses(document)
         for image in document["images"]:
             row = self._image(image)
+            if (number := whole_number(image.get("license"))) is not None:
+                self.licenses.setdefault(row, licenses.get(number) or (number, None, None))
             if rows.setdefault(_identity(image.get("id")), row) != row and "id" in image:
                 for twin in (row, rows[_identity(image["id"])]):
                     self.samples[twin]["reason"] = f"two images have the id {as_text(image['id'])}"
@@ -115,9 +131,11 @@ class _Merged:
                 sample |= classes_in_picture(labels[row])
         objects = pa.Table.from_pylist(self.objects, ROW_OBJECTS).sort_by("row")
         categories = list(self.categories.values())
-        return Found(
-            samples_table(self.samples), objects, list(self.categories), categories, self.oddities.notes()
-        )
+        samples = samples_table(self.samples)
+        if self.licenses:
+            table = to_table((self.licenses.get(row, (None,) * 3) for row in range(len(samples))), LICENSE)
+            samples = with_columns(samples, dict(zip(LICENSE.names, table.columns, strict=True)))
+        return Found(samples, objects, list(self.categories), categories, self.oddities.notes())
 
     def _report(self, annotation: dict[str, Any], name: str, what: str) -> None:
         self.oddities.add(what, f"annotation {as_text(annotation.get('id')) or 'without an id'} in {name}")
@@ -125,7 +143,8 @@ class _Merged:
     def _category(self, record: dict[str, Any]) -> str:
         name = (as_text(record.get("name")) or "").strip() or str(_identity(record.get("id")))
         number = whole_number(record.get("id"))
-        own = record | {"id": len(self.categories) + 1 if number is None else number, "name": name}
+        own = {field: value if is_regular([value]) else as_text(value) for field, value in record.items()}
+        own |= {"id": len(self.categories) + 1 if number is None else number, "name": name}
         self.categories[name] = own | self.categories.get(name, {})
         return name
 

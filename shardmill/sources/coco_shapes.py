@@ -3,8 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from pycocotools import mask as rle
-
+from shardmill.extras import require_extra
 from shardmill.sources.annotated import frame
 from shardmill.sources.limits import MAX_MASK_PIXELS
 from shardmill.sources.values import numbers, whole_number
@@ -17,13 +16,7 @@ def shapes_of(
     shapes: dict[str, Any] = {}
     segmentation = annotation.get("segmentation")
     if isinstance(segmentation, dict):
-        if mask := _mask(segmentation, sample):
-            shapes = {
-                "rle": mask["counts"].decode(),
-                "bbox": rle.toBbox(mask).tolist(),
-                "area": float(rle.area(mask)),
-            }
-        else:
+        if not (shapes := _mask(segmentation, sample)):
             report("Masks left out because their counts or size don't fit the image")
     elif segmentation and (polygons := _polygons(segmentation, report)):
         shapes["polygons"] = polygons
@@ -72,20 +65,23 @@ def _polygons(segmentation: object, report: Callable[[str], None]) -> list[list[
     return polygons
 
 
-def _mask(segmentation: dict[str, Any], sample: dict[str, Any]) -> dict[str, Any] | None:
+def _mask(segmentation: dict[str, Any], sample: dict[str, Any]) -> dict[str, Any]:
     """pycocotools reads and writes past its buffers when the runs don't add up to the size."""
     size, counts = segmentation.get("size"), segmentation.get("counts")
     drawn = frame(size[1], size[0]) if isinstance(size, list) and len(size) == 2 else {}
     if not drawn or any(sample.get(side, length) != length for side, length in drawn.items()):
-        return None
+        return {}
     width, height = drawn.values()
     runs = _runs(counts) if isinstance(counts, str) else counts if isinstance(counts, list) else []
     lengths = [-1 if (length := whole_number(run)) is None else length for run in runs]
     if width * height > MAX_MASK_PIXELS or sum(lengths) != width * height or min(lengths) < 0:
-        return None
+        return {}
     sample.update(drawn)
-    mask: dict[str, Any] = rle.frPyObjects({"size": [height, width], "counts": lengths}, height, width)
-    return mask
+    require_extra("coco", "A mask in COCO's run-length form")
+    from pycocotools import mask as rle
+
+    mask = rle.frPyObjects({"size": [height, width], "counts": lengths}, height, width)
+    return {"rle": mask["counts"].decode(), "bbox": rle.toBbox(mask).tolist(), "area": float(rle.area(mask))}
 
 
 def _runs(text: str) -> list[int]:

@@ -13,12 +13,16 @@ from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
 from shardmill.sources.columns import PROBLEM, find_roles, no_location_column
 from shardmill.sources.entries import to_table
+from shardmill.sources.limits import Blanks, check_columns
 from shardmill.sources.pictures import IMAGE_SUFFIXES
 
 DELIMITERS = ",\t;|"
 _HEAD_LINES = 100
+# So that no file makes reading take time in the square of its size.
+_MOST_QUOTED_LINES = 1000
+_MOST_STRAY_DELIMITERS = 32
 _SUFFIX = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
-_ends_as_image = re.compile(rf"(?i){_SUFFIX}([?#]\S*)?\s*$").search
+_has_image_suffix = re.compile(rf"(?i){_SUFFIX}([?#]|$)").search
 _has_more_cells = re.compile(rf"(?i)\t|{_SUFFIX}\"?\s*[,;|]|[,;|]\s*\"?https?://").search
 _is_url = re.compile(r"\w+://\S+").fullmatch
 _numbered_path = re.compile(rf"(?i)(.*{_SUFFIX})\s+([0-9]+)").fullmatch
@@ -37,11 +41,18 @@ def read_delimited(text: str, name: str, wanted: TableColumns) -> pa.Table:
         return _plain_list(lines, head, name, wanted)
     rows = _rows(itertools.dropwhile(line.__ne__, lines), delimiter)
     header = next(rows)
-    return _table(header, rows, delimiter, wanted)
+    check_columns(name, len(header))
+    if not find_roles(header, wanted).keys() & {"path", "url"}:  # a quote in it ran on into the next line
+        raise no_location_column(name, header, wanted)
+    return _table(header, rows, delimiter, wanted, Blanks(name))
 
 
 def is_location(text: str) -> bool:
     return bool(_is_url(text) or _ends_as_image(text))
+
+
+def _ends_as_image(text: str) -> bool:
+    return any(map(_has_image_suffix, text.rsplit(maxsplit=1)[-1:]))
 
 
 def _score(line: str, delimiter: str, wanted: TableColumns) -> tuple[int, int]:
@@ -59,6 +70,8 @@ def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     def feed() -> Iterator[str]:
         while line := again.popleft() if again else next(lines, ""):
             taken.append(line)
+            if len(taken) > _MOST_QUOTED_LINES:
+                raise csv.Error
             yield line
 
     while True:
@@ -79,13 +92,20 @@ def _unquoted(cell: str) -> str:
     return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
 
 
-def _table(header: list[str], rows: Iterator[list[str]], delimiter: str, wanted: TableColumns) -> pa.Table:
+def _table(
+    header: list[str], rows: Iterator[list[str]], delimiter: str, wanted: TableColumns, blanks: Blanks
+) -> pa.Table:
     roles = find_roles(header, wanted)
     place = header.index(roles.get("url") or roles["path"])
     width = len(header)
+
+    def fitted(row: list[str], number: int) -> list[str | None]:
+        blanks.add(max(0, width - len(row)), number)
+        return _fit(row, width, place, delimiter)
+
     filled = (
-        [*row, None] if len(row) == width else _fit(row, width, place, delimiter)
-        for row in rows
+        [*row, None] if len(row) == width else fitted(row, number)
+        for number, row in enumerate(rows)
         if row != header and "".join(row).strip()
     )
     schema = pa.schema((name, pa.string()) for name in [*_distinct(header), PROBLEM])
@@ -111,7 +131,9 @@ def _distinct(header: list[str]) -> list[str]:
 
 def _fit(row: list[str], width: int, place: int, delimiter: str) -> list[str | None]:
     """A row of the header's width, then what is wrong with it, if anything."""
-    while len(row) > width and not row[-1].strip() and not _splits_location(row, width, place, delimiter):
+    while len(row) > width and not row[-1].strip():
+        if len(row) <= width + _MOST_STRAY_DELIMITERS and _splits_location(row, width, place, delimiter):
+            break
         row.pop()
     if len(row) <= width:
         return [*row, *[""] * (width - len(row)), None]
@@ -148,8 +170,8 @@ def _plain_list(lines: Iterable[str], head: list[str], name: str, wanted: TableC
     items = itertools.islice(_items(lines), len(titles), None)
     if not numbered:
         return pa.table({"path": pa.array(items, pa.string())})
-    pairs = [match.groups() if (match := _numbered_path(item)) else (item, None) for item in items]
-    return pa.table(list(zip(*pairs, strict=True)), names=["path", "label"])
+    pairs = (match.groups() if (match := _numbered_path(item)) else (item, None) for item in items)
+    return to_table(pairs, pa.schema({"path": pa.string(), "label": pa.string()}))
 
 
 def _items(lines: Iterable[str]) -> Iterator[str]:

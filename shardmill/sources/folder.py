@@ -1,5 +1,7 @@
 """A folder of images: `<class>/…/<image>`, the same under split folders, or flat and unlabelled."""
 
+from collections.abc import Iterable
+
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -68,7 +70,7 @@ def _arrange(images: pa.Table, where: str, notes: list[str]) -> pa.Table:
     paths = _unwrapped(keys)
     top, below = _first_folders(paths)
     if splits := _split_folders(top, below):
-        below = _first_folders(_without_fillers(paths, top, below))[1]
+        below = _first_folders(_without_fillers(paths, top, below, splits))[1]
     order = {
         "top": top,
         "below": below,
@@ -110,11 +112,13 @@ def _unwrapped(keys: pa.ChunkedArray) -> pa.ChunkedArray:
     return inner if len(_split_folders(*_first_folders(inner))) > 1 else keys
 
 
-def _without_fillers(paths: pa.ChunkedArray, top: pa.ChunkedArray, below: pa.ChunkedArray) -> pa.ChunkedArray:
+def _without_fillers(
+    paths: pa.ChunkedArray, top: pa.ChunkedArray, below: pa.ChunkedArray, splits: Iterable[str]
+) -> pa.ChunkedArray:
     """A split's only folder is no class when it is `train/train` or `val/images`."""
-    pairs = pa.table({"top": top, "below": below}).group_by("top").aggregate([("below", "distinct")])
-    for split, inner in zip(pairs["top"].to_pylist(), pairs["below_distinct"].to_pylist(), strict=True):
-        if split and len(inner) == 1 and inner[0].lower() in (split.lower(), "images"):
+    for split in splits:
+        inner = pc.unique(below.filter(pc.equal(top, split))).to_pylist()
+        if len(inner) == 1 and inner[0].lower() in (split.lower(), "images"):
             shorter = pc.replace_substring(paths, f"{split}/{inner[0]}/", f"{split}/", max_replacements=1)
             paths = pc.if_else(pc.equal(top, split), shorter, paths)
     return paths

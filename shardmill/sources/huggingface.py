@@ -1,6 +1,5 @@
 """A Hugging Face dataset: Parquet files that hold the images, on a disk, on S3 or on the hub."""
 
-import json
 import os
 import re
 from collections import Counter
@@ -24,15 +23,16 @@ from shardmill.sources.hub import hub_files
 from shardmill.sources.limits import Allowance
 from shardmill.sources.opener import Opener
 from shardmill.sources.packs import Packer
+from shardmill.sources.parquet import holds_bytes, parquet_errors, read_columns
 from shardmill.sources.republished import restored, version_in
 from shardmill.sources.splits import is_wanted, split_in_path, split_name
-from shardmill.sources.table_files import holds_bytes, parquet_errors
 from shardmill.sources.trees import ArchiveTree
-from shardmill.sources.values import stack
+from shardmill.sources.values import parse_json, stack
 from shardmill.store import files
 from shardmill.store.versions import Version
 
 _IMAGES_AT_ONCE = 32
+_ROW_BYTES = 1024
 _is_hub_name = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.parquet)(?<!\.zip)").fullmatch
 _numbered_part = re.compile(r"(?:^|/)([\w.]+)-\d{5}-of-\d{5}[^/]*$").search
 
@@ -127,9 +127,13 @@ def _unpack(entry: Entry, source: HuggingFaceSource, packer: Packer) -> Found:
         schema = parquet.schema_arrow
         binary = [field.name for field in schema if "binary" in str(field.type)]
         image = _image_column(schema, source.columns.image, entry.source)
+        plain = [name for name in schema.names if name not in binary]
+        table = read_columns(parquet, plain, entry.source, entry.length or 0)
         entries = to_table(_images(parquet, image, entry, packer))
-        table = parquet.read([name for name in schema.names if name not in binary])
-        table.validate(full=True)
+    if plain and len(table) != len(entries):
+        raise InputError(
+            f"{entry.source} is not a whole Parquet file (its columns differ in length); fetch it again."
+        )
     names = _class_names(schema)
     label = source.columns.label or next(
         (name for name in ("label", *names) if name in table.column_names), None
@@ -166,7 +170,7 @@ def _images(parquet: pq.ParquetFile, column: str, entry: Entry, packer: Packer) 
         for data in (
             pc.struct_field(values, "bytes") if pa.types.is_struct(values.type) else values
         ).to_pylist():
-            allowance.spend(len(data or b""))
+            allowance.spend(len(data or b"") + _ROW_BYTES)
             stamp = stamp_of(f"{entry.stamp}\0{column}\0{len(entries)}")
             missing = Entry("", "", reason="the row holds no image bytes")
             entries.append(Entry("", "", *packer.add(data), stamp) if data else missing)
@@ -176,7 +180,7 @@ def _images(parquet: pq.ParquetFile, column: str, entry: Entry, packer: Packer) 
 def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
     """The names of each ClassLabel column, or of each list of them."""
     try:
-        features: dict[str, Any] = json.loads(schema.metadata[b"huggingface"])["info"]["features"]
+        features: dict[str, Any] = parse_json(schema.metadata[b"huggingface"], "")["info"]["features"]
         inner = {
             name: kind[0] if isinstance(kind, list) else kind.get("feature", kind)
             for name, kind in features.items()
@@ -186,7 +190,7 @@ def _class_names(schema: pa.Schema) -> dict[str, list[str]]:
             for name, kind in inner.items()
             if kind.get("_type") == "ClassLabel"
         }
-    except (TypeError, LookupError, ValueError, AttributeError):
+    except (TypeError, LookupError, ValueError, AttributeError, RecursionError):
         return {}
 
 

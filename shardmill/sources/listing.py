@@ -24,6 +24,7 @@ from shardmill.sources.classes import (
 )
 from shardmill.sources.entries import ENTRIES, each
 from shardmill.sources.found import Found, counted, some
+from shardmill.sources.limits import MAX_SPLITS
 from shardmill.sources.opener import Opener
 from shardmill.sources.registry import read_source
 from shardmill.sources.splits import carve, is_split_name, split_name
@@ -97,13 +98,22 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
     """A source's samples and objects, with their ids and in the listing's schemas."""
     if source.split:
         _check_split(source.split, f"The source {files.redact(source.uri)}")
-    found = read_source(source.kind, source, opener)
+    try:
+        found = read_source(source.kind, source, opener)
+    except RecursionError:  # JSON that was just shallow enough to be parsed
+        raise InputError(
+            f"{files.redact(source.uri)} has values that are nested too deeply; flatten them."
+        ) from None
     table = conform(found.samples, LISTED)
     if not len(table):
         raise InputError(
             f"{files.redact(source.uri)} lists no images; check the path and its kind ({source.kind})."
         )
     ids = schema.sample_ids(id_space, each(_distinct_keys(table["key"])))
+    if pc.count_distinct(table["split"]).as_py() > MAX_SPLITS:
+        raise InputError(
+            f"{files.redact(source.uri)} passes the limit of {MAX_SPLITS:,} splits; rename its split column."
+        )
     own = renamed(table["split"], lambda word: word.strip() or None)
     splits = renamed(own, lambda word: split_name(word) if is_split_name(word) else None)
     unusable = pc.if_else(
@@ -181,14 +191,13 @@ def _categories(found: list[Found]) -> list[dict[str, Any]]:
     """One record a name. Where two sources give one id to different names, the later gets a free id."""
     records: dict[str, dict[str, Any]] = {}
     taken: set[int] = set()
+    highest = 0
     for record in (record for part in found for record in part.categories):
         name = class_name(record["name"])
         if name not in records:
-            records[name] = record | {
-                "name": name,
-                "id": max(taken) + 1 if record["id"] in taken else record["id"],
-            }
-            taken.add(records[name]["id"])
+            number = highest + 1 if record["id"] in taken else record["id"]
+            records[name], highest = record | {"name": name, "id": number}, max(highest, number)
+            taken.add(number)
         records[name] |= {field: value for field, value in record.items() if field not in records[name]}
     return list(records.values())
 

@@ -30,6 +30,7 @@ from shardmill.store import files
 from shardmill.store.keys import key_of
 from shardmill.store.objects import Store
 from shardmill.store.results import MARKER, find_result, save_result
+from shardmill.store.walking import object_info
 
 _ARCHIVE_IN_PATH = re.compile(f"{ARCHIVE_SUFFIX}(?=/|$)", re.IGNORECASE)
 
@@ -227,4 +228,4 @@ def _in_bucket(uri: str, store: Store) -> Tree | Entry | None:
         raise InputError(files.redact(f"{uri} can't be read ({error}); check your credentials.")) from error
     if info["type"] == "directory":
         return PrefixTree(uri.rstrip("/"), store.url)
-    return remote_entry(uri, uri.rsplit("/", 1)[-1], info)
+    return remote_entry(uri, uri.rsplit("/", 1)[-1], object_info(info))

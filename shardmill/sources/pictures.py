@@ -1,5 +1,6 @@
 """Which of a tree's files are images. Only files whose names don't say are looked into."""
 
+import itertools
 import re
 import unicodedata
 from collections.abc import Callable
@@ -24,22 +25,8 @@ IMAGE_SUFFIXES = (
 IMAGE_NAME = rf"\.({'|'.join(IMAGE_SUFFIXES)})$"
 # Camera raws and video thumbnails are here because they start as TIFF or JPEG files do.
 _OTHER_SUFFIXES = (
-    *(
-        "txt",
-        "md",
-        "csv",
-        "tsv",
-        "json",
-        "jsonl",
-        "xml",
-        "yaml",
-        "yml",
-        "html",
-        "pdf",
-        "parquet",
-        "npy",
-        "npz",
-    ),
+    *("txt", "md", "csv", "tsv", "json", "jsonl", "xml", "yaml", "yml", "html", "pdf"),
+    *("parquet", "npy", "npz"),
     *("mov", "mp4", "m4v", "avi", "mkv", "3gp", "aae", "xmp", "thm", "lrv", "zip", "tar", "gz", "py", "cls"),
     *("dng", "cr2", "cr3", "nef", "arw", "orf", "rw2", "raf", "pef", "srw"),
     *("part", "crdownload", "tmp", "bak"),
@@ -69,6 +56,8 @@ def find_images(tree: Tree, paths: pa.Array | pa.ChunkedArray | list[str]) -> pa
     ]
     for respell in respellings:
         rows = np.flatnonzero(np.asarray(pc.equal(found["reason"], MISSING).fill_null(False)))
+        if not len(rows):
+            break
         keys = found["key"].take(rows).combine_chunks()
         if not (changed := np.asarray(pc.not_equal(tries := respell(keys), keys))).any():
             continue
@@ -96,16 +85,16 @@ def are_images(entries: pa.Table) -> np.ndarray:
     unknown = pc.invert(pc.is_in(endings, pa.array(IMAGE_SUFFIXES + _OTHER_SUFFIXES)))
     doubtful = pa.table({"row": np.arange(len(entries)), "ending": endings, "key": entries["key"]})
     doubtful = doubtful.filter(pc.and_(unknown, entries["uri"].is_valid())).sort_by("key")
-    for group in doubtful.group_by("ending", use_threads=False).aggregate([("row", "list")])["row_list"]:
-        rows = np.asarray(group.values)
-        # A few files speak for a large group, so that S3 is not asked about each.
-        peeked = rows[:: -(-len(rows) // _PEEKS)]
-        heads = read_locators(
-            Locator(entry.locator.uri, entry.offset or 0, min(entry.length or 0, _HEAD_BYTES))
-            for entry in from_table(entries.take(peeked))
-        )
-        verdicts = np.array([isinstance(head, bytes) and bool(_starts_as_image(head)) for head in heads])
-        chosen[rows] = verdicts.any()
-        if len(peeked) == len(rows):
-            chosen[rows] = verdicts
+    grouped = doubtful.group_by("ending", use_threads=False).aggregate([("row", "list")])
+    groups = [np.asarray(group.values) for group in grouped["row_list"]]
+    # A few files speak for a large group, so that S3 is not asked about each.
+    peeked = [rows[:: -(-len(rows) // _PEEKS)] for rows in groups]
+    heads = read_locators(
+        Locator(entry.locator.uri, entry.offset or 0, min(entry.length or 0, _HEAD_BYTES))
+        for entry in (from_table(entries.take(np.concatenate(peeked))) if groups else ())
+    )
+    verdicts = (isinstance(head, bytes) and bool(_starts_as_image(head)) for head in heads)
+    for rows, seen in zip(groups, peeked, strict=True):
+        own = list(itertools.islice(verdicts, len(seen)))
+        chosen[rows] = own if len(seen) == len(rows) else any(own)
     return chosen

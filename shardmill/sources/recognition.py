@@ -14,9 +14,10 @@ from shardmill.recipe.sources import HUB_PREFIX
 from shardmill.sources.cifar_batches import BATCH_NAME
 from shardmill.sources.entries import Entry
 from shardmill.sources.opener import Opener, names_archive, parent_of
+from shardmill.sources.parquet import holds_bytes, parquet_errors
 from shardmill.sources.pictures import IMAGE_NAME
 from shardmill.sources.splits import split_in_path
-from shardmill.sources.table_files import TABLE_SUFFIX, has_images, parquet_errors
+from shardmill.sources.table_files import TABLE_SUFFIX
 from shardmill.sources.table_recognition import Options, labelling_tables, table_options
 from shardmill.sources.trees import ArchiveTree, Tree
 from shardmill.store import files
@@ -174,4 +175,4 @@ def _has_sidecars(tar: Tree) -> bool:
 
 def _holds_images(entry: Entry) -> bool:
     with entry.open() as file, parquet_errors(entry.source):
-        return has_images(pq.read_schema(file))
+        return any(map(holds_bytes, pq.read_schema(file).types))

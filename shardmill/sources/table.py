@@ -1,5 +1,6 @@
 """A table of paths, S3 keys or URLs, with what else is known about each image."""
 
+import itertools
 import os
 from collections.abc import Callable
 
@@ -30,7 +31,7 @@ def list_table(source: TableSource, opener: Opener) -> Found:
     opened = opener.open(source.uri, source.sha256, revalidate=True)
     if isinstance(opened, Entry):
         root = opener.root(source.root or parent_of(source.uri))
-        parts = [_list_file(opened, root, source, opener)]
+        parts = [_list_files([opened], root, source, opener)]
     else:
         tree = opened.unwrapped() if isinstance(opened, ArchiveTree) else opened
         entries = tree.matching(TABLE_SUFFIX) or tree.matching(r"^[^/]*\.txt$")
@@ -38,12 +39,17 @@ def list_table(source: TableSource, opener: Opener) -> Found:
             raise InputError(
                 f"{tree.source} holds no CSV, TSV, JSONL or Parquet file; name the table itself."
             )
-        parts = [_list_member(entry, tree, source, opener) for entry in entries]
+        if source.root:
+            parts = [_list_files(entries, opener.root(source.root), source, opener)]
+        else:
+            folders = itertools.groupby(entries, lambda entry: entry.key.rpartition("/")[0])
+            parts = [_list_folder(folder, list(own), tree, source, opener) for folder, own in folders]
     samples, notes = stack(parts), []
-    located = samples["key"].filter(samples["uri"].is_valid())
+    images = pc.coalesce(samples["stamp"], samples["uri"], samples["source"])
+    located = images.filter(samples["uri"].is_valid())
     if repeats := len(located) - pc.count_distinct(located).as_py():
         notes.append(f"{opened.source} has {counted(repeats, 'row')} whose image an earlier row names too.")
-        samples = _share_captions(samples)
+        samples = _share_captions(samples, images)
     if "label" not in samples.column_names:
         return Found(samples, notes=notes + _unlabelled_notes(samples, opened.source))
     # pandas writes whole numbers as 3.0 once their column has a blank.
@@ -66,22 +72,43 @@ def _unlabelled_notes(samples: pa.Table, where: str) -> list[str]:
     ]
 
 
-def _list_member(entry: Entry, tree: Tree, source: TableSource, opener: Opener) -> pa.Table:
-    folder = entry.key.rpartition("/")[0]
-    if source.root or not folder:
-        return _list_file(entry, opener.root(source.root) if source.root else tree, source, opener)
-    samples = _list_file(entry, tree.under(folder), source, opener)
+def _list_folder(
+    folder: str, entries: list[Entry], tree: Tree, source: TableSource, opener: Opener
+) -> pa.Table:
+    samples = _list_files(entries, tree.under(folder) if folder else tree, source, opener)
+    if not folder:
+        return samples
     keys = pc.binary_join_element_wise(folder, samples["key"], "/")
     return with_columns(
         samples, {"key": pc.if_else(pc.match_substring(samples["key"], "://"), samples["key"], keys)}
     )
 
 
-def _list_file(entry: Entry, root: Tree, source: TableSource, opener: Opener) -> pa.Table:
+def _list_files(entries: list[Entry], root: Tree, source: TableSource, opener: Opener) -> pa.Table:
+    """The tables' paths are looked up together, so that a bucket or an archive is gone through once."""
+    rows = stack([_read_rows(entry, source) for entry in entries])
+    if not len(rows):
+        return ENTRIES.empty_table()
+    # Only a table on this machine, with no root to keep to, may name any of this machine's files.
+    roaming = isinstance(root, FolderTree) and not source.root
+    found = _locate(rows["key"].fill_null("").combine_chunks(), root, opener, roaming=roaming)
+    columns = {name: rows[name] for name in rows.column_names if name not in ENTRIES.names}
+    if rows["reason"].null_count < len(rows):
+        bad = rows["reason"].is_valid()
+        # A row of totals, or one whose cells have shifted, must not leave a class or a split behind.
+        emptied = {name: rows[name] for name in ("label", "labels", "split") if name in columns}
+        emptied |= {name: found[name] for name in ("uri", "offset", "length", "stamp")}
+        columns |= {name: pc.if_else(bad, None, column) for name, column in emptied.items()}
+        columns |= {name: pc.coalesce(rows[name], found[name]) for name in ("source", "reason")}
+    return with_columns(found, columns)
+
+
+def _read_rows(entry: Entry, source: TableSource) -> pa.Table:
+    """Each row's path as `key`, what is wrong with it as `reason`, and its description."""
     table = read_table(entry, source.columns)
     roles = checked_roles(table, entry.source, source.columns)
     if not len(table):
-        return ENTRIES.empty_table()
+        return pa.table({})
     if not (places := [texts(table[roles[role]]) for role in ("path", "url") if role in roles]):
         raise no_location_column(
             entry.source, [n for n in table.column_names if n != PROBLEM], source.columns
@@ -89,27 +116,16 @@ def _list_file(entry: Entry, root: Tree, source: TableSource, opener: Opener) ->
     if len(places) == 2:
         del roles["url"]  # beside a path, the URL says where the image came from
     paths = pc.coalesce(*places)
-    # Only a table on this machine, with no root to keep to, may name any of this machine's files.
-    roaming = isinstance(root, FolderTree) and not source.root
-    entries = _locate(paths.fill_null(""), root, opener, roaming=roaming)
-    problems = pc.if_else(paths.is_null(), "the row names no image", None)
+    reasons = pc.if_else(paths.is_null(), "the row names no image", None)
     if PROBLEM in table.column_names:
-        problems = pc.coalesce(texts(table[PROBLEM]), problems)
-    description = described(table, roles, source.label_separator)
-    if problems.null_count < len(table):
-        rows = pc.binary_join_element_wise(
-            entry.source, pc.cast(np.arange(len(table)) + 1, pa.string()), ", row "
-        )
-        bad = problems.is_valid()
-        columns = {
-            name: pc.if_else(bad, None, entries[name]) for name in ("uri", "offset", "length", "stamp")
-        }
-        columns["source"] = pc.if_else(paths.is_null(), rows, entries["source"])
-        entries = with_columns(entries, columns | {"reason": pc.coalesce(problems, entries["reason"])})
-        # A row of totals, or one whose cells have shifted, must not leave a class or a split behind.
-        for name in description.keys() & {"label", "labels", "split"}:
-            description[name] = pc.if_else(bad, None, description[name])
-    return with_columns(entries, description)
+        reasons = pc.coalesce(texts(table[PROBLEM]), reasons)
+    numbers = pa.array(np.arange(len(table)) + 1, mask=np.asarray(paths.is_valid())).cast(pa.string())
+    own = {
+        "key": paths,
+        "reason": reasons,
+        "source": pc.binary_join_element_wise(entry.source, numbers, ", row "),
+    }
+    return pa.table(own | described(table, roles, source.label_separator))
 
 
 def _locate(paths: pa.Array, root: Tree, opener: Opener, *, roaming: bool) -> pa.Table:
@@ -174,11 +190,11 @@ def _in_buckets(uris: pa.Array, opener: Opener) -> pa.Table:
     return _in_order(parts, rows)
 
 
-def _share_captions(samples: pa.Table) -> pa.Table:
+def _share_captions(samples: pa.Table, images: pa.ChunkedArray) -> pa.Table:
     """With one row a caption, an image's first row gets them all: it is the one that the audit keeps."""
     if "captions" not in samples.column_names:
         return samples
-    captions, keys = samples["captions"].combine_chunks(), samples["key"].combine_chunks()
+    captions, keys = samples["captions"].combine_chunks(), images.combine_chunks()
     own = np.repeat(np.arange(len(keys)), np.asarray(pc.list_value_length(captions).fill_null(0)))
     first = np.asarray(pc.index_in(keys, keys))[own]
     pairs = pa.table(

@@ -1,12 +1,10 @@
 """A table file of any format as Arrow columns. Content decides the format."""
 
 import io
-import json
 import lzma
 import re
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import pyarrow as pa
@@ -19,7 +17,8 @@ from shardmill.sources.columns import PROBLEM
 from shardmill.sources.delimited import read_delimited
 from shardmill.sources.entries import Entry
 from shardmill.sources.limits import Allowance
-from shardmill.sources.values import json_text, parse_json, records_table
+from shardmill.sources.parquet import parquet_errors, read_columns
+from shardmill.sources.values import decode_json, json_text, parse_json, records_table
 from shardmill.store import files
 
 TABLE_SUFFIX = r"\.(csv|tsv|jsonl|ndjson|parquet)(\.gz)?$"
@@ -34,49 +33,21 @@ def parse_table(data: bytes, name: str, wanted: TableColumns) -> pa.Table:
     data = _expanded(data, name)
     if data.startswith(b"PAR1"):
         with parquet_errors(name):
-            table = pq.ParquetFile(pa.BufferReader(data)).read()
-            table.validate(full=True)
-        return table.select([place for place, column in enumerate(table.column_names) if _is_own(column)])
+            file = pq.ParquetFile(pa.BufferReader(data))
+            own = [column for column in file.schema_arrow.names if not column.startswith("__index_level_")]
+            return read_columns(file, own, name, len(data))
     if data.startswith(_SPREADSHEETS):
         raise InputError(f"{name} is a spreadsheet; save it as CSV, and name that file.")
     start = files.to_text(data[:_PEEK_BYTES]).lstrip()
     if start.startswith("[") and start[1:].lstrip().startswith(("{", '"', "]")):
-        return records_table(map(_record, parse_json(data, name)))
+        return records_table(map(_record, parse_json(data, name)), name)
     if _starts_as_json_lines(start):
-        return records_table(_json_lines(json_text(data)))
+        return records_table(_json_lines(json_text(data)), name)
     return read_delimited(files.to_text(data), name, wanted)
 
 
 def read_table(entry: Entry, wanted: TableColumns) -> pa.Table:
     return parse_table(entry.read(), entry.source, wanted)
-
-
-@contextmanager
-def parquet_errors(name: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, UnicodeError, OSError) as error:
-        # Arrow reports bad data as an OSError without a number; a full disk has one.
-        if isinstance(error, OSError) and error.errno is not None:
-            raise
-        problem = str(error).strip().partition("\n")[0]
-        raise InputError(
-            f"{name} is not a whole Parquet file ({problem}); fetch or write it again."
-        ) from error
-
-
-def holds_bytes(kind: pa.DataType) -> bool:
-    if pa.types.is_struct(kind):
-        return kind.get_field_index("bytes") >= 0 and holds_bytes(kind.field("bytes").type)
-    return kind in (pa.binary(), pa.large_binary(), pa.binary_view())
-
-
-def has_images(schema: pa.Schema) -> bool:
-    return any(holds_bytes(field.type) for field in schema)
-
-
-def _is_own(column: str) -> bool:
-    return not column.startswith("__index_level_")
 
 
 def _expanded(data: bytes, name: str) -> bytes:
@@ -98,7 +69,7 @@ def _json_lines(text: str) -> Iterator[dict[str, Any]]:
         line = line.strip().removeprefix(b"\xef\xbb\xbf").removesuffix(b",")
         if line and not line.startswith(_COMMENTS):
             try:
-                yield _record(json.loads(line.decode(), strict=False))
+                yield _record(decode_json(line.decode()))
             except (ValueError, RecursionError) as error:
                 yield {PROBLEM: f"the line is not valid JSON ({getattr(error, 'msg', 'too large or deep')})"}
 

@@ -4,7 +4,6 @@ import re
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
 from urllib.parse import quote
 
 import pyarrow as pa
@@ -27,6 +26,7 @@ from shardmill.sources.limits import Allowance
 from shardmill.sources.splits import FOLDER_SPLITS
 from shardmill.sources.values import redacted, rewrite, unsigned
 from shardmill.store import files
+from shardmill.store.walking import ObjectInfo, objects_under
 
 # What operating systems and tools leave behind, and a store under its default name.
 _LITTER = (
@@ -109,27 +109,23 @@ class PrefixTree(Tree):
         return self._listings[known[0] if known else folder]
 
     def _list(self, folder: str) -> pa.Table:
-        fs, root = files.filesystem(self.root)
-        root = root.rstrip("/")
+        found = objects_under(f"{self.root}/{folder}".removesuffix("/"))
         try:
-            found = fs.find(f"{root}/{folder}".removesuffix("/"), detail=True)
+            table = to_table(
+                remote_entry(f"{self.root}/{folder}{key}", folder + key, info) for key, info in found
+            )
         except FileNotFoundError:
-            found = {}
+            table = to_table([])
         except PermissionError as error:
-            raise InputError(f"{self.source} can't be listed ({error}); check your credentials.") from error
-        entries = (
-            remote_entry(self.root + name[len(root) :], name[len(root) + 1 :], info)
-            for name, info in found.items()
-            if info.get("type") == "file" and name.startswith(f"{root}/") and not name.endswith("/")
-        )
-        table = to_table(entries)
+            raise InputError(
+                f"{self.source} can't be listed ({error}); check your credentials, which need s3:ListBucket."
+            ) from error
         return table.filter(pc.invert(pc.starts_with(table["uri"], f"{self.store}/")))
 
 
-def remote_entry(uri: str, key: str, info: dict[str, Any]) -> Entry:
+def remote_entry(uri: str, key: str, info: ObjectInfo) -> Entry:
     source = files.redact(uri) if "@" in uri or "?" in uri else uri
-    change = info.get("ETag") or info.get("etag") or info.get("mtime") or info.get("created")
-    return Entry(key, source, uri, None, info["size"], stamp_of(f"{source}\0{info['size']}\0{change}"))
+    return Entry(key, source, uri, None, info.size, stamp_of(f"{source}\0{info.size}\0{info.etag}"))
 
 
 @dataclass
@@ -191,9 +187,8 @@ class WebTree(Tree):
 
 def web_entries(urls: pa.Array) -> pa.Table:
     shown = redacted(urls)
-    return conform(
-        pa.table({"key": rewrite(shown, r"=\*\*\*", unsigned), "source": shown, "uri": urls}), ENTRIES
-    )
+    keys = rewrite(urls, files.HAS_SECRET, unsigned)
+    return conform(pa.table({"key": keys, "source": shown, "uri": urls}), ENTRIES)
 
 
 def take_keys(table: pa.Table, keys: pa.Array) -> pa.Table:

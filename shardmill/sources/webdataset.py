@@ -1,8 +1,8 @@
 """WebDataset tars: one, a folder, a brace pattern, img2dataset's output, or a shardmill dataset."""
 
-import itertools
 import re
 from collections import defaultdict
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -63,21 +63,37 @@ def _shards(source: WebDatasetSource, opener: Opener) -> tuple[list[tuple[str, A
     raise InputError(f"{tree.source} holds no tars; name a WebDataset's folder, a tar, or a pattern of tars.")
 
 
-def _expand(pattern: str) -> list[str]:
+def _expand(pattern: str) -> Iterator[str]:
     from braceexpand import braceexpand
 
-    # braceexpand builds each range whole before it yields.
-    ranges = [abs(int(last) - int(first)) for first, last in re.findall(r"\{(-?\d+)\.\.(-?\d+)", pattern)]
-    too_many = max(ranges, default=0) > MAX_SHARD_NAMES
     try:
-        uris = [] if too_many else list(itertools.islice(braceexpand(pattern), MAX_SHARD_NAMES + 1))
-    except ValueError as error:
+        # braceexpand builds each range and each choice whole before it yields.
+        if _count_names(pattern) <= MAX_SHARD_NAMES:
+            return braceexpand(pattern, escape=False)
+    except (ValueError, IndexError, RecursionError) as error:
         raise InputError(
             f"{files.redact(pattern)} has a brace without its partner; mend the pattern."
         ) from error
-    if too_many or len(uris) > MAX_SHARD_NAMES:
-        raise InputError(f"{files.redact(pattern)} passes the limit of {MAX_SHARD_NAMES:,} tars; narrow it.")
-    return uris
+    raise InputError(f"{files.redact(pattern)} passes the limit of {MAX_SHARD_NAMES:,} tars; narrow it.")
+
+
+def _count_names(pattern: str) -> int:
+    """How many names a pattern spells, if its ranges have no step."""
+    # For each open brace: the names of its finished choices, and of the one being read.
+    levels = [[0, 1]]
+    for token, first, last, letters in re.findall(
+        r"(\{(?:(-?\d+)\.\.(-?\d+)|([A-Za-z]\.\.[A-Za-z]))(?:\.\.-?\d+)?\n?\}|[{},])", pattern
+    ):
+        if first or letters:
+            levels[-1][1] *= abs(int(last) - int(first) if first else ord(letters[0]) - ord(letters[-1])) + 1
+        elif token == "{":
+            levels.append([0, 1])
+        elif token == "}":
+            inner = sum(levels.pop())
+            levels[-1][1] *= inner
+        elif len(levels) > 1:
+            levels[-1] = [sum(levels[-1]), 1]
+    return levels[0][1]
 
 
 def _list_shard(path: str, shard: Tree, source: WebDatasetSource, opener: Opener) -> pa.Table:
@@ -108,7 +124,7 @@ def _read(shard: Tree, _: Packer) -> Found:
         rows.append(row)
         fields.append(record)
     kinds = dict.fromkeys(("key", "member", "reason", "text"), pa.string()) | {"number": pa.int64()}
-    samples, records = pa.Table.from_pylist(rows, pa.schema(kinds)), records_table(fields)
+    samples, records = pa.Table.from_pylist(rows, pa.schema(kinds)), records_table(fields, shard.source)
     roles = find_roles(records.column_names, TableColumns())
     columns = described(records, {role: name for role, name in roles.items() if role not in ("path", "url")})
     if "captions" in records.column_names:

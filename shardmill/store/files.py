@@ -6,23 +6,28 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 from urllib.parse import unquote
 
-import fsspec
-
 from shardmill.errors import InputError
+from shardmill.store import s3
+
+if TYPE_CHECKING:
+    import fsspec
 
 _SCHEME = re.compile(r"^[a-zA-Z][a-zA-Z0-9+.-]+://")
-_USER_INFO = re.compile(r"(?<=://)[^/?#\s]*@")
-_SECRET_PARAMETER = re.compile(
-    r"(?i)([?&][^=&#\s]*(?:signature|token|secret|credential|password|(?:api|secret|access)[_-]?key|accesskeyid)"
-    r"|[?&](?:sig|auth|jwt|hmac))=[^&#\s]*"
+_USER_INFO = r"://[^/?#\s]*@"
+_SECRET_PARAMETER = (
+    r"([?&](?:[^=?&#\s]*(?:signature|token|secret|credential|password|(?:api|secret|access)[_-]?key|accesskeyid)"
+    r"|sig|auth|jwt|hmac|key))=[^&#\s]*"
 )
+# Matches a text with a URL that `redact` would change.
+HAS_SECRET = f"(?is){_USER_INFO}|://.*{_SECRET_PARAMETER}"
 _ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"]
 
 
 def is_local(uri: str) -> bool:
-    return uri.startswith("file://") or not _SCHEME.match(uri)
+    return uri.startswith(("/", "file://")) or not _SCHEME.match(uri)
 
 
 def is_web(uri: str) -> bool:
@@ -51,11 +56,13 @@ def join(uri: str, *names: str) -> str:
 
 def redact(text: str) -> str:
     """The text without the passwords and signatures of any URLs in it."""
-    return _SECRET_PARAMETER.sub(r"\1=***", _USER_INFO.sub("", text))
+    return re.sub(_SECRET_PARAMETER, r"\1=***", re.sub(_USER_INFO, "://", text), flags=re.IGNORECASE)
 
 
-def filesystem(uri: str) -> tuple[fsspec.AbstractFileSystem, str]:
+def filesystem(uri: str) -> "tuple[fsspec.AbstractFileSystem, str]":
     """The file system and path of a URI. Call it where it is used: the result does not survive a fork."""
+    import fsspec
+
     if is_local(uri):
         return fsspec.filesystem("file"), os.path.abspath(local_path(uri))
     protocol = uri.split("://", 1)[0].lower()
@@ -69,14 +76,30 @@ def filesystem(uri: str) -> tuple[fsspec.AbstractFileSystem, str]:
 
 
 def exists(uri: str) -> bool:
+    if is_local(uri):
+        return os.path.exists(local_path(uri))
     fs, path = filesystem(uri)
     return bool(fs.exists(path))
 
 
 def read_bytes(uri: str) -> bytes:
     """A whole file. Raises FileNotFoundError when it is not there."""
+    return Path(local_path(uri)).read_bytes() if is_local(uri) else read_remote(uri, 0, None)
+
+
+def read_remote(uri: str, start: int, end: int | None) -> bytes:
+    """A range, or what there is of it, in one request."""
     fs, path = filesystem(uri)
-    return bytes(fs.cat_file(path))
+    # Without a range, s3fs asks for the size first.
+    whole = end is None and not start and not s3.is_s3(uri)
+    try:
+        return bytes(fs.cat_file(path) if whole else fs.cat_file(path, start=start, end=end))
+    except OSError as error:
+        if (
+            s3.error_code(error) != "InvalidRange"
+        ):  # it starts past the end, as any range of an empty object does
+            raise
+        return b""
 
 
 def to_text(data: bytes) -> str:
@@ -99,10 +122,10 @@ def read_text(uri: str) -> str:
 @contextmanager
 def local_copy(uri: str) -> Iterator[Path]:
     """The file itself when it is local, else a download that lasts as long as the block."""
-    fs, path = filesystem(uri)
     if is_local(uri):
-        yield Path(path)
+        yield Path(os.path.abspath(local_path(uri)))
         return
+    fs, path = filesystem(uri)
     with tempfile.TemporaryDirectory(prefix="shardmill-") as folder:
         copy = Path(folder, path.rsplit("/", 1)[-1])
         fs.get_file(path, str(copy))

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 from shardmill.store.history import DATASETS, ORIGINALS, PINS, RECORDS, History
 from shardmill.store.leases import announce
-from shardmill.store.objects import SCRATCH, ObjectInfo, Store
+from shardmill.store.objects import SCRATCH, Store
 from shardmill.store.results import MARKER
 from shardmill.store.segments import INDEX, PACK
 from shardmill.store.versions import MANIFEST
+from shardmill.store.walking import ObjectInfo
 
 _DAY = 86_400
 _MARKERS = (f"/{MANIFEST}", f"/{MARKER}", INDEX)

@@ -5,16 +5,24 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from io import SEEK_END, FileIO
 from typing import NamedTuple
 
-from shardmill.store.files import filesystem, is_local, local_path
+from shardmill.store import s3
+from shardmill.store.files import is_local, local_path, read_remote
 
 _WINDOW_BYTES = 128 << 20
 _GUESSED_FILE_BYTES = 512 << 10
+# What a locator and its request weigh, however short the range.
+_LEAST_BYTES = 2 << 10
 # Fetching a gap this long costs less than another request.
 _BRIDGED_GAP = 1 << 20
 _REQUEST_BYTES = 32 << 20
 _CONNECTIONS = 32
+_OPEN_PACKS = 8
+_LONGEST_HINT = 64 << 20
+# S3's refusals that are about one object. The others, such as an expired token, are about them all.
+_REFUSED_OBJECT = (None, "AccessDenied", "403", "InvalidObjectState")
 
 
 class Locator(NamedTuple):
@@ -28,34 +36,63 @@ class Locator(NamedTuple):
 def read_locators(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
     """Yield each locator's bytes. A missing file, or an unreadable whole one, yields its error.
 
-    Any other failure is raised: it may pass, and says nothing against the pack or archive that was read.
+    A range that passes the end of its file comes back short. Any other failure is raised: it may pass, and
+    says nothing against the pack or archive that was read.
     """
     for local, run in itertools.groupby(locators, lambda locator: is_local(locator.uri)):
         if local:
-            yield from map(_read_local, run)
+            yield from _read_local(run)
         else:
             for window in _windows(run):
                 yield from _read_remote(window)
 
 
-def _read_local(locator: Locator) -> bytes | OSError:
+def _read_local(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
+    """Few system calls, since each hands Python's lock to another thread."""
+    packs: dict[str, tuple[FileIO, int]] = {}  # each with its size
     try:
-        with open(local_path(locator.uri), "rb") as file:
-            if locator.offset is None:
-                return file.read()
-            file.seek(locator.offset)
-            return file.read(locator.length)
+        for uri, offset, length in locators:
+            if offset is None:
+                yield _read_file(local_path(uri), length)
+                continue
+            if uri not in packs:
+                if len(packs) == _OPEN_PACKS:
+                    packs.pop(next(iter(packs)))[0].close()
+                try:
+                    pack = FileIO(local_path(uri))
+                except FileNotFoundError as error:
+                    yield error
+                    continue
+                packs[uri] = pack, pack.seek(0, SEEK_END)
+            pack, size = packs[uri]
+            yield _read_range(pack, min(offset, size), min(length or 0, size - offset))
+    finally:
+        for pack, _ in packs.values():
+            pack.close()
+
+
+def _read_range(file: FileIO, offset: int, length: int) -> bytes:
+    file.seek(offset)
+    data = b""
+    while len(data) < length and (more := file.read(length - len(data))):  # one read stops at 2 GiB
+        data += more
+    return data
+
+
+def _read_file(path: str, hint: int | None) -> bytes | OSError:
+    try:
+        with FileIO(path) as file:
+            data = file.read(hint + 1) if hint is not None and hint < _LONGEST_HINT else b""
+            return data if data and len(data) == hint else data + file.readall()
     except OSError as error:
-        if locator.offset is None or isinstance(error, FileNotFoundError):
-            return error
-        raise
+        return error
 
 
 def _windows(locators: Iterable[Locator]) -> Iterator[list[Locator]]:
     window, size = [], 0
     for locator in locators:
         window.append(locator)
-        size += _GUESSED_FILE_BYTES if locator.length is None else locator.length
+        size += _GUESSED_FILE_BYTES if locator.length is None else max(locator.length, _LEAST_BYTES)
         if size >= _WINDOW_BYTES:
             yield window
             window, size = [], 0
@@ -66,8 +103,8 @@ def _windows(locators: Iterable[Locator]) -> Iterator[list[Locator]]:
 @dataclass
 class _Request:
     uri: str
-    start: int | None
-    end: int | None
+    start: int
+    end: int | None  # None: the whole file
     slots: list[int]
 
 
@@ -76,7 +113,7 @@ def _plan_requests(window: list[Locator]) -> list[_Request]:
     ranges = defaultdict(list)
     for slot, (uri, offset, length) in enumerate(window):
         if offset is None:
-            requests.append(_Request(uri, None, None, [slot]))
+            requests.append(_Request(uri, 0, None, [slot]))
         elif length:
             ranges[uri].append((offset, offset + length, slot))
     for uri, spans in ranges.items():
@@ -94,18 +131,18 @@ def _read_remote(window: list[Locator]) -> list[bytes | OSError]:
     found: list[bytes | OSError] = [b""] * len(window)
 
     def fetch(request: _Request) -> None:
-        fs, path = filesystem(request.uri)
         try:
-            data = fs.cat_file(path, start=request.start, end=request.end)
+            data = read_remote(request.uri, request.start, request.end)
         except (FileNotFoundError, PermissionError) as error:
-            if request.start is not None and isinstance(error, PermissionError):
+            own_fault = request.end is None and s3.error_code(error) in _REFUSED_OBJECT
+            if isinstance(error, PermissionError) and not own_fault:
                 raise
             for slot in request.slots:
                 found[slot] = error
             return
         for slot in request.slots:
             _, offset, length = window[slot]
-            skip = (offset or 0) - (request.start or 0)
+            skip = (offset or 0) - request.start
             found[slot] = data if offset is None else data[skip : skip + (length or 0)]
 
     with ThreadPoolExecutor(_CONNECTIONS) as pool:

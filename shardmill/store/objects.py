@@ -5,31 +5,35 @@ import hashlib
 import os
 import shutil
 import tempfile
-import time
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from datetime import datetime
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO
 
-from filelock import FileLock
-
-from shardmill.store import files
+from shardmill.store import files, s3
+from shardmill.store.walking import ObjectInfo, objects_under
 
 SCRATCH = "cache/scratch"
+# What parsing stored JSON and reading its fields raises when it is damaged.
+NOT_AS_STORED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _LOCK = ".lock"
-
-
-class ObjectInfo(NamedTuple):
-    size: int
-    modified: float
+# Large, since each read hands Python's lock to another thread, which may keep it for milliseconds.
+_HASHED_AT_ONCE = 4 << 20
 
 
 def file_sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    with path.open("rb", buffering=0) as file:
+        return _sha256(file)
+
+
+def _sha256(file: BinaryIO) -> str:
+    digest = hashlib.sha256()
+    while block := file.read(_HASHED_AT_ONCE):
+        digest.update(block)
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)
@@ -60,27 +64,23 @@ class Store:
         """The `sha256` and `bytes` of what is stored."""
         fs, target = files.filesystem(self.uri(path))
         with fs.open(target, "rb") as file:
-            return {"sha256": hashlib.file_digest(file, "sha256").hexdigest(), "bytes": file.tell()}
+            return {"sha256": _sha256(file), "bytes": file.tell()}
 
     def list(self, folder: str) -> dict[str, ObjectInfo]:
         """Every object under a folder, at any depth, by its path in the store."""
-        fs, root = files.filesystem(self.uri(folder))
-        # A local walk would pass over a folder that it can't read, and gc would take that for empty.
-        found = fs.find(root, detail=True, **({"on_error": _raise_unless_absent} if self.is_local else {}))
-        return {
-            folder + name[len(root) :]: ObjectInfo(info["size"], _modified(info))
-            for name, info in found.items()
-            if info.get("type") == "file" and not name.endswith("/")
-        }
+        try:
+            return {f"{folder}/{path}": info for path, info in objects_under(self.uri(folder))}
+        except FileNotFoundError:  # the bucket
+            return {}
 
     def write(self, path: str, content: bytes | Path) -> None:
         """Store bytes, or move a scratch file in, over whatever is there."""
         self._put(path, content, replace=True)
 
     def create(self, path: str, content: bytes | Path) -> bool:
-        """Store bytes or a scratch file unless the object exists. Says whether this call made it.
+        """Store bytes or a scratch file unless the object exists.
 
-        The scratch file is still there if it was not stored.
+        False if the object was there, perhaps by this call's own first try. The scratch file then stays.
         """
         try:
             self._put(path, content, replace=False)
@@ -93,33 +93,33 @@ class Store:
 
     def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
         """Compare and swap: store `content` only if the object still holds `expected`."""
-        if expected is None:
-            return self.create(path, content)
-        fs, target = files.filesystem(self.uri(path))
-        if self.is_local:
+        if self.is_local and expected is not None:
             with self._lock():
                 if unchanged := self.read(path) == expected:
                     self.write(path, content)
                 return unchanged
-        etag = fs.info(target, refresh=True).get("ETag")
-        if self.read(path) != expected:
-            return False
-        try:
-            fs.pipe_file(target, content, **({"IfMatch": etag} if etag else {}))
-        except OSError:
-            if self.read(path) == expected:
-                raise
-            return False
-        return True
+        if (
+            self.create(path, content)
+            if expected is None
+            else self._put_if_unchanged(path, expected, content)
+        ):
+            return True
+        # When the reply to a write is lost, the client sends it again, and is refused by its own first try.
+        return not self.is_local and self.read(path) == content
 
     def delete(self, *paths: str) -> None:
+        """One request an object: S3's batch delete needs a checksum that not all of its look-alikes take."""
+        if self.is_local:
+            for path in paths:
+                Path(self.uri(path)).unlink(missing_ok=True)
+            return
         fs, root = files.filesystem(self.url)
 
         def remove(path: str) -> None:
             with contextlib.suppress(FileNotFoundError):
                 fs.rm_file(f"{root}/{path}")
 
-        with ThreadPoolExecutor(1 if self.is_local else 16) as pool:
+        with ThreadPoolExecutor(16) as pool:
             list(pool.map(remove, paths))
 
     def remove_empty_folders(self, *folders: str) -> None:
@@ -139,29 +139,53 @@ class Store:
         ) as folder:
             yield Path(folder)
 
-    def _put(self, path: str, content: bytes | Path, *, replace: bool) -> None:
+    def _put_if_unchanged(self, path: str, expected: bytes, content: bytes) -> bool:
         fs, target = files.filesystem(self.uri(path))
-        mode = "overwrite" if replace else "create"
+        try:
+            etag = fs.info(target, refresh=True).get("ETag")
+            if self.read(path) != expected:
+                return False
+            s3.put_conditionally(
+                partial(fs.pipe_file, target, content, **({"IfMatch": etag} if etag else {}))
+            )
+        except OSError as error:
+            # The object may be gone, which is a 404, or have changed and changed back.
+            if s3.error_code(error) != "PreconditionFailed" and self.read(path) == expected:
+                raise
+            return False
+        return True
+
+    def _put(self, path: str, content: bytes | Path, *, replace: bool) -> None:
         if self.is_local:
-            self._put_local(Path(target), content, replace=replace)
-        elif isinstance(content, Path):
-            fs.put_file(str(content), target, mode=mode)
+            self._put_local(Path(self.uri(path)), content, replace=replace)
+            return
+        fs, target = files.filesystem(self.uri(path))
+        put = (
+            partial(fs.put_file, str(content), target)
+            if isinstance(content, Path)
+            else partial(fs.pipe_file, target, content)
+        )
+        if replace:
+            put()
         else:
-            fs.pipe_file(target, content, mode=mode)
+            s3.put_conditionally(partial(put, mode="create"))
 
     def _put_local(self, target: Path, content: bytes | Path, *, replace: bool) -> None:
+        if not target.parent.is_dir():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        place = os.replace if replace else self._rename_if_absent
+        if isinstance(content, Path) and self.path_of(str(content)):  # from `scratch`, so on this disk
+            place(content, target)
+            content.unlink(missing_ok=True)
+            return
         staged = Path(self.uri(SCRATCH), uuid.uuid4().hex)
         staged.parent.mkdir(parents=True, exist_ok=True)
-        target.parent.mkdir(parents=True, exist_ok=True)
         try:
             if isinstance(content, Path):
                 shutil.move(content, staged)
             else:
                 staged.write_bytes(content)
-            if replace:
-                os.replace(staged, target)
-            else:
-                self._rename_if_absent(staged, target)
+            place(staged, target)
         except FileExistsError:
             if isinstance(content, Path):
                 shutil.move(staged, content)
@@ -179,21 +203,10 @@ class Store:
                     raise FileExistsError(target) from None
                 os.rename(staged, target)
 
-    def _lock(self) -> FileLock:
+    def _lock(self) -> contextlib.AbstractContextManager[object]:
+        from filelock import FileLock
+
         return FileLock(self.uri(_LOCK))
-
-
-def _raise_unless_absent(error: OSError) -> None:
-    if not isinstance(error, FileNotFoundError | NotADirectoryError):
-        raise error
-
-
-def _modified(info: dict[str, Any]) -> float:
-    # Where a file system gives no time, nothing is ever old enough to be deleted for its age.
-    when = info.get("LastModified", info.get("mtime"))
-    return (
-        when.timestamp() if isinstance(when, datetime) else when if isinstance(when, float) else time.time()
-    )
 
 
 def open_store(url: str | None) -> Store:

@@ -12,6 +12,7 @@ from shardmill.errors import DamagedError, ShardmillError
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.tables import from_parquet
 from shardmill.store.versions import MANIFEST, parse_manifest
+from shardmill.store.walking import objects_under
 
 Entries = dict[str, dict[str, Any]]
 
@@ -30,14 +31,13 @@ class Target:
         An output's files, under its `prefix`, always come out the same. The files that describe the version
         hold scores and locations, so another run's may differ and be just as good.
         """
-        made = {
-            prefix + path.relative_to(scratch).as_posix(): path
-            for path in scratch.rglob("*")
-            if path.is_file()
-        }
-        names = sorted(made)
-        with ThreadPoolExecutor(1 if self.store.is_local else 8) as pool:
-            return dict(zip(names, pool.map(lambda name: self._add(name, made[name]), names), strict=True))
+        made = sorted(objects_under(str(scratch)))
+        with ThreadPoolExecutor(8) as pool:
+            each = map if self.store.is_local else pool.map
+            entries = each(
+                lambda found: self._add(prefix + found[0], scratch / found[0], found[1].size), made
+            )
+            return {prefix + name: entry for (name, _), entry in zip(made, entries, strict=True)}
 
     def has(self, entries: Entries, sizes: Mapping[str, int]) -> bool:
         """Whether these files need no writing, given the sizes of what the folder holds."""
@@ -46,13 +46,11 @@ class Target:
         return all(sizes.get(name) == entry["bytes"] for name, entry in entries.items())
 
     def sizes(self) -> dict[str, int]:
-        return {
-            path[len(self.folder) + 1 :]: info.size for path, info in self.store.list(self.folder).items()
-        }
+        return {path: info.size for path, info in objects_under(self.store.uri(self.folder))}
 
-    def _add(self, name: str, made: Path) -> dict[str, Any]:
+    def _add(self, name: str, made: Path, size: int) -> dict[str, Any]:
         path = f"{self.folder}/{name}"
-        entry: dict[str, Any] = {"sha256": file_sha256(made), "bytes": made.stat().st_size}
+        entry: dict[str, Any] = {"sha256": file_sha256(made), "bytes": size}
         if self.repairs is not None:
             if name in self.repairs:
                 if entry["sha256"] != self.repairs[name] and not describes_version(name):

@@ -12,10 +12,13 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError
 from shardmill.store import files
-from shardmill.store.objects import Store, file_sha256
+from shardmill.store.objects import NOT_AS_STORED, Store, file_sha256
 from shardmill.store.tables import from_parquet, to_parquet
 
 MARKER = "done.json"
+_WORTH_REMEMBERING_BYTES = 8 << 20
+# The hashes of large files on this machine, by `_identity`. Several tasks of a run map the same features.
+_hashed: dict[tuple[int, ...], str] = {}
 
 
 @dataclass(frozen=True)
@@ -57,7 +60,7 @@ class Result:
         with ExitStack() as stack:
             try:
                 path = stack.enter_context(files.local_copy(self.uri(name)))
-                intact = file_sha256(path) == self.hashes[name]
+                intact = _sha256_once(path) == self.hashes[name]
             except FileNotFoundError:
                 intact = False
             if not intact:
@@ -73,10 +76,10 @@ def find_result(store: Store, folder: str) -> Result | None:
     try:
         marker = json.loads(store.read(f"{folder}/{MARKER}") or b"")
         result = Result(store, folder, marker["hashes"], marker["summary"])
-        wanted = {result.path(name): size for name, size in marker["sizes"].items()}
+        wanted = {result.path(name): int(marker["sizes"][name]) for name in result.hashes}
         if marker["check"] != _check(result):
             return None
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except NOT_AS_STORED:
         return None
     sizes = {path: info.size for path, info in store.list(folder).items()} if wanted else {}
     return result if wanted.items() <= sizes.items() else None
@@ -98,9 +101,25 @@ def save_result(
             content = content if isinstance(content, bytes) else to_parquet(content)
             result.hashes[name], sizes[name] = hashlib.sha256(content).hexdigest(), len(content)
         store.write(result.path(name), content)
+        if store.is_local and sizes[name] >= _WORTH_REMEMBERING_BYTES:
+            _hashed[_identity(Path(result.uri(name)))] = result.hashes[name]
     marker = {"hashes": result.hashes, "sizes": sizes, "summary": result.summary, "check": _check(result)}
     store.write(f"{folder}/{MARKER}", json.dumps(marker).encode())
     return result
+
+
+def _sha256_once(path: Path) -> str:
+    if path.stat().st_size < _WORTH_REMEMBERING_BYTES:
+        return file_sha256(path)
+    if (identity := _identity(path)) not in _hashed:
+        _hashed[identity] = file_sha256(path)
+    return _hashed[identity]
+
+
+def _identity(path: Path) -> tuple[int, ...]:
+    """Any write changes the ctime, and nothing can set it back."""
+    status = path.stat()
+    return status.st_dev, status.st_ino, status.st_size, status.st_ctime_ns
 
 
 def _check(result: Result) -> str:

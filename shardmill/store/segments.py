@@ -1,8 +1,8 @@
 """Per-image caches: append-only segments, each a pack of records and a Parquet index written last."""
 
+import itertools
 import time
 import uuid
-import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import deflate
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -23,6 +24,9 @@ INDEX = ".index.parquet"
 PACK = ".pack"
 # The type of an index column that points at a record in the segment's pack.
 SPAN = pa.struct([("offset", pa.int64()), ("length", pa.int64()), ("crc", pa.uint32())])
+_RECORDS_AT_ONCE = 1 << 16
+_BRIDGED_GAP = 8 << 10
+_RUN_BYTES = 1 << 20
 
 
 class SegmentWriter:
@@ -33,19 +37,19 @@ class SegmentWriter:
         self._store = store
         self._schema = schema
         self._pack = pack
+        self._size = 0
 
     def add(self, record: bytes) -> dict[str, int]:
         """Append a record to the pack, and return the value for a SPAN column."""
-        offset = self._pack.tell()
-        self._pack.write(record)
-        return {"offset": offset, "length": len(record), "crc": zlib.crc32(record)}
+        offset = self._size
+        self._size += self._pack.write(record)
+        return {"offset": offset, "length": len(record), "crc": deflate.crc32(record)}
 
     def commit(self, index: pa.Table) -> None:
-        size = self._pack.tell()
         self._pack.close()
-        if size:
+        if self._size:
             self._store.write(self.name + PACK, Path(self._pack.name))
-        index = index.cast(self._schema).replace_schema_metadata({"pack_bytes": str(size)})
+        index = index.cast(self._schema).replace_schema_metadata({"pack_bytes": str(self._size)})
         self._store.write(self.name + INDEX, to_parquet(index))
 
 
@@ -60,7 +64,7 @@ class Segments:
     @contextmanager
     def append(self) -> Iterator[SegmentWriter]:
         name = f"{self.folder}/{time.time_ns():020d}-{uuid.uuid4().hex[:8]}"
-        with self.store.scratch() as scratch, (scratch / "pack").open("wb") as pack:
+        with self.store.scratch() as scratch, (scratch / "pack").open("wb", buffering=_RUN_BYTES) as pack:
             yield SegmentWriter(self.store, name, self.schema, pack)
 
     def lookup(self, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
@@ -68,37 +72,59 @@ class Segments:
         sizes = {path: info.size for path, info in self.store.list(self.folder).items()}
         names = sorted((path.removesuffix(INDEX) for path in sizes if path.endswith(INDEX)), reverse=True)
         with ThreadPoolExecutor(1 if self.store.is_local else 16) as pool:
-            indexes = pool.map(lambda name: self._read_index(name, sizes.get(name + PACK, 0)), names)
-            empty = self.schema.append(pa.field("segment", pa.string())).empty_table()
-            known = pa.concat_tables([empty, *(index for index in indexes if index is not None)])
-        return known.take(pc.index_in(keys, value_set=known["key"]))
+            indexes = list(pool.map(lambda name: self._read_index(name, sizes.get(name + PACK, 0)), names))
+        known = pa.concat_tables([self.schema.empty_table(), *indexes])
+        rows = pc.index_in(keys, value_set=known["key"])
+        owners = pa.array(np.repeat(np.arange(len(names)), list(map(len, indexes))))
+        return known.take(rows).append_column("segment", pa.array(names, pa.string()).take(owners.take(rows)))
 
-    def _read_index(self, name: str, pack_bytes: int) -> pa.Table | None:
+    def _read_index(self, name: str, pack_bytes: int) -> pa.Table:
+        """A damaged segment is empty, so its rows are computed again. Unknown columns are passed over."""
         data = self.store.read(name + INDEX)
         try:
-            index = from_parquet(data or b"")
-            if int((index.schema.metadata or {})[b"pack_bytes"]) != pack_bytes:
-                return None
-            index.validate(full=True)
-            index = index.cast(self.schema)
+            index = from_parquet(data or b"", self.schema.names)
+            if int((index.schema.metadata or {})[b"pack_bytes"]) == pack_bytes:
+                index.validate(full=True)
+                return index if index.schema == self.schema else index.cast(self.schema)
         except (pa.ArrowException, OSError, ValueError, KeyError):
-            return None  # A damaged segment is a miss, and its rows are computed again.
-        return index.append_column("segment", pa.repeat(name, len(index)))
+            pass
+        return self.schema.empty_table()
 
 
 def read_records(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray) -> Iterator[bytes]:
     """The records that rows of `lookup` point at, in order. Raises DamagedError for a bad one."""
-    offsets, lengths, crcs = (pc.struct_field(spans, name).to_pylist() for name in SPAN.names)
-    names = segments.to_pylist()
-    packs = {name: store.uri(name + PACK) for name in set(names)}
-    uris = [packs[name] for name in names]
-    for uri, crc, record in zip(uris, crcs, read_locators(map(Locator, uris, offsets, lengths)), strict=True):
-        if isinstance(record, OSError) or zlib.crc32(record) != crc:
-            raise DamagedError(uri, "is missing or has a record that fails its checksum")
-        yield record
+    for start in range(0, len(spans), _RECORDS_AT_ONCE):
+        block = slice(start, start + _RECORDS_AT_ONCE)
+        yield from _read_runs(store, segments[block], spans[block])
+
+
+def _read_runs(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray) -> Iterator[bytes]:
+    """Records that follow one another closely in a pack are read as one range."""
+    names = pc.unique(segments)
+    uris = [store.uri(name + PACK) for name in names.to_pylist()]
+    packs = np.asarray(pc.index_in(segments, names))
+    offsets, lengths, crcs = (np.asarray(pc.struct_field(spans, name)) for name in SPAN.names)
+    ends = offsets + lengths
+    gaps = offsets[1:] - ends[:-1]
+    apart = (np.diff(packs) != 0) | (gaps < 0) | (gaps > _BRIDGED_GAP) | (np.diff(offsets // _RUN_BYTES) != 0)
+    firsts = np.flatnonzero(np.r_[True, apart])
+    counts = np.diff(firsts, append=len(packs))
+    starts, run_uris = offsets[firsts], [uris[pack] for pack in packs[firsts].tolist()]
+    runs = read_locators(
+        map(Locator, run_uris, starts.tolist(), (ends[firsts + counts - 1] - starts).tolist())
+    )
+    skipped = np.repeat(starts, counts)
+    places = zip((offsets - skipped).tolist(), (ends - skipped).tolist(), crcs.tolist(), strict=True)
+    for uri, count, run in zip(run_uris, counts.tolist(), runs, strict=True):
+        for start, end, crc in itertools.islice(places, count):
+            if isinstance(run, OSError) or deflate.crc32(record := run[start:end]) != crc:
+                raise DamagedError(uri, "is missing or has a record that fails its checksum")
+            yield record
 
 
 def read_matrix(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray, dtype: type) -> np.ndarray:
     """Records of one length, as the rows of a matrix."""
-    flat: np.ndarray = np.frombuffer(bytearray().join(read_records(store, segments, spans)), dtype)
-    return flat.reshape(len(spans), -1 if len(spans) else 0)
+    flat = bytearray()
+    for record in read_records(store, segments, spans):
+        flat += record
+    return np.frombuffer(flat, dtype).reshape(len(spans), -1 if len(spans) else 0)

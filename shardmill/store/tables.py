@@ -3,6 +3,8 @@
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+_WORTH_THREADS_BYTES = 1 << 20
+
 
 def to_parquet(table: pa.Table) -> bytes:
     sink = pa.BufferOutputStream()
@@ -12,4 +14,5 @@ def to_parquet(table: pa.Table) -> bytes:
 
 
 def from_parquet(data: bytes, columns: list[str] | None = None) -> pa.Table:
-    return pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True).read(columns)
+    file = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True, pre_buffer=False)
+    return file.read(columns, use_threads=len(data) > _WORTH_THREADS_BYTES)

@@ -126,8 +126,8 @@ def nested(depth):
 @pytest.mark.parametrize(
     ("name", "content", "limit"),
     [
-        ("a.tar.gz", declared(1 << 40), "limit on archive expansion"),
-        ("a.zip", zip_bytes({"1.jpg": bytes(2 << 20)}), "limit on archive expansion"),
+        ("a.tar.gz", declared(1 << 40), "limit on expansion"),
+        ("a.zip", zip_bytes({"1.jpg": bytes(2 << 20)}), "limit on expansion"),
         (
             "a.zip",
             zip_bytes({f"{n}.zip": zip_bytes({"1.jpg": bytes(1 << 19)}) for n in range(9)}),
