@@ -28,7 +28,7 @@ def observe(
         others = tuple(np.delete(np.arange(values.ndim), axis))
         return np.stack([values.min(others), values.max(others), values.mean(others)])
 
-    by_picture = map_on_cores(lambda pixels: list(map(summary, session.outputs(pixels))), pictures)
+    by_picture = map_on_cores(lambda pixels: list(map(summary, session.outputs(pixels[None]))), pictures)
     ranges = {}
     for name, summaries in zip(names, zip(*by_picture, strict=True), strict=True):
         low, high, mean = np.stack(summaries, axis=1)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -14,14 +15,14 @@ from shardmill.embed.files import locate
 from shardmill.embed.machine_cache import cached
 from shardmill.embed.probes import calibration_pixels, trial_pixels
 from shardmill.embed.sessions import Session
-from shardmill.embed.threads import map_on_cores
+from shardmill.embed.threads import in_batches, map_on_cores
 from shardmill.samples.features import FeatureSpec
 
 if TYPE_CHECKING:
     from shardmill.embed.networks import Network
 
 # Raise it when the same spec, revision and precision come to give other vectors.
-VERSION = 1
+VERSION = 2
 
 Item = TypeVar("Item")
 Pixels = np.ndarray | None
@@ -34,16 +35,20 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class CoreEngine:
-    """Each core takes a picture from bytes to vector alone, so nothing else can influence the vector."""
+    """Each core takes a batch from bytes to vectors alone. Only small pictures come several to a batch."""
 
     infer: Callable[[np.ndarray], np.ndarray]
+    batch: int = 1
 
     def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
-        def row(item: Item) -> np.ndarray | None:
-            pixels = prepare(item)
-            return None if pixels is None else self.infer(pixels)
+        def run(batch: list[Item]) -> list[np.ndarray | None]:
+            pictures = [prepare(item) for item in batch]
+            good = [pixels for pixels in pictures if pixels is not None]
+            # A short batch is padded: the same shape selects the same kernels, and so the same rounding.
+            found = iter(self.infer(np.stack(good + good[:1] * (self.batch - len(good)))) if good else ())
+            return [None if pixels is None else next(found) for pixels in pictures]
 
-        return map_on_cores(row, items)
+        return itertools.chain.from_iterable(map_on_cores(run, in_batches(items, self.batch)))
 
 
 @dataclass(frozen=True)
@@ -67,7 +72,8 @@ class Model:
         if device == "cpu" and precision in ("fp32", "int8") and self.spec.preprocessing != "native":
             graph = self._float_graph() if precision == "fp32" else self._int8_graph()
             if graph:
-                return CoreEngine(Session(graph))
+                session = Session(graph)
+                return CoreEngine(session, session.batch)
         if precision == "int8":
             return None
         from shardmill.embed.torch_engines import gpu_engine, infer_on_this_core
@@ -95,13 +101,16 @@ class Model:
             from shardmill.embed.graph import Graph
             from shardmill.embed.int8_convs import quantize_convs
             from shardmill.embed.int8_linears import quantize_linears
+            from shardmill.embed.small_pictures import batch_size, flatten_small_convs
 
             if not (exported := self._float_graph()):
                 return b""
             graph, pixels = Graph(exported), calibration_pixels(self.spec)
-            return (
-                graph.serialize() if quantize_linears(graph, pixels) or quantize_convs(graph, pixels) else b""
-            )
+            if not (quantize_linears(graph, pixels) or quantize_convs(graph, pixels)):
+                return b""
+            graph.batch = batch_size(graph)
+            flatten_small_convs(graph)
+            return graph.serialize()
 
         return cached("onnx", self.key("int8"), build)
 

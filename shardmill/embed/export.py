@@ -9,7 +9,7 @@ import torch
 from shardmill.embed.graph import Graph
 from shardmill.embed.networks import Network
 from shardmill.embed.quiet import first_line, quiet
-from shardmill.embed.sessions import INPUT, Session, fold_constants
+from shardmill.embed.sessions import Session, fold_constants
 from shardmill.embed.shortcuts import fuse_attention, keep_class_token_only
 
 OPSET = 20
@@ -34,7 +34,7 @@ def export(network: Network, pixels: np.ndarray) -> bytes:
                 network,
                 (torch.zeros_like(example),),
                 traced,  # type: ignore[arg-type]
-                input_names=[INPUT],
+                input_names=["pictures"],
                 opset_version=OPSET,
                 dynamo=False,
             )
@@ -42,7 +42,7 @@ def export(network: Network, pixels: np.ndarray) -> bytes:
         fuse_attention(graph)
         keep_class_token_only(graph)
         exported = graph.serialize()
-        error = np.linalg.norm(Session(exported)(pixels) - expected)
+        error = np.linalg.norm(Session(exported)(pixels[None]) - expected)
     except (MemoryError, OSError):
         raise  # a passing fault must not be cached as the model's
     except Exception as failure:

@@ -20,12 +20,13 @@ class Graph:
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
         self.shapes = {
             value.name: tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
-            for value in graph.value_info
+            for value in (*graph.input, *graph.value_info)
         }
         self.nodes: list[Node] = list(graph.node)
         self.producers: dict[str, Node] = {name: node for node in self.nodes for name in node.output}
         self.output: str = graph.output[0].name
-        self._inputs = list(graph.input)
+        self.input: str = graph.input[0].name
+        self.batch = 1
         self._opset = next(opset.version for opset in model.opset_import if not opset.domain)
         self._ir_version = model.ir_version
         self._names = {*self.constants, *self.producers}
@@ -37,6 +38,10 @@ class Graph:
     def sole_reader(self, name: str, operator: str) -> Node | None:
         readers = self.readers(name)
         return readers[0] if len(readers) == 1 and readers[0].op_type == operator else None
+
+    def weights_and_bias(self, conv: Node) -> tuple[np.ndarray, np.ndarray]:
+        weights, *bias = (self.constants[name] for name in conv.input[1:])
+        return weights, bias[0] if bias else np.zeros(len(weights), np.float32)
 
     def add(
         self, operator: str, inputs: Sequence[Any], attributes: Sequence[Any] = (), *, output: str = ""
@@ -82,10 +87,11 @@ class Graph:
                 if node := self.producers.get(top):
                     seen.update(dict.fromkeys(node.output))
                     stack += [node, *node.input]
+        pictures = [self.batch, *self.shapes[self.input][1:]]
         graph = helper.make_graph(
             nodes,
             "features",
-            self._inputs,
+            [helper.make_tensor_value_info(self.input, onnx.TensorProto.UINT8, pictures)],
             [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
             [numpy_helper.from_array(self.constants[name], name) for name in seen if name in self.constants],
         )

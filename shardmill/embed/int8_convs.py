@@ -133,8 +133,7 @@ def _conv_constants(
     graph: Graph, node: Node, source: Coding, result: Coding, mean: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """int8 weights, their scales and the int32 bias."""
-    weights = graph.constants[node.input[1]]
-    bias = graph.constants[node.input[2]] if len(node.input) > 2 else np.zeros(len(weights), np.float32)
+    weights, bias = graph.weights_and_bias(node)
     groups = attribute(node, "group", 1)
 
     def per_weight(channels: np.ndarray) -> np.ndarray:

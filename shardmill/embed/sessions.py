@@ -7,18 +7,21 @@ from typing import Any
 
 import numpy as np
 
-INPUT = "pictures"
-
 
 class Session:
     def __init__(self, graph: bytes) -> None:
         self._session = _open(graph, _options())
+        self._inputs = [value.name for value in self._session.get_inputs()]
 
-    def outputs(self, pixels: np.ndarray) -> list[np.ndarray]:
-        return self._session.run(None, {INPUT: pixels[None]})
+    @property
+    def batch(self) -> int:
+        return self._session.get_inputs()[0].shape[0]
 
-    def __call__(self, pixels: np.ndarray) -> np.ndarray:
-        return self.outputs(pixels)[0][0]
+    def outputs(self, *inputs: np.ndarray) -> list[np.ndarray]:
+        return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)))
+
+    def __call__(self, pictures: np.ndarray) -> np.ndarray:
+        return self.outputs(pictures)[0]
 
 
 def fold_constants(graph: bytes) -> bytes:

@@ -1,6 +1,7 @@
 """One thread a core for the whole process, however many parts are embedded at once."""
 
 import functools
+import itertools
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -11,6 +12,11 @@ from shardmill.cores import core_count
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+def in_batches(items: Iterable[Item], size: int) -> Iterator[list[Item]]:
+    remaining = iter(items)
+    return iter(lambda: list(itertools.islice(remaining, size)), [])
 
 
 def map_ahead(
@@ -32,7 +38,7 @@ def map_ahead(
 
 def map_on_cores(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     cores = core_count()
-    return map_ahead(_pool(os.getpid(), cores), work, items, ahead=8 * cores)
+    return map_ahead(_pool(os.getpid(), cores), work, items, ahead=4 * cores)
 
 
 @functools.cache

@@ -13,7 +13,7 @@ import torch
 
 from shardmill.embed.engines import Item, Pixels
 from shardmill.embed.networks import Network
-from shardmill.embed.threads import map_ahead, map_on_cores
+from shardmill.embed.threads import in_batches, map_ahead, map_on_cores
 from shardmill.errors import ShardmillError
 
 BATCH = 128
@@ -22,12 +22,12 @@ _thread = threading.local()
 _thread_setting = threading.Lock()
 
 
-def infer_on_this_core(network: Network, pixels: np.ndarray) -> np.ndarray:
+def infer_on_this_core(network: Network, pictures: np.ndarray) -> np.ndarray:
     if not hasattr(_thread, "confined"):
         _confine_to_one_thread()
         _thread.confined = True
     with torch.inference_mode():
-        return network(torch.from_numpy(pixels)[None])[0].numpy()
+        return network(torch.from_numpy(pictures)).numpy()
 
 
 def _confine_to_one_thread() -> None:
@@ -75,7 +75,7 @@ class BatchEngine:
 
     def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
         pictures = map_on_cores(prepare, items)
-        batches = iter(lambda: list(itertools.islice(pictures, self.batch)), [])
+        batches = in_batches(pictures, self.batch)
         return itertools.chain.from_iterable(map_ahead(self._pool, self._run, batches, self._ahead))
 
     def _run(self, pictures: list[Pixels]) -> list[np.ndarray | None]:

@@ -84,7 +84,7 @@ def test_images_are_read_only_a_little_ahead_and_progress_can_stop_the_work(tiny
 
     with pytest.raises(KeyboardInterrupt):
         embedder(tiny).embed((photos[0] for _ in taken), stop)
-    assert next(taken) <= 10 * core_count()
+    assert next(taken) <= 5 * core_count() * embedder(tiny).engine.batch
 
 
 def test_copies_stay_close_and_other_pictures_apart(tiny, photos):

@@ -117,7 +117,7 @@ def test_the_export_fuses_attention_and_ends_on_one_token(tmp_path, photos):
     pixels = prepare(photos[0], spec)
     graph = Graph(export(build_network(locate(spec.model, current_revision(spec.model)), spec), pixels))
     attended = [node.output[0] for node in graph.nodes if node.op_type == "MultiHeadAttention"]
-    assert [values.shape[1] for values in Session(graph.serialize(attended)).outputs(pixels)] == [17, 1]
+    assert [values.shape[1] for values in Session(graph.serialize(attended)).outputs(pixels[None])] == [17, 1]
 
 
 def test_a_classifier_gives_its_class_token_and_not_a_random_pooler(tmp_path, photos):

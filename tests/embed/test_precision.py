@@ -40,7 +40,7 @@ def test_auto_takes_the_first_faithful_precision_that_the_cpu_has(
 ):
     def open_engine(model, name, device):
         fault = faults.get(name, 1)
-        return fault and engines.CoreEngine(lambda pixels: np.array([1, 1, fault]))
+        return fault and engines.CoreEngine(lambda pixels: np.array([[1, 1, fault]]))
 
     monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path))
     monkeypatch.setattr(devices, "cpu_flags", lambda: flags)
