@@ -16,7 +16,7 @@ from shardmill.images.thumbnails import GRAY_SIDE, make_thumbnails
 from shardmill.knn import Neighbors
 from shardmill.recipe.curation import Audit, Select
 from shardmill.samples import schema
-from shardmill.samples.vectors import blocks
+from shardmill.samples.blocks import blocks
 from shardmill.select import select
 
 K = 50

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardmill.samples.vectors import Space, blocks, spread
+from shardmill.samples.blocks import blocks, spread
+from shardmill.samples.vectors import Space
 
 # Gives a logit for each class.
 Head = Callable[[np.ndarray], np.ndarray]

@@ -8,7 +8,8 @@ from shardmill.audit.heads import Head, discriminant, network, softmax
 from shardmill.audit.noise import Opinions, fit_noise
 from shardmill.audit.rows import Rows
 from shardmill.samples.codes import leaders
-from shardmill.samples.vectors import Space, blocks, in_threads, spread
+from shardmill.samples.blocks import blocks, in_threads, spread
+from shardmill.samples.vectors import Space
 
 SMALLEST_CLASS = 5
 # People slip on the pictures that a model also finds hard, so the fitted chance runs low.

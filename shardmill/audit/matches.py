@@ -6,7 +6,8 @@ from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import Links, families, lookup
 from shardmill.audit.pairs import Pairs
 from shardmill.audit.proposals import propose
-from shardmill.samples.vectors import Space, blocks, in_threads
+from shardmill.samples.blocks import blocks, in_threads
+from shardmill.samples.vectors import Space
 
 # Information is the share of the picture that has detail, times the logarithm of how much closer the pair
 # is than a baseline. A copy needs this much over the images' best strangers, or this much over no likeness.

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.rows import Rows
-from shardmill.samples.vectors import blocks
+from shardmill.samples.blocks import blocks
 
 FEWEST_IMAGES = 20
 # The score of an image on the fence.

@@ -9,7 +9,7 @@ from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import lookup
 from shardmill.audit.previews import Previews
 from shardmill.images.thumbnails import GRAY_SIDE
-from shardmill.samples.vectors import blocks, in_threads
+from shardmill.samples.blocks import blocks, in_threads
 
 # From this correlation on, two pictures are copies or look-alikes.
 ALIKE = 0.85

@@ -8,7 +8,7 @@ from PIL import Image
 
 from shardmill.audit.alignment import agreement
 from shardmill.images.thumbnails import GRAY_SIDE
-from shardmill.samples.vectors import blocks, in_threads
+from shardmill.samples.blocks import blocks, in_threads
 
 Pictures = list[Image.Image]
 Views = list[tuple[Image.Image, Image.Image]]

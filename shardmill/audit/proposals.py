@@ -6,7 +6,8 @@ from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import families
 from shardmill.audit.pairs import Pairs
 from shardmill.knn.graph import search_between
-from shardmill.samples.vectors import Space, blocks, in_threads
+from shardmill.samples.blocks import blocks, in_threads
+from shardmill.samples.vectors import Space
 
 # The neighbours that are ranked again in the whitened space, and how many of those are kept.
 _RERANKED, _KEPT = 24, 8

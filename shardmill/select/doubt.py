@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.samples.codes import encode
-from shardmill.samples.vectors import blocks
+from shardmill.samples.blocks import blocks
 
 if TYPE_CHECKING:
     from shardmill.knn import Neighbors

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.samples.vectors import blocks
+from shardmill.samples.blocks import blocks
 from shardmill.select.pool import Pool
 
 _ROUNDS = 15

@@ -11,7 +11,8 @@ from shardmill.errors import InputError
 from shardmill.recipe.curation import Select
 from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, replace, some
 from shardmill.samples.schema import TRAIN, with_columns
-from shardmill.samples.vectors import Space, in_threads, unit_rows
+from shardmill.samples.blocks import in_threads
+from shardmill.samples.vectors import Space, unit_rows
 from shardmill.select.balance import balance
 from shardmill.select.classes import Classes
 from shardmill.select.doubt import doubts
