@@ -10,12 +10,12 @@ from itertools import product
 import numpy as np
 from common import parser, seconds, show
 
+from shardmill.cores import core_count
 from shardmill.knn import Neighbors, search
 from shardmill.knn.graph import self_search
 from shardmill.knn.incremental import Earlier
-from shardmill.knn.jit import host_features
 from shardmill.knn.multiply import best_instruction_set
-from shardmill.knn.workers import thread_count
+from shardmill.machine_code import host_features
 
 K = 50
 MIB = 1 << 20
@@ -56,15 +56,15 @@ def faiss_search(x: np.ndarray) -> tuple[float, np.ndarray, str]:
         index.add(base)
 
         def ask(part: np.ndarray) -> np.ndarray:
-            faiss.omp_set_num_threads(thread_count() // callers)
+            faiss.omp_set_num_threads(core_count() // callers)
             return index.search(part, K + 1)[1]
 
         with ThreadPoolExecutor(callers) as pool:
             return np.concatenate(list(pool.map(ask, np.array_split(queries, callers))))
 
     # One single-threaded caller a core can beat faiss's own threads, so both are tried.
-    choices = product({1, thread_count()}, (1024, 4096), ("heap", "reservoir"))
-    trial = partial(flat, x[: (1 << 23) // x.shape[1]], x[: 2048 * thread_count()])
+    choices = product({1, core_count()}, (1024, 4096), ("heap", "reservoir"))
+    trial = partial(flat, x[: (1 << 23) // x.shape[1]], x[: 2048 * core_count()])
     best = min(choices, key=lambda settings: seconds(partial(trial, settings)))
     answers = []
     taken = seconds(lambda: answers.append(flat(x, x, best)))

@@ -9,6 +9,10 @@ from pathlib import Path
 from shardmill.errors import InputError
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
+# A form of int8 that only `auto` chooses.
+BLOCKS = "int8-blocks"
+CPU_ONLY = ("int8", BLOCKS)
+VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
 BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
@@ -29,13 +33,13 @@ def check_device(device: str) -> None:
 def pick_device(device: str, precision: str) -> str:
     """`auto` is CUDA, then MPS, then the CPU, where alone int8 runs."""
     check_device(device)
-    if precision == "int8" and device not in ("auto", "cpu"):
+    if precision in CPU_ONLY and device not in ("auto", "cpu"):
         raise InputError(
-            f"precision 'int8' runs on the CPU only: use 'auto' or 'fp16' with device '{device}'."
+            f"precision '{precision}' runs on the CPU only: use 'auto' or 'fp16' with device '{device}'."
         )
     if device != "auto":
         return device
-    if precision == "int8":
+    if precision in CPU_ONLY:
         return "cpu"
     return "cuda" if cuda_count() else "mps" if has_mps() else "cpu"
 
@@ -43,7 +47,13 @@ def pick_device(device: str, precision: str) -> str:
 def fast_precisions(device: str) -> tuple[str, ...]:
     """The reduced precisions that a concrete device has hardware for, fastest first."""
     if device == "cpu":
-        return ("int8", "bf16") if BF16_FLAGS & cpu_flags() else ("int8",)
+        flags = cpu_flags()
+        # ONNX Runtime's int8 is the faster one only with VNNI's instruction for it.
+        int8 = ("int8", BLOCKS) if VNNI_FLAGS & flags else (BLOCKS, "int8")
+        return (
+            *(int8 if {"avx2", "fma"} <= flags else ("int8",)),
+            *(("bf16",) if BF16_FLAGS & flags else ()),
+        )
     if device == "mps":
         return ("fp16",)
     import torch
@@ -76,7 +86,7 @@ def has_mps() -> bool:
 
 
 def cpu_flags() -> set[str]:
-    """Empty outside Linux, where no CPU path then counts on bf16."""
+    """Empty outside Linux, where no CPU path then counts on bf16 or on blocks."""
     info = Path("/proc/cpuinfo")
     line = (
         re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE) if info.exists() else None

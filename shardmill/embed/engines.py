@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
+from shardmill.embed.devices import BLOCKS, CPU_ONLY
 from shardmill.embed.files import locate
 from shardmill.embed.machine_cache import cached
 from shardmill.embed.probes import calibration_pixels, trial_pixels
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
     from shardmill.embed.networks import Network
 
 # Raise it when the same spec, revision and precision come to give other vectors.
-VERSION = 2
+VERSION = 3
 
 Item = TypeVar("Item")
 Pixels = np.ndarray | None
@@ -74,7 +75,12 @@ class Model:
             if graph:
                 session = Session(graph)
                 return CoreEngine(session, session.batch)
-        if precision == "int8":
+        if precision == BLOCKS and self.spec.preprocessing != "native" and (steps := self._block_program()):
+            from shardmill.embed.block_program import BlockProgram
+
+            program = BlockProgram(steps)
+            return CoreEngine(program, program.batch)
+        if precision in CPU_ONLY:
             return None
         from shardmill.embed.torch_engines import gpu_engine, infer_on_this_core
 
@@ -101,18 +107,32 @@ class Model:
             from shardmill.embed.graph import Graph
             from shardmill.embed.int8_convs import quantize_convs
             from shardmill.embed.int8_linears import quantize_linears
-            from shardmill.embed.small_pictures import batch_size, flatten_small_convs
+            from shardmill.embed.small_pictures import flatten_small_convs, take_batches
 
             if not (exported := self._float_graph()):
                 return b""
             graph, pixels = Graph(exported), calibration_pixels(self.spec)
             if not (quantize_linears(graph, pixels) or quantize_convs(graph, pixels)):
                 return b""
-            graph.batch = batch_size(graph)
+            take_batches(graph)
             flatten_small_convs(graph)
             return graph.serialize()
 
         return cached("onnx", self.key("int8"), build)
+
+    def _block_program(self) -> bytes:
+        def build() -> bytes:
+            from shardmill.embed.graph import Graph
+            from shardmill.embed.int8_blocks import block_program
+            from shardmill.embed.small_pictures import take_batches
+
+            if not (exported := self._float_graph()):
+                return b""
+            graph = Graph(exported)
+            take_batches(graph)
+            return block_program(graph)
+
+        return cached("safetensors", self.key(BLOCKS), build)
 
 
 _open_once = functools.cache(Model.open)

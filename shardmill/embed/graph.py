@@ -18,15 +18,16 @@ class Graph:
         model = onnx.shape_inference.infer_shapes(onnx.load_from_string(serialized))
         graph = model.graph
         self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        # Of the pictures, and of the float32 values whose shape is known.
         self.shapes = {
             value.name: tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
-            for value in (*graph.input, *graph.value_info)
+            for value in (*graph.input, *filter(_is_fixed_float, (*graph.value_info, *graph.output)))
+            if value.name not in self.constants
         }
         self.nodes: list[Node] = list(graph.node)
         self.producers: dict[str, Node] = {name: node for node in self.nodes for name in node.output}
         self.output: str = graph.output[0].name
         self.input: str = graph.input[0].name
-        self.batch = 1
         self._opset = next(opset.version for opset in model.opset_import if not opset.domain)
         self._ir_version = model.ir_version
         self._names = {*self.constants, *self.producers}
@@ -72,31 +73,51 @@ class Graph:
         self._names.add(f"t{number}")
         return f"t{number}"
 
-    def serialize(self, outputs: Sequence[str] = ()) -> bytes:
-        """The part of the graph that computes `outputs`, by default its own."""
-        outputs = outputs or [self.output]
+    def needed(self, outputs: Sequence[str], inputs: Sequence[str] = ()) -> list[Node]:
+        """The nodes that lead from `inputs` to `outputs`, in an order that they can run in."""
         nodes: list[Node] = []
-        seen: dict[str, None] = {}
+        seen = set(inputs)
         stack: list[Any] = list(outputs)
         while stack:
             top = stack.pop()
             if not isinstance(top, str):
                 nodes.append(top)
-            elif top not in seen:
-                seen[top] = None
-                if node := self.producers.get(top):
-                    seen.update(dict.fromkeys(node.output))
-                    stack += [node, *node.input]
-        pictures = [self.batch, *self.shapes[self.input][1:]]
+            elif top not in seen and (node := self.producers.get(top)):
+                seen.update(node.output)
+                stack += [node, *node.input]
+        return nodes
+
+    def serialize(self, outputs: Sequence[str] = (), inputs: Sequence[str] = ()) -> bytes:
+        """The part of the graph that computes `outputs` from `inputs`, by default its own."""
+        outputs, inputs = outputs or [self.output], inputs or [self.input]
+        nodes = self.needed(outputs, inputs)
+        read = dict.fromkeys(name for node in nodes for name in node.input)
+
+        def described(name: str) -> Any:
+            kind = onnx.TensorProto.UINT8 if name == self.input else onnx.TensorProto.FLOAT
+            return helper.make_tensor_value_info(name, kind, self.shapes.get(name))
+
         graph = helper.make_graph(
             nodes,
             "features",
-            [helper.make_tensor_value_info(self.input, onnx.TensorProto.UINT8, pictures)],
-            [helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, None) for name in outputs],
-            [numpy_helper.from_array(self.constants[name], name) for name in seen if name in self.constants],
+            list(map(described, inputs)),
+            list(map(described, outputs)),
+            [numpy_helper.from_array(self.constants[name], name) for name in read if name in self.constants],
+            # onnx can't infer shapes past the runtime's own operators.
+            value_info=[
+                described(node.output[0])
+                for node in nodes
+                if node.domain and node.output[0] in self.shapes and node.output[0] not in outputs
+            ],
         )
         opsets = [helper.make_opsetid("", self._opset), helper.make_opsetid(RUNTIME_DOMAIN, 1)]
         return helper.make_model(graph, opset_imports=opsets, ir_version=self._ir_version).SerializeToString()
+
+
+def _is_fixed_float(value: Any) -> bool:
+    tensor = value.type.tensor_type
+    fixed = tensor.HasField("shape") and all(axis.dim_value for axis in tensor.shape.dim)
+    return fixed and tensor.elem_type == onnx.TensorProto.FLOAT
 
 
 def attribute(node: Node, name: str, default: Any = None) -> Any:

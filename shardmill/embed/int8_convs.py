@@ -7,8 +7,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardmill.embed.calibration import Ranges, observe, quantize_weights
+from shardmill.embed.calibration import Ranges, observe
+from shardmill.embed.convs import roundable_convs_and_sums
 from shardmill.embed.graph import Graph, Node, attribute
+from shardmill.embed.weights import quantize_weights
 
 # Drawn pictures excite early layers as photographs do, but not the late ones, which respond to objects.
 # So with depth (0 to 1), each channel's own range counts for less, and the whole range gets more headroom.
@@ -84,22 +86,8 @@ def quantize_convs(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
 
 def _layers(graph: Graph) -> list[tuple[Node, str]]:
     """The nodes to quantise, each with the value that it ends in: clipping to uint8 does a following ReLU."""
-
-    def is_conv(node: Node) -> bool:
-        return node.op_type == "Conv" and all(name in graph.constants for name in node.input[1:])
-
-    def is_sum(node: Node) -> bool:
-        shapes = {graph.shapes.get(name) for name in (*node.input, *node.output)}
-        return node.op_type == "Add" and len(shapes) == 1
-
-    nodes = [
-        node
-        for node in graph.nodes
-        if len(graph.shapes.get(node.output[0], ())) == 4 and (is_conv(node) or is_sum(node))
-    ]
-    # The stem and first block stay in floating point: on smooth pictures their signal is too faint to round.
-    first = next((index for index, node in enumerate(nodes) if is_sum(node)), 0) + 1
-    return [(node, (graph.sole_reader(node.output[0], "Relu") or node).output[0]) for node in nodes[first:]]
+    nodes = roundable_convs_and_sums(graph)
+    return [(node, (graph.sole_reader(node.output[0], "Relu") or node).output[0]) for node in nodes]
 
 
 def _codings(group: dict[str, Ranges], depth: float) -> dict[str, Coding]:

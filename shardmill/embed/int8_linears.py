@@ -1,12 +1,13 @@
 """int8 for transformers: each linear layer's input is scaled afresh for each picture."""
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
 
-from shardmill.embed.calibration import Ranges, observe, quantize_weights
+from shardmill.embed.calibration import Ranges, observe
 from shardmill.embed.graph import Graph, Node
+from shardmill.embed.linears import absorb_followers, roundable_linears
+from shardmill.embed.weights import quantize_weights
 
 # Calibration only balances channels here, and never clips, so few will do.
 PICTURES = 8
@@ -14,13 +15,9 @@ PICTURES = 8
 
 def quantize_linears(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
     """Rewrite the graph in place. False if it has nothing to quantise."""
-    linears = [node for node in graph.nodes if _is_linear(graph, node)]
-    # The first MLP stays in floating point: rounding there erases what tells flat patches apart.
-    first_mlp = _first_mlp(graph, linears)
     by_input: dict[str, list[Node]] = {}
-    for node in linears:
-        if node.output[0] not in first_mlp:
-            by_input.setdefault(node.input[0], []).append(node)
+    for node in roundable_linears(graph):
+        by_input.setdefault(node.input[0], []).append(node)
     if not by_input:
         return False
     ranges = observe(graph, list(by_input), -1, pictures[:PICTURES])
@@ -28,7 +25,7 @@ def quantize_linears(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
         source, centre, gains = _level(graph, name, nodes, ranges[name])
         coded = graph.add_several("DynamicQuantizeLinear", [source], outputs=3)
         for node in nodes:
-            weights, bias, result = _absorb_followers(graph, node)
+            weights, bias, result = absorb_followers(graph, node)
             codes, scales = quantize_weights(weights.T * gains)
             # The bias also takes back the shift that rounded weights give to each output's mean.
             mean = ranges[name].mean
@@ -39,19 +36,6 @@ def quantize_linears(graph: Graph, pictures: Sequence[np.ndarray]) -> bool:
         if node.op_type == "Gelu":  # the tanh form takes half the time, and differs by less than a code
             graph.add("FastGelu", node.input, output=node.output[0])
     return True
-
-
-def _is_linear(graph: Graph, node: Node) -> bool:
-    return node.op_type == "MatMul" and np.ndim(graph.constants.get(node.input[1], 0)) == 2
-
-
-def _first_mlp(graph: Graph, linears: list[Node]) -> set[str]:
-    """The first layer that narrows its input, and the one before it."""
-    for before, node in itertools.pairwise(linears):
-        inputs, outputs = graph.constants[node.input[1]].shape
-        if outputs < inputs:
-            return {before.output[0], node.output[0]}
-    return set()
 
 
 def _level(graph: Graph, name: str, nodes: list[Node], seen: Ranges) -> tuple[str, np.ndarray, np.ndarray]:
@@ -79,16 +63,3 @@ def _level(graph: Graph, name: str, nodes: list[Node], seen: Ranges) -> tuple[st
         norm.op_type, [norm.input[0], scale / gains, (shift - centre) / gains], norm.attribute
     )
     return levelled, centre, gains
-
-
-def _absorb_followers(graph: Graph, node: Node) -> tuple[np.ndarray, np.ndarray, str]:
-    """A linear layer's weights with the bias and layer scale after it, and the value that those end in."""
-    weights, result = graph.constants[node.input[1]], node.output[0]
-    bias = np.zeros(weights.shape[1], np.float32)
-    for operator in ("Add", "Mul"):
-        if follower := graph.sole_reader(result, operator):
-            vector = graph.constants.get(follower.input[follower.input[0] == result])
-            if vector is not None and vector.shape == bias.shape:
-                weights, bias = (weights, vector) if operator == "Add" else (weights * vector, bias * vector)
-                result = follower.output[0]
-    return weights, bias, result

@@ -1,7 +1,9 @@
 """ONNX Runtime on the caller's thread alone. Many threads may share a session."""
 
+import functools
 import os
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +21,15 @@ class Session:
 
     def outputs(self, *inputs: np.ndarray) -> list[np.ndarray]:
         return self._session.run(None, dict(zip(self._inputs, inputs, strict=True)))
+
+    def bind(self, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> Callable[[], object]:
+        """A call that reads and fills these arrays, which the caller keeps alive."""
+        binding = self._session.io_binding()
+        for name, array in zip(self._inputs, inputs, strict=True):
+            binding.bind_input(name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        for value, array in zip(self._session.get_outputs(), outputs, strict=True):
+            binding.bind_output(value.name, "cpu", 0, array.dtype, array.shape, array.ctypes.data)
+        return functools.partial(self._session.run_with_iobinding, binding)
 
     def __call__(self, pictures: np.ndarray) -> np.ndarray:
         return self.outputs(pictures)[0]

@@ -84,6 +84,8 @@ def keep_class_token_only(graph: Graph) -> None:
                 narrowed[name] = graph.add(source.op_type, inputs, source.attribute)
             else:
                 narrowed[name] = graph.add("Slice", [name, *np.array([[0], [1], [-2]], np.int64)])
+            if known := graph.shapes.get(name):
+                graph.shapes[narrowed[name]] = (*known[:-2], 1, known[-1])
         return narrowed[name]
 
     graph.add("Gather", [narrow(node.input[0]), node.input[1]], node.attribute, output=node.output[0])

@@ -1,35 +1,16 @@
 """Turns whatever holds the vectors into a NumPy matrix whose rows can be read in any order."""
 
-import math
 import sys
 import tempfile
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from shardmill.errors import InputError
+from shardmill.samples.blocks import row_blocks
 
 # A converted copy above this size goes to a temporary file.
 COPY_BYTES = 256 << 20
-_BLOCK_VALUES = 1 << 20
-
-
-def blocks(count: int, size: int) -> Iterator[slice]:
-    return (slice(start, min(start + size, count)) for start in range(0, count, size))
-
-
-def row_blocks(count: int, width: int, values: int = _BLOCK_VALUES) -> Iterator[slice]:
-    """Slices of `count` rows, each of about `values` values."""
-    return blocks(count, max(1, values // width))
-
-
-def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
-    """An array that starts on a cache line, since a vector load that straddles two costs double."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    memory = np.empty(size + 64, np.uint8)
-    return np.ndarray(shape, dtype, memory, -memory.ctypes.data % 64)
 
 
 def as_matrix(x: Any, name: str) -> np.ndarray:

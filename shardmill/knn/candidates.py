@@ -15,8 +15,9 @@ from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
 from shardmill.knn.codes import Codes, Packing, Screen, padded
-from shardmill.knn.jit import F32, I32, call, kernel, splat
+from shardmill.knn.jit import call, kernel
 from shardmill.knn.multiply import STRIP
+from shardmill.machine_code import F32, I32, splat
 
 # The radius of a query that takes no more candidates.
 CLOSED = np.float32(-1e-30)

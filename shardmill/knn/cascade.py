@@ -13,11 +13,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from shardmill.knn import cpu, plain, rows
-from shardmill.knn.arrays import blocks
 from shardmill.knn.codes import WIDEST_INT8, Screen
 from shardmill.knn.copies import without_surplus_copies
 from shardmill.knn.job import Frame, Job, Neighbors, Progress
 from shardmill.knn.multiply import best_instruction_set
+from shardmill.samples.blocks import blocks
 
 # Codes may take this much, beyond one byte for each value of the base rows.
 CODE_BYTES = 384 << 20
@@ -80,7 +80,7 @@ def improve(job: Job, on: Backend, progress: Progress) -> None:
     meter = _Meter(progress)
     with _one_search:
         for screen in on.screens:
-            segments = list(blocks(len(job.base_rows), _segment_rows(job, screen, on.room)))
+            segments = blocks(len(job.base_rows), _segment_rows(job, screen, on.room))
             proven = np.ones(len(job.slots), bool)
             with nullcontext() if screen.packing else threadpool_limits(1, "blas"):
                 for number, segment in enumerate(segments):

@@ -12,13 +12,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.knn.arrays import aligned_empty, blocks
 from shardmill.knn.jit import kernel, summing_kernel
 from shardmill.knn.job import Frame
 from shardmill.knn.multiply import STRIP, UNROLL, InstructionSet
 from shardmill.knn.points import Points
 from shardmill.knn.rows import Source, load_row, row_buffer, source
 from shardmill.knn.workers import run_all
+from shardmill.machine_code import aligned_empty
+from shardmill.samples.blocks import blocks
 
 # Codes are padded to a multiple of this many rows: whole strips, and whole words of the scan.
 ROW_MULTIPLE = 2 * STRIP
@@ -108,7 +109,7 @@ class Screen:
             words = part.values.reshape(-1).view(np.uint32)
             _encode_int8(*framing, 1 - self.shrink, part, self.packing, words, *work, work[2].view(np.uint32))
 
-        run_all(fill, list(blocks(len(rows), 32 * ROW_MULTIPLE if threads else count)))
+        run_all(fill, blocks(len(rows), 32 * ROW_MULTIPLE if threads else count))
         return codes
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shardmill.knn.arrays import row_blocks
 from shardmill.knn.job import Job
+from shardmill.samples.blocks import row_blocks
 
 
 def without_surplus_copies(job: Job) -> Job:

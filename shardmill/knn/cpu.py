@@ -5,13 +5,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from shardmill.cores import core_count
 from shardmill.knn import workers
-from shardmill.knn.arrays import aligned_empty, blocks
 from shardmill.knn.candidates import Lists, Pruning, Side, list_room, multiply_and_scan, scan
 from shardmill.knn.codes import ROW_MULTIPLE, Screen, padded
 from shardmill.knn.job import Frame, Job, Progress
 from shardmill.knn.multiply import STRIP, compiled_product
 from shardmill.knn.rerank import close, close_and_rerank, rerank
+from shardmill.machine_code import aligned_empty
+from shardmill.samples.blocks import blocks
 
 TILE = 8 * ROW_MULTIPLE
 # What the candidate lists may take: a fixed part, and a part for each row of a self-search.
@@ -25,7 +27,7 @@ class CpuIndex:
     def __init__(self, job: Job, screen: Screen, frame: Frame) -> None:
         self.screen, self.frame = screen, frame
         self.codes = screen.encode(job.base, job.base_rows, frame, threads=True)
-        self.tiles = list(blocks(len(job.base_rows), TILE))
+        self.tiles = blocks(len(job.base_rows), TILE)
         self.product = compiled_product(screen.isa) if screen.isa else 0
 
     def search(self, job: Job, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
@@ -105,7 +107,7 @@ class CpuIndex:
 
 def queries_a_piece(count: int, capacity: int, most: int) -> int:
     """Even pieces, a multiple of the threads in number, whose lists fit in memory together."""
-    threads = workers.thread_count()
+    threads = core_count()
     affordable = LIST_BYTES // (8 * capacity * threads * ROW_MULTIPLE) * ROW_MULTIPLE
     pieces = padded(-(-count // most), threads)
     return max(ROW_MULTIPLE, min(-(-count // pieces), affordable))

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from shardmill.knn import workers
-from shardmill.knn.arrays import blocks
 from shardmill.knn.candidates import Lists, Pruning, Side, list_room
 from shardmill.knn.codes import ROW_MULTIPLE, Codes, Screen
 from shardmill.knn.cpu import queries_a_piece
 from shardmill.knn.job import Frame, Job, Progress
 from shardmill.knn.rerank import close_and_rerank
+from shardmill.samples.blocks import blocks
 
 QUERY_TILE = 16 * ROW_MULTIPLE
 BASE_TILE = 512 * ROW_MULTIPLE

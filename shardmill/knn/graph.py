@@ -7,10 +7,11 @@ import numpy as np
 
 from shardmill.errors import InputError
 from shardmill.knn import engine
-from shardmill.knn.arrays import as_matrix, row_blocks
+from shardmill.knn.arrays import as_matrix
 from shardmill.knn.incremental import Earlier, resumed
 from shardmill.knn.job import Job, Neighbors, Progress, no_neighbors
 from shardmill.knn.points import Points, checked_points
+from shardmill.samples.blocks import row_blocks
 
 Rows = range | np.ndarray
 

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.knn.arrays import row_blocks
 from shardmill.knn.job import Neighbors
+from shardmill.samples.blocks import row_blocks
 
 
 class Earlier(NamedTuple):

@@ -1,24 +1,16 @@
-"""Compiling: numba for ordinary loops, and LLVM directly where the vector instructions must be chosen."""
+"""Compiling ordinary loops with numba."""
 
 import hashlib
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding as llvm
 import numba
 from llvmlite import ir
-from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic
 
-I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
-F32, F64 = ir.FloatType(), ir.DoubleType()
-POINTER = I8.as_pointer()
-CACHE_LINE = 64
-# Machine code lives only as long as its engine.
-_engines: list[Any] = []
+from shardmill import machine_code
 
 
 def kernel(function: Callable[..., Any], fastmath: bool | set[str] = False) -> Callable[..., Any]:
@@ -34,8 +26,8 @@ def kernel(function: Callable[..., Any], fastmath: bool | set[str] = False) -> C
 
 @cache
 def _source_digest() -> str:
-    sources = (path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return hashlib.sha256(b"".join(sources)).hexdigest()[:8]
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(machine_code.__file__)]
+    return hashlib.sha256(b"".join(map(Path.read_bytes, paths))).hexdigest()[:8]
 
 
 def summing_kernel(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -49,87 +41,7 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         passed = [builder.extract_value(values[1], place) for place in range(len(arguments))]
-        kind = ir.FunctionType(F64, [value.type for value in passed])
+        kind = ir.FunctionType(machine_code.F64, [value.type for value in passed])
         return builder.call(builder.inttoptr(values[0], kind.as_pointer()), passed)
 
     return numba.float64(address, arguments), generate
-
-
-@cache
-def host_features() -> frozenset[str]:
-    return frozenset(name[1:] for name in get_host_cpu_features().split(",") if name.startswith("+"))
-
-
-def splat(builder: Any, value: Any, count: int) -> Any:
-    vector = builder.insert_element(ir.VectorType(value.type, count)(None), value, I32(0))
-    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, count)(None))
-
-
-class Routine(ir.IRBuilder):
-    """One function of LLVM IR under construction. It is compiled as written, and returns a double."""
-
-    def __init__(self, *parameters: Any) -> None:
-        function = ir.Function(ir.Module(), ir.FunctionType(F64, parameters), "routine")
-        super().__init__(function.append_basic_block())
-
-    def at(self, pointer: Any, offset: Any, stride: Any = 1) -> Any:
-        """`pointer` advanced by `offset * stride` bytes."""
-        if isinstance(offset, int) and isinstance(stride, int):
-            return self.gep(pointer, [I64(offset * stride)])
-        factors = (I64(value) if isinstance(value, int) else value for value in (offset, stride))
-        return self.gep(pointer, [self.mul(*factors)])
-
-    def read(self, kind: Any, pointer: Any) -> Any:
-        return self.load(self.bitcast(pointer, kind.as_pointer()), align=1)
-
-    def write(self, value: Any, pointer: Any) -> None:
-        self.store(value, self.bitcast(pointer, value.type.as_pointer()), align=1)
-
-    def instruction(self, name: str, result: Any, *operands: Any) -> Any:
-        kind = ir.FunctionType(result, [operand.type for operand in operands])
-        return self.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), operands)
-
-    def prefetch(self, pointer: Any, size: int) -> None:
-        for offset in range(0, size, CACHE_LINE):
-            self.instruction(
-                "llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), *map(I32, (0, 3, 1))
-            )
-
-    @contextmanager
-    def loop(self, count: Any, carried: list[Any] | None = None) -> Iterator[Any]:
-        """Yield the index. The body replaces items of `carried`, which holds their last values afterwards."""
-        state = [] if carried is None else carried
-        before = self.block
-        head, body, after = (self.append_basic_block() for _ in range(3))
-        self.branch(head)
-        self.position_at_end(head)
-        index, *phis = [self.phi(value.type) for value in (count, *state)]
-        self._feed([index, *phis], [I64(0), *state], before)
-        self.cbranch(self.icmp_signed("!=", index, count), body, after)
-        self.position_at_end(body)
-        state[:] = phis
-        yield index
-        self._feed([index, *phis], [self.add(index, I64(1)), *state], self.block)
-        self.branch(head)
-        self.position_at_end(after)
-        state[:] = phis
-
-    @staticmethod
-    def _feed(phis: Sequence[Any], values: Sequence[Any], block: Any) -> None:
-        for phi, value in zip(phis, values, strict=True):
-            phi.add_incoming(value, block)
-
-    def compile(self) -> int:
-        """The address of this function's machine code for this CPU."""
-        llvm.initialize_native_target()
-        llvm.initialize_native_asmprinter()
-        machine = llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(
-            cpu=llvm.get_host_cpu_name(), features=get_host_cpu_features(), opt=3, jit=True
-        )
-        module = llvm.parse_assembly(str(self.module))
-        module.triple = machine.triple
-        module.verify()
-        engine = llvm.create_mcjit_compiler(module, machine)
-        engine.finalize_object()
-        _engines.append(engine)
-        return engine.get_function_address("routine")

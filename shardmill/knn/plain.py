@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from shardmill.knn.arrays import blocks
 from shardmill.knn.job import Frame, Job, Progress
 from shardmill.knn.points import Measure, Points
+from shardmill.samples.blocks import blocks
 
 QUERY_TILE = 512
 BASE_TILE = 4096

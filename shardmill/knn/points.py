@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.errors import InputError
-from shardmill.knn.arrays import row_blocks
+from shardmill.samples.blocks import row_blocks
 
 METRICS = ("l2", "cosine")
 # Squares are summed in this many interleaved lanes, which are then folded in halves.

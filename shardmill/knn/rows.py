@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from llvmlite import ir
 
-from shardmill.knn.arrays import row_blocks
-from shardmill.knn.jit import F32, F64, I32, I64, POINTER, Routine, call, host_features, kernel, splat
+from shardmill.knn.jit import call, kernel
 from shardmill.knn.points import LANES, RESCALE, TINY_SUM, Points
 from shardmill.knn.workers import run_all
+from shardmill.machine_code import F32, F64, I32, I64, POINTER, Routine, host_features, splat
+from shardmill.samples.blocks import row_blocks
 
 _DOUBLES = ir.VectorType(F64, LANES)
 
@@ -46,7 +47,7 @@ def measure(left: Points, left_rows: np.ndarray, right: Points, right_rows: np.n
     def fill(block: slice) -> None:
         _measure(lefts, left_rows[block], rights, right_rows[block], row_buffer(left), distances[block])
 
-    run_all(fill, list(row_blocks(len(left_rows), left.width, 1 << 22)))
+    run_all(fill, row_blocks(len(left_rows), left.width, 1 << 22))
     return distances
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sized
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from typing import TypeVar
 
-import numba
+from shardmill.cores import core_count
 
 Piece = TypeVar("Piece")
 _TICK_SECONDS = 0.1
@@ -14,11 +14,6 @@ _worker = threading.local()
 
 class StoppedError(Exception):
     """Ends a worker whose search has failed or was interrupted."""
-
-
-def thread_count() -> int:
-    """The cores that this process may use, or NUMBA_NUM_THREADS."""
-    return numba.config.NUMBA_NUM_THREADS
 
 
 def checkpoint() -> None:
@@ -46,9 +41,9 @@ def run_all(
                 return
             work(piece)
 
-    with ThreadPoolExecutor(thread_count(), "knn") as pool:
+    with ThreadPoolExecutor(core_count(), "knn") as pool:
         try:
-            running = {pool.submit(drain) for _ in range(thread_count())}
+            running = {pool.submit(drain) for _ in range(core_count())}
             while running:
                 done, running = wait(running, _TICK_SECONDS, FIRST_EXCEPTION)
                 for future in done:

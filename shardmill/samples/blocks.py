@@ -17,10 +17,17 @@ Result = TypeVar("Result")
 # NumPy holds the interpreter's lock between calls, so more threads than this only wait for it.
 _MOST_THREADS = 8
 _MAPPED_BYTES = 64 << 20
+# The most that the kernel maps on either side of a byte that is read.
+_AROUND = 2 << 20
 
 
 def blocks(count: int, size: int) -> list[slice]:
     return [slice(start, min(start + size, count)) for start in range(0, count, size)]
+
+
+def row_blocks(count: int, width: int, values: int = 1 << 20) -> list[slice]:
+    """Slices of `count` rows, each of about `values` values."""
+    return blocks(count, max(1, values // width))
 
 
 def spread(count: int, most: int) -> np.ndarray:
@@ -48,14 +55,18 @@ def _blas() -> ThreadpoolController:
 
 def copy_rows(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
     """A copy of these rows. The pages of a read-only map are handed back, or they would stay resident."""
-    if not isinstance(array.base, mmap.mmap) or array.flags.writeable or array.nbytes <= _MAPPED_BYTES:
-        return np.array(array[rows]) if isinstance(rows, slice) else np.asarray(array).take(rows, 0)
+    plain, file = np.asarray(array), array.base
+    if not isinstance(file, mmap.mmap) or array.flags.writeable or array.nbytes <= _MAPPED_BYTES:
+        return plain[rows].copy() if isinstance(rows, slice) else plain.take(rows, 0)
     wanted = np.arange(*rows.indices(len(array))) if isinstance(rows, slice) else rows
     found = np.empty((len(wanted), *array.shape[1:]), array.dtype)
+    header, size = len(file) - array.nbytes, array.strides[0]
     # One row brings the pages around it too, so scattered rows are read a window of the file at a time.
-    window = wanted // (_MAPPED_BYTES // array.strides[0] + 1)
+    window = wanted // (_MAPPED_BYTES // size + 1)
     order = np.argsort(window, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(window[order])) + 1):
-        found[places] = array[wanted[places]]
-        array.base.madvise(mmap.MADV_DONTNEED)
+    for places in np.split(order, np.flatnonzero(np.diff(window[order])) + 1) if len(order) else ():
+        own = wanted[places]
+        found[places] = plain.take(own, 0)
+        start = max(0, (header + int(own.min()) * size) // _AROUND - 1) * _AROUND
+        file.madvise(mmap.MADV_DONTNEED, start, header + (int(own.max()) + 1) * size + _AROUND - start)
     return found

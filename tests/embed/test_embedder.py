@@ -17,11 +17,11 @@ from PIL import Image
 from shardmill import embed
 from shardmill.cores import core_count
 from shardmill.samples.features import FeatureSpec
-from support.embedding import cosines, embedder
+from support.embedding import IN_BLOCKS, cosines, embedder
 from support.models import TINY_DIM
 
 # int8 and fp32 run in ONNX Runtime, and bf16 in torch.
-PRECISIONS = ["int8", "fp32", "bf16"]
+PRECISIONS = [IN_BLOCKS, "int8", "fp32", "bf16"]
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
@@ -121,7 +121,7 @@ def in_new_process(model, photo, **environment):
 
 
 def test_a_fresh_machine_quietly_gives_the_same_vectors_and_then_needs_no_torch(tiny, photos, tmp_path):
-    expected = embedder(tiny, 64, precision="int8").embed(photos[:1])[0].tolist()
+    expected = embedder(tiny, 64).embed(photos[:1])[0].tolist()
     machine = {"SHARDMILL_CACHE": str(tmp_path), "OMP_NUM_THREADS": "1"}
     assert in_new_process(tiny, photos[0], **machine)[0] == expected
     assert in_new_process(tiny, photos[0], **machine) == [expected, 0]

@@ -20,7 +20,7 @@ from shardmill.embed.networks import build_network
 from shardmill.embed.pictures import prepare
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
-from support.embedding import assert_same, cosines, embedder, tensors, whole
+from support.embedding import IN_BLOCKS, assert_same, cosines, embedder, tensors, whole
 from support.models import TINY_DIM, tiny_model
 
 HALVES = ((0.5, 0.5, 0.5), (0.25, 0.25, 0.25))
@@ -90,20 +90,21 @@ def test_a_model_that_does_not_export_stays_on_torch(tmp_path, photos, monkeypat
     monkeypatch.setattr(torch.onnx, "export", refuse)
     model = tiny_model(tmp_path, seed=1)
     found = embedder(model)
-    assert found.resolved.precision != "int8"
+    assert not found.resolved.precision.startswith("int8")
     assert cosines(found.embed(photos), through_torch(model, photos)).min() > 0.98
     with pytest.raises(InputError, match="has no int8 form"):
         embedder(model, precision="int8")
 
 
-def test_dinov2_in_fp32_and_int8_with_its_own_normalisation(tmp_path, photos):
+@pytest.mark.parametrize("int8", [IN_BLOCKS, "int8"])
+def test_dinov2_in_fp32_and_int8_with_its_own_normalisation(tmp_path, photos, int8):
     config = transformers.Dinov2Config(**SMALL_VIT, initializer_range=0.1, layerscale_value=0.7)
     model = transformers.Dinov2Model(config)
     for parameter in model.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     expected = save_pretrained(model, tmp_path)(whole(photos, normalisation=HALVES)).pooler_output
     assert_same(embedder(tmp_path, precision="fp32").embed(photos), expected)
-    rounded = embedder(tmp_path, precision="int8").embed(photos)
+    rounded = embedder(tmp_path, precision=int8).embed(photos)
     assert 0.999 < cosines(rounded, expected.detach().numpy()).mean() < 1 - 1e-6
 
 

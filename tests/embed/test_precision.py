@@ -11,14 +11,14 @@ from PIL import Image
 
 from shardmill import embed
 from shardmill.embed import devices, engines, precision
-from shardmill.embed.calibration import quantize_weights
 from shardmill.embed.machine_cache import cached
+from shardmill.embed.weights import quantize_weights
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
-from support.embedding import cosines, embedder
+from support.embedding import IN_BLOCKS, cosines, embedder
 
 
-@pytest.mark.parametrize("name", ["int8", "bf16", "fp16"])
+@pytest.mark.parametrize("name", [IN_BLOCKS, "int8", "bf16", "fp16"])
 def test_reduced_precisions_round_and_stay_close(tiny, photos, name):
     found, exact = (embedder(tiny, 64, precision=each).embed(photos) for each in (name, "fp32"))
     assert not np.array_equal(found, exact)
@@ -33,6 +33,10 @@ def test_reduced_precisions_round_and_stay_close(tiny, photos, name):
         ({"bf16"}, {"int8": None}, "bf16"),
         ({"amx_bf16"}, {"int8": -1, "bf16": np.inf}, "fp32"),
         ({"avx2"}, {"int8": -1}, "fp32"),
+        ({"avx2", "fma"}, {}, "int8-blocks"),
+        ({"avx2", "fma"}, {"int8-blocks": None}, "int8"),
+        ({"avx2", "fma", "avx_vnni"}, {}, "int8"),
+        ({"avx2", "fma", "avx512_vnni"}, {"int8": -1}, "int8-blocks"),
     ],
 )
 def test_auto_takes_the_first_faithful_precision_that_the_cpu_has(
@@ -55,7 +59,7 @@ def test_stored_vectors_are_added_to_only_with_the_hardware_for_them(monkeypatch
     monkeypatch.setattr(devices, "cuda_count", lambda: 0)
 
     def runnable(device):
-        names = ("fp32", "bf16", "fp16", "int8")
+        names = ("fp32", "bf16", "fp16", "int8", "int8-blocks")
         return {name for name in names if embed.can_run(embed.Resolved("r", name, 1), device)}
 
     assert runnable("cpu") == {"fp32", "int8"}
@@ -128,7 +132,7 @@ def test_auto_is_int8_and_keeps_its_promise_on_real_pictures(model, real_picture
         if "could not be fetched" not in str(error):
             raise
         pytest.skip(f"needs {model} from the hub")
-    assert fast.resolved.precision == "int8"
+    assert fast.resolved.precision.startswith("int8")
     means = {
         name: cosines(fast.embed(each), exact.embed(each)).mean() for name, each in real_pictures.items()
     }

@@ -91,7 +91,7 @@ def test_the_thread_count_changes_nothing(threads):
     x = clustered(700, 24).round()
     expected = search(x, 9)
     with forced(SCREENS[0]) as patch:
-        patch.setattr(workers, "thread_count", lambda: threads)
+        patch.setattr(workers, "core_count", lambda: threads)
         assert_same(search(x, 9), expected)
 
 

@@ -15,6 +15,7 @@ from support.knn import RUNNABLE, as_points
 TARGETS = {
     "avx512-vnni": ("x86_64-unknown-linux", "icelake-server", r"vpdpbusd\s+%zmm"),
     "avx-vnni": ("x86_64-unknown-linux", "alderlake", r"vpdpbusd\s+%ymm"),
+    "avx512": ("x86_64-unknown-linux", "skylake-avx512", r"vpmaddubsw\s+%zmm"),
     "avx2": ("x86_64-unknown-linux", "haswell", r"vpmaddubsw\s+%ymm"),
     "neon-dotprod": ("aarch64-unknown-linux", "neoverse-n1", r"sdot\s+v"),
 }
@@ -72,7 +73,8 @@ def test_each_product_compiles_to_its_instruction(isa):
     [
         ({"avx2", "avx512bw", "avx512vnni", "avxvnni"}, "avx512-vnni"),
         ({"avx2", "avxvnni"}, "avx-vnni"),
-        ({"avx2", "avx512bw"}, "avx2"),
+        ({"avx2", "avx512bw"}, "avx512"),
+        ({"avx2", "avx512f"}, "avx2"),
         ({"neon", "dotprod"}, "neon-dotprod"),
         ({"sse2"}, None),
     ],

@@ -3,7 +3,7 @@ import dataclasses
 import pytest
 
 from shardmill.knn import multiply
-from shardmill.knn.jit import host_features
+from shardmill.machine_code import host_features
 
 NATIVE = [isa for isa in multiply.INSTRUCTION_SETS if isa.needs <= host_features()]
 

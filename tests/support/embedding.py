@@ -1,17 +1,25 @@
 """Embedding in one call, and the plain PyTorch that it must agree with."""
 
+import dataclasses
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 from shardmill import embed
+from shardmill.embed.devices import BLOCKS, fast_precisions
 from shardmill.samples.features import FeatureSpec
 
 IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+needs_blocks = pytest.mark.skipif(BLOCKS not in fast_precisions("cpu"), reason="needs AVX2, on Linux")
+IN_BLOCKS = pytest.param(BLOCKS, marks=needs_blocks)
 
 
 def embedder(model, size=32, **options):
+    if options.get("precision") == BLOCKS:  # a recipe can't name it
+        exact = embedder(model, size, **options | {"precision": "fp32"})
+        return embed.load(exact.spec, dataclasses.replace(exact.resolved, precision=BLOCKS), "cpu")
     spec = FeatureSpec(str(model), size, **options)
     return embed.load(spec, embed.resolve(spec, "cpu"), "cpu")
 

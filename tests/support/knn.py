@@ -10,8 +10,8 @@ from llvmlite import ir
 
 from shardmill.knn import cascade, cpu, engine, points
 from shardmill.knn.codes import ROW_MULTIPLE, Screen
-from shardmill.knn.jit import I8, I32, host_features
 from shardmill.knn.multiply import INSTRUCTION_SETS
+from shardmill.machine_code import I8, I32, host_features
 
 
 def _clusters(rng, n, d):

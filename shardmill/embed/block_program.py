@@ -1,0 +1,90 @@
+"""A network as a row of steps: layers in int8 blocks, and ONNX Runtime for what lies between them."""
+
+import json
+import math
+import threading
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from safetensors.numpy import load, save
+
+from shardmill.embed.block_layer import BlockLayer
+from shardmill.embed.sessions import Session
+from shardmill.machine_code import aligned_empty
+
+Shapes = dict[str, tuple[int, ...]]
+
+
+@dataclass(frozen=True)
+class Step:
+    """`arrays` has the bytes of an ONNX `graph`, or the arguments of a BlockLayer."""
+
+    inputs: Shapes
+    outputs: Shapes
+    arrays: dict[str, np.ndarray]
+
+
+def serialize_steps(steps: list[Step]) -> bytes:
+    """The first step must take the pictures, and the last must give the rows."""
+    plan = json.dumps([[step.inputs, step.outputs, list(step.arrays)] for step in steps]).encode()
+    arrays = {f"{at} {name}": array for at, step in enumerate(steps) for name, array in step.arrays.items()}
+    return save({"plan": np.frombuffer(plan, np.uint8), **arrays})
+
+
+class BlockProgram:
+    """Many threads may share one. Each binds the steps to its own arrays once, and then allocates nothing."""
+
+    def __init__(self, serialized: bytes) -> None:
+        stored = load(serialized)
+        self._steps: list[tuple[Shapes, Shapes, Session | BlockLayer]] = []
+        for at, (inputs, outputs, names) in enumerate(json.loads(stored["plan"].tobytes())):
+            arrays = {name: stored.pop(f"{at} {name}") for name in names}
+            work = Session(arrays["graph"].tobytes()) if "graph" in arrays else BlockLayer(**arrays)
+            self._steps.append((inputs, outputs, work))
+        (self._input,), (self._output,) = self._steps[0][0].items(), self._steps[-1][1]
+        self.batch = self._input[1][0]
+        self._thread = threading.local()
+
+    def __call__(self, pictures: np.ndarray) -> np.ndarray:
+        if not hasattr(self._thread, "bound"):
+            self._thread.bound = self._bind()
+        values, calls = self._thread.bound
+        values[self._input[0]][...] = pictures
+        for call in calls:
+            call()
+        return values[self._output].copy()
+
+    def _bind(self) -> tuple[dict[str, np.ndarray], list[Callable[[], object]]]:
+        """An array is used again as soon as its value is dead, while it is still in the cache."""
+        values = {self._input[0]: np.empty(self._input[1], np.uint8)}
+        last_read = {name: at for at, (inputs, _, _) in enumerate(self._steps) for name in inputs}
+        del last_read[self._input[0]]
+        spare: dict[int, list[np.ndarray]] = defaultdict(list)
+        scratches: dict[int, np.ndarray] = {}
+        calls = []
+
+        def allocate(outputs: Shapes) -> list[np.ndarray]:
+            for name, shape in outputs.items():
+                fitting = spare[math.prod(shape)]
+                values[name] = fitting.pop().reshape(shape) if fitting else aligned_empty(shape, np.float32)
+            return [values[name] for name in outputs]
+
+        def release(inputs: Shapes, at: int) -> None:
+            for name in inputs:
+                if last_read.get(name) == at:
+                    spare[values[name].size].append(values[name])
+
+        def scratch(size: int) -> np.ndarray:
+            return scratches.setdefault(size, np.empty(size, np.uint8))
+
+        for at, (inputs, outputs, work) in enumerate(self._steps):
+            operands = [values[name] for name in inputs]
+            if isinstance(work, Session):
+                calls.append(work.bind(operands, allocate(outputs)))
+                release(inputs, at)
+            else:  # a layer may write over what it reads
+                release(inputs, at)
+                calls.append(work.bind(operands, allocate(outputs), scratch))
+        return values, calls

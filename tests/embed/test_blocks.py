@@ -1,0 +1,135 @@
+"""int8 in blocks: shardmill's own layers for x86, and the programs that are cut from a graph."""
+
+import io
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+from shardmill.embed.block_kernels import ACTIVATIONS, Tile
+from shardmill.embed.block_layer import BlockLayer, code_layer
+from shardmill.embed.block_program import BlockProgram
+from shardmill.embed.graph import Graph
+from shardmill.embed.int8_blocks import block_program
+from shardmill.embed.sessions import Session, fold_constants
+from shardmill.embed.small_pictures import flatten_small_convs, take_batches
+from shardmill.machine_code import host_features
+from support.embedding import needs_blocks
+
+pytestmark = needs_blocks
+FUNCTIONS = {"": lambda x: x, "Relu": torch.relu, "Gelu": nn.functional.gelu}
+
+
+def through_layer(values, weights, bias, activation="", residual=None):
+    layer = BlockLayer(**code_layer(weights[:, None], bias, np.arange(len(values))[:, None], activation))
+    out, scratch = np.full((len(values), len(weights)), np.nan, np.float32), []
+
+    def room(size):
+        scratch.append(np.empty(size, np.uint8))
+        return scratch[-1]
+
+    layer.bind([values] if residual is None else [values, residual], [out], room)()
+    return out
+
+
+def normal(seed, *shapes):
+    rng = np.random.default_rng(seed)
+    return [rng.standard_normal(shape, np.float32) for shape in shapes]
+
+
+@given(
+    rows=st.integers(1, 23),
+    inputs=st.sampled_from([16, 48, 128, 144, 384]),
+    outputs=st.sampled_from([16, 64, 80]),
+    activation=st.sampled_from(ACTIVATIONS),
+    summed=st.booleans(),
+    seed=st.integers(0, 99),
+)
+def test_a_layer_is_close_to_the_float_product(rows, inputs, outputs, activation, summed, seed):
+    values, weights, bias, residual = normal(
+        seed, (rows, inputs), (outputs, inputs), outputs, (rows, outputs)
+    )
+    weights /= inputs**0.5
+    found = through_layer(values, weights, bias, activation, residual if summed else None)
+    expected = FUNCTIONS[activation](torch.from_numpy(values @ weights.T + bias + summed * residual))
+    np.testing.assert_allclose(found, expected, atol=0.15)
+    assert np.abs(found - expected.numpy()).mean() < 0.03
+
+
+@given(live=st.integers(1, 128), inputs=st.sampled_from([128, 256]), scale=st.sampled_from([1e-9, 1, 1e9]))
+def test_the_largest_sums_do_not_overflow(live, inputs, scale):
+    """Equal magnitudes all round one way, and a row times itself is the largest product of its length."""
+    signs = np.sign(normal(live, (14, inputs))[0])
+    weights = np.vstack([signs, np.ones((1, inputs)), -np.ones((1, inputs))]).astype(np.float32)
+    weights[:, live:] = 0
+    values = weights * np.float32(scale)
+    found = through_layer(values, weights, np.zeros(16, np.float32))
+    np.testing.assert_allclose(found, values @ weights.T, atol=0.06 * live * scale)
+
+
+def test_a_row_of_zeros_gives_the_bias_and_a_nan_spoils_only_its_own_row():
+    values, weights, bias = normal(0, (7, 32), (16, 32), 16)
+    clean = through_layer(values, weights, bias)
+    values[2], values[4, 5] = 0, np.nan
+    found = through_layer(values, weights, bias)
+    np.testing.assert_array_equal(found[2], bias)
+    assert np.isnan(through_layer(values, weights, bias, "Relu")[4]).all()
+    np.testing.assert_array_equal(found[[0, 1, 3, 5, 6]], clean[[0, 1, 3, 5, 6]])
+
+
+@pytest.mark.skipif("avx512bw" not in host_features(), reason="needs AVX-512")
+def test_both_tiles_give_the_same_bits(monkeypatch):
+    operands = normal(0, (33, 256), (128, 256), 128)
+    wide = through_layer(*operands, "Gelu")
+    monkeypatch.setattr(Tile, "widest", lambda outputs: Tile(8, 2))
+    np.testing.assert_array_equal(through_layer(*operands, "Gelu"), wide)
+
+
+class Convs(nn.Module):
+    def __init__(self, **middle):
+        super().__init__()
+        torch.manual_seed(0)
+        self.stem, self.inner = nn.Conv2d(3, 16, 1), nn.Conv2d(16, 16, 3, padding=1)
+        self.middle = nn.Conv2d(16, 32, **middle)
+
+    def forward(self, pictures):
+        values = self.stem(pictures.permute(0, 3, 1, 2).float() / 128 - 1)
+        for _ in range(2):  # the first block is never rounded
+            values = torch.relu(self.inner(values) + values)
+        return self.middle(values).flatten(1)
+
+
+def exported(network, pictures):
+    torch.onnx.export(network, (torch.from_numpy(pictures[:1]),), file := io.BytesIO(), dynamo=False)
+    graph = Graph(fold_constants(file.getvalue()))
+    take_batches(graph)
+    return graph
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize(
+    ("sides", "middle"),
+    [
+        ((9, 7), {"kernel_size": 3, "padding": 1}),
+        ((9, 7), {"kernel_size": (1, 3), "stride": (2, 3), "padding": (0, 2)}),
+        ((9, 7), {"kernel_size": 3, "dilation": 2, "padding": 1, "bias": False}),
+        ((2, 2), {"kernel_size": 3, "padding": 1}),
+        ((2, 2), {"kernel_size": 3, "padding": 1, "stride": 2}),
+    ],
+)
+def test_a_batch_of_small_pictures_gets_the_convolutions_of_torch(sides, middle):
+    network = Convs(**middle).eval()
+    pictures = np.random.default_rng(0).integers(256, size=(16, *sides, 3), dtype=np.uint8)
+    expected = network(torch.from_numpy(pictures)).detach().numpy()
+    rounded = BlockProgram(block_program(exported(network, pictures)))(pictures)
+    assert 1e-4 < np.linalg.norm(rounded - expected) / np.linalg.norm(expected) < 0.03
+    flatten_small_convs(graph := exported(network, pictures))
+    np.testing.assert_allclose(Session(graph.serialize())(pictures), expected, atol=1e-5)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_network_with_grouped_convolutions_is_left_to_onnx_runtime():
+    assert block_program(exported(Convs(kernel_size=3, groups=16), np.zeros((1, 8, 8, 3), np.uint8))) == b""
