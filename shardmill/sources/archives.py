@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import lzma
+import math
 import re
 import stat
 import struct
@@ -11,13 +12,13 @@ import zipfile
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from posixpath import dirname
 from typing import IO, Any, NamedTuple
 
-import pyarrow as pa
-
 from shardmill.errors import InputError
 from shardmill.sources.entries import ESCAPES, MISSING, Entry, inside, printable, stamp_of, to_table
+from shardmill.sources.found import Found, counted
 from shardmill.sources.limits import MAX_HEADER_BYTES, MAX_MEMBERS, Allowance
 from shardmill.sources.packs import Packer
 
@@ -32,6 +33,8 @@ _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
+_ZERO_BLOCK = bytes(tarfile.BLOCKSIZE)
+_MOST_LINKS = 8
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError)
 
 
@@ -42,6 +45,7 @@ class _Member(NamedTuple):
     length: int | None = None
     reason: str | None = None
     link: str | None = None
+    hard: bool = False
 
 
 def is_archive(entry: Entry) -> bool:
@@ -62,12 +66,14 @@ def decompressed(file: IO[bytes]) -> IO[bytes]:
     return next((opener(file) for start, opener in _DECOMPRESSORS.items() if head.startswith(start)), file)
 
 
-def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> pa.Table:
+def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
     """Entries without `source`. One that has an offset and no `uri` lies in the archive itself."""
     members: dict[str, _Member] = {}
+    notes: list[str] = []
+    replaced = []
     try:
         with entry.open() as file:
-            read = _zip_members if file.read(4) in _ZIP_STARTS else _tar_members
+            read = _zip_members if file.read(4) in _ZIP_STARTS else partial(_tar_members, notes=notes)
             file.seek(0)
             for count, member in enumerate(read(file, entry, packer, allowance)):
                 if count >= MAX_MEMBERS:
@@ -75,6 +81,10 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> pa.Tabl
                 name = printable(member.name)
                 # As tar does, drop a leading slash, and let a later member replace an earlier one.
                 key = inside(name.lstrip("/"))
+                if member.hard:  # to the file that has the name now, which may be this member's own name
+                    member = _target(member, members)
+                if key in members and members[key] is not member:
+                    replaced.append(key)
                 members[key or name] = member if key else _Member(name, reason=ESCAPES)
     except InputError:
         raise
@@ -85,32 +95,53 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> pa.Tabl
         if error.errno is None and "Invalid data" in str(error):
             raise _damaged(entry, error) from error
         raise
-    return to_table(_entry(key, member, members, entry) for key, member in members.items())
+    if replaced:
+        notes.append(
+            f"Passed over {counted(len(replaced), 'member')} of {entry.source}, such as {replaced[0]}: "
+            "a later one has the same name."
+        )
+    return Found(
+        to_table(_entry(key, member, members, entry) for key, member in members.items()), notes=notes
+    )
 
 
 def _damaged(entry: Entry, problem: object) -> InputError:
     return InputError(f"{entry.source} is not a whole zip or tar ({problem}); fetch or pack it again.")
 
 
+def _target(link: _Member, members: dict[str, _Member]) -> _Member:
+    target = inside(printable(link.link or ""))
+    return (
+        members.get(target, _Member(link.name, reason=MISSING))
+        if target
+        else _Member(link.name, reason=ESCAPES)
+    )
+
+
 def _entry(key: str, member: _Member, members: dict[str, _Member], archive: Entry) -> Entry:
-    if member.link is not None:
-        target = inside(printable(member.link))
-        member = members.get(target, _Member(key, reason=MISSING)) if target else _Member(key, reason=ESCAPES)
+    links = 0
+    while member.link is not None and links < _MOST_LINKS:
+        member, links = _target(member, members), links + 1
     if member.offset is None:
-        return Entry(key, "", reason=member.reason or "it is a link to a link")
+        return Entry(key, "", reason=member.reason or "its links lead to no file")
     return Entry(key, "", member.pack, member.offset, member.length, stamp_of(f"{archive.stamp}\0{key}"))
 
 
 class _Headers:
     """A tar's stream. tarfile would read a header of any declared size into memory."""
 
-    def __init__(self, file: IO[bytes], entry: Entry) -> None:
-        self._file, self._entry = file, entry
-        self.seek, self.tell = file.seek, file.tell
+    def __init__(self, file: IO[bytes], entry: Entry, size: float) -> None:
+        self._file, self._entry, self._size = file, entry, size
+        self.tell = file.tell
         self.last = b""
 
     def seekable(self) -> bool:
         return True
+
+    def seek(self, position: int) -> int:
+        if not 0 <= position <= self._size:
+            raise tarfile.ReadError("a member ends outside it")
+        return self._file.seek(position)
 
     def read(self, size: int) -> bytes:
         if not 0 <= size <= MAX_HEADER_BYTES:
@@ -122,21 +153,28 @@ class _Headers:
         return self.last
 
 
-def _tar_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance) -> Iterator[_Member]:
+def _tar_members(
+    file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance, notes: list[str]
+) -> Iterator[_Member]:
     stream = decompressed(file)
     in_place = stream is file
-    headers: Any = _Headers(stream, entry)
+    headers: Any = _Headers(stream, entry, (entry.length or 0) if in_place else math.inf)
     with tarfile.open(fileobj=headers, mode="r:", encoding="utf-8") as tar:
-        start = 0
-        while info := tar.next():
+        start = zeros = 0
+        while (info := tar.next()) or headers.last == _ZERO_BLOCK:
+            if info is None:  # the end marker, unless `cat` joined another tar to this one
+                zeros, tar.offset = zeros + 1, tar.offset + tarfile.BLOCKSIZE
+                if not in_place:
+                    allowance.spend(tarfile.BLOCKSIZE)
+                continue
             tar.members.clear()  # type: ignore[attr-defined]
             if info.size < 0 or tar.offset <= start:
                 raise _damaged(entry, f"{printable(info.name)} has a bad size")
             if not in_place or info.issparse():
                 allowance.spend(max(info.size, tar.offset - start))
-            start = tar.offset
+            start, zeros = tar.offset, 0
             if info.islnk():
-                yield _Member(info.name, link=info.linkname.lstrip("/"))
+                yield _Member(info.name, link=info.linkname.lstrip("/"), hard=True)
             elif info.issym():
                 yield _linked(info.name, info.linkname)
             elif info.isreg() and in_place and not info.issparse():
@@ -145,7 +183,13 @@ def _tar_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allow
                 yield _Member(info.name, *packer.add(content))
         # tarfile stops without a word at a damaged or cut-off header, and the members after it would vanish.
         if headers.last.strip(b"\0"):
-            raise _damaged(entry, f"the header at byte {start:,} is damaged")
+            if zeros < 2:
+                raise _damaged(entry, f"the header at byte {start:,} is damaged")
+            notes.append(
+                f"Passed over what follows the end marker at byte {start:,} of {entry.source}: it is no tar."
+            )
+        elif not zeros:
+            notes.append(f"{entry.source} has no end marker, so it may have been cut off after a member.")
     while not in_place and (padding := stream.read(1 << 20)):  # the checksum is checked at the very end
         allowance.spend(len(padding))
 

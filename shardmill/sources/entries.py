@@ -56,7 +56,7 @@ class Entry(NamedTuple):
     @property
     def locator(self) -> Locator:
         if self.uri is None:
-            raise InputError(f"{self.source} can't be read ({self.reason}); check the path.")
+            raise _absent(self)
         return Locator(self.uri, self.offset, self.length)
 
     def read(self) -> bytes:
@@ -99,16 +99,33 @@ class _Window(io.RawIOBase):
 
 def read_entries(entries: list[Entry]) -> Iterator[bytes]:
     """The whole of each table or annotation file, in few requests."""
-    for entry in entries:
-        if (entry.length or 0) > MAX_PARSED_BYTES:
-            raise InputError(
-                f"{entry.source} passes the limit of {MAX_PARSED_BYTES >> 30} GiB for a table or an "
-                "annotation file; split it."
-            )
-    for entry, data in zip(entries, read_locators(entry.locator for entry in entries), strict=True):
-        if isinstance(data, OSError):
-            raise _unreadable(entry, data) from data
+    for data in try_entries(entries):
+        if isinstance(data, InputError):
+            raise data
         yield data
+
+
+def try_entries(entries: list[Entry]) -> Iterator[bytes | InputError]:
+    """Like `read_entries`, but a file that can't be read yields its error, and the others are still read."""
+    contents = read_locators(entry.locator for entry in entries if not _refusal(entry))
+    for entry in entries:
+        data = _refusal(entry) or next(contents)
+        yield _unreadable(entry, data) if isinstance(data, OSError) else data
+
+
+def _refusal(entry: Entry) -> InputError | None:
+    if entry.uri is None:
+        return _absent(entry)
+    if (entry.length or 0) > MAX_PARSED_BYTES:
+        return InputError(
+            f"{entry.source} passes the limit of {MAX_PARSED_BYTES >> 30} GiB for a table or an annotation "
+            "file; split it."
+        )
+    return None
+
+
+def _absent(entry: Entry) -> InputError:
+    return InputError(f"{entry.source} can't be read ({entry.reason}); check the path.")
 
 
 def _unreadable(entry: Entry, error: OSError) -> InputError:

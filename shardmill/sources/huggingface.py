@@ -4,6 +4,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -142,10 +143,11 @@ def _unpack(entry: Entry, source: HuggingFaceSource, packer: Packer) -> Found:
     roles = checked_roles(table, entry.source, wanted)
     roles = {role: name for role, name in roles.items() if role not in ("path", "url")}
     if classes := names.get(roles.get("label", ""), []):
-        labels, unknown = _named(table[roles["label"]].combine_chunks(), classes)
-        table = with_columns(table, {roles["label"]: labels})
-        wrong = pc.if_else(unknown, f"its label is not one of the {len(classes)} classes", None)
-        entries = with_columns(entries, {"reason": pc.coalesce(entries["reason"], wrong)})
+        with suppress(pa.ArrowException):  # a tool may put names in the column, and keep its ClassLabel
+            labels, unknown = _named(table[roles["label"]].combine_chunks(), classes)
+            table = with_columns(table, {roles["label"]: labels})
+            wrong = pc.if_else(unknown, f"its label is not one of the {len(classes)} classes", None)
+            entries = with_columns(entries, {"reason": pc.coalesce(entries["reason"], wrong)})
     others = [name for name in binary if name != image]
     notes = [f"Left out the binary columns {some(others)} of {files.redact(source.uri)}."] if others else []
     return Found(with_columns(entries, described(table, roles)), classes=classes, notes=notes)

@@ -79,8 +79,15 @@ def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) ->
         classes=classes,
         categories=_categories(found),
         counts=_counts(recipe.sources, tables),
-        notes=list(dict.fromkeys(notes)),
+        notes=list(dict.fromkeys(_at_most(opener.notes) + notes)),
         uses=sorted(opener.uses),
+    )
+
+
+def _at_most(notes: list[str], most: int = 5) -> list[str]:
+    """A thousand tars may each have the same fault."""
+    return notes[:most] + [f"There are {len(notes) - most:,} more such notes on archives."] * (
+        len(notes) > most
     )
 
 

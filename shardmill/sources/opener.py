@@ -4,6 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import pyarrow as pa
@@ -30,7 +31,7 @@ from shardmill.store import files
 from shardmill.store.keys import key_of
 from shardmill.store.objects import Store
 from shardmill.store.results import MARKER, find_result, save_result
-from shardmill.store.walking import object_info
+from shardmill.store.walking import object_info, objects_under
 
 _ARCHIVE_IN_PATH = re.compile(f"{ARCHIVE_SUFFIX}(?=/|$)", re.IGNORECASE)
 
@@ -42,6 +43,7 @@ class Opener:
     store: Store
     download: Download = field(default_factory=Download.model_construct)
     uses: set[str] = field(default_factory=set)
+    notes: list[str] = field(default_factory=list)
     _archives: dict[str | None, ArchiveTree] = field(default_factory=dict)
 
     def open(self, uri: str, sha256: str | None = None, *, revalidate: bool = False) -> Tree | Entry:
@@ -92,9 +94,11 @@ class Opener:
                 f"{entry.source} passes the limit on nesting ({MAX_NESTING} archives, one inside another); "
                 "unpack the outer ones."
             )
-        members = self.remember(
-            ["archive", entry.stamp], lambda packer: Found(index_archive(entry, packer, allowance))
-        ).samples
+        found = self.remember(
+            ["archive", entry.stamp], lambda packer: index_archive(entry, packer, allowance)
+        )
+        members = found.samples
+        self.notes += found.notes
         in_place = pc.and_(members["uri"].is_null(), members["offset"].is_valid())
         columns = {
             "source": pc.binary_join_element_wise(entry.source, members["key"], "/"),
@@ -188,6 +192,11 @@ def parent_of(uri: str) -> str:
     return (path.rpartition("/")[0] or "/") + query
 
 
+def below(uri: str, key: str) -> str:
+    path, query = _without_query(uri)
+    return files.join(path, key) + query if key else uri
+
+
 def _download_folder(url: str, sha256: str | None) -> str:
     return f"originals/files/{key_of(sha256.lower() if sha256 else unsigned(url))}"
 
@@ -220,12 +229,25 @@ def _on_disk(uri: str, store: Store) -> Tree | Entry | None:
 
 def _in_bucket(uri: str, store: Store) -> Tree | Entry | None:
     fs, path = files.filesystem(uri)
+    info, refusal = {}, None
     try:
         info = fs.info(path)
     except FileNotFoundError:
-        return None
+        pass
     except PermissionError as error:
-        raise InputError(files.redact(f"{uri} can't be read ({error}); check your credentials.")) from error
-    if info["type"] == "directory":
+        refusal = error
+    # A listing decides what is a folder. Credentials may cover only the keys below it, an empty object may
+    # have its name, and `info` gives up on a first page that is empty.
+    if info.get("type") == "directory" or (not info.get("size") and _has_objects(uri)):
         return PrefixTree(uri.rstrip("/"), store.url)
-    return remote_entry(uri, uri.rsplit("/", 1)[-1], object_info(info))
+    if refusal:
+        raise InputError(
+            files.redact(f"{uri} can't be read ({refusal}); check your credentials.")
+        ) from refusal
+    return remote_entry(uri, uri.rsplit("/", 1)[-1], object_info(info)) if info else None
+
+
+def _has_objects(prefix: str) -> bool:
+    with suppress(FileNotFoundError, PermissionError):
+        return any(objects_under(prefix))
+    return False

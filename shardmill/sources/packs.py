@@ -16,7 +16,7 @@ from shardmill.store.keys import key_of
 from shardmill.store.objects import Store
 from shardmill.store.results import Result, find_result, save_result
 
-VERSION = 2
+VERSION = 3
 PACK_BYTES = 256 << 20
 
 

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -26,7 +27,30 @@ def read_columns(file: pq.ParquetFile, columns: list[str], name: str, size: int)
         batch.validate(full=True)
         batches.append(batch)
     table = pa.Table.from_batches(batches) if batches else file.schema_arrow.empty_table()
-    return table.select(columns).combine_chunks()
+    table = table.select(columns).combine_chunks()
+    for column in columns:
+        try:
+            for chunk in table[column].chunks:
+                _try_times(chunk)
+        except (OverflowError, ValueError, LookupError) as error:
+            raise InputError(
+                f"{name} has a date or time in its column {column[:80]!r} that can't be read "
+                f"({str(error)[:80]}); save that column as text, or remove it."
+            ) from error
+    return table
+
+
+def _try_times(values: pa.Array) -> None:
+    """Parquet has years, zones and nanoseconds that Python lacks. They would end the run as it writes."""
+    kind = values.type
+    if pa.types.is_struct(kind):
+        for field in values.flatten():
+            _try_times(field)
+    elif pa.types.is_nested(kind):
+        _try_times(values.values)
+    elif pa.types.is_temporal(kind) and len(values := values.drop_null()):
+        ticks = np.asarray(values.view(pa.int64() if kind.bit_width == 64 else pa.int32()))
+        values.take([ticks.argmin(), ticks.argmax(), (ticks % 1000).argmax()]).to_pylist()
 
 
 @contextmanager

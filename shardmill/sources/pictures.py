@@ -89,12 +89,22 @@ def are_images(entries: pa.Table) -> np.ndarray:
     groups = [np.asarray(group.values) for group in grouped["row_list"]]
     # A few files speak for a large group, so that S3 is not asked about each.
     peeked = [rows[:: -(-len(rows) // _PEEKS)] for rows in groups]
-    heads = read_locators(
-        Locator(entry.locator.uri, entry.offset or 0, min(entry.length or 0, _HEAD_BYTES))
-        for entry in (from_table(entries.take(np.concatenate(peeked))) if groups else ())
+    heads = _heads(
+        [
+            Locator(entry.locator.uri, entry.offset or 0, min(entry.length or 0, _HEAD_BYTES))
+            for entry in (from_table(entries.take(np.concatenate(peeked))) if groups else ())
+        ]
     )
     verdicts = (isinstance(head, bytes) and bool(_starts_as_image(head)) for head in heads)
     for rows, seen in zip(groups, peeked, strict=True):
         own = list(itertools.islice(verdicts, len(seen)))
         chosen[rows] = own if len(seen) == len(rows) else any(own)
     return chosen
+
+
+def _heads(locators: list[Locator]) -> list[bytes | OSError]:
+    """A file that is closed to this user, or archived in Glacier, must not end the listing."""
+    try:
+        return list(read_locators(locators))
+    except PermissionError as error:
+        return [error] if len(locators) == 1 else [head for one in locators for head in _heads([one])]

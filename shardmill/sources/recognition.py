@@ -13,7 +13,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.sources import HUB_PREFIX
 from shardmill.sources.cifar_batches import BATCH_NAME
 from shardmill.sources.entries import Entry
-from shardmill.sources.opener import Opener, names_archive, parent_of
+from shardmill.sources.opener import Opener, below, names_archive, parent_of
 from shardmill.sources.parquet import holds_bytes, parquet_errors
 from shardmill.sources.pictures import IMAGE_NAME
 from shardmill.sources.splits import split_in_path
@@ -52,11 +52,6 @@ def working_store(uri: str, store: Store | None = None) -> Iterator[Store]:
         yield Store(folder)
 
 
-def _below(uri: str, key: str) -> str:
-    path, mark, query = uri.partition("?") if files.is_web(uri) else (uri, "", "")
-    return files.join(path, key) + mark + query if key else uri
-
-
 def _file(uri: str, entry: Entry, opener: Opener) -> list[Options]:
     if re.search(rf"(?i){BATCH_NAME}|\.bin$", entry.name):
         return [{"kind": "cifar", "uri": uri}]
@@ -88,7 +83,7 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
                 "webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder"
             )
         if len(zips := named(r"\.zip$")) == 1 and not named(f"{BATCH_NAME}|{TABLE_SUFFIX}"):
-            return _tree(_below(uri, zips[0]), opener.archive(tree.entry(zips[0]), tree), opener)
+            return _tree(below(uri, zips[0]), opener.archive(tree.entry(zips[0]), tree), opener)
         if named(BATCH_NAME):
             return whole("cifar")
         if (parquets := named(r"\.parquet$")) and _holds_images(tree.entry(parquets[0])):
@@ -109,14 +104,14 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
 
 
 def _placed(uri: str, source: Options) -> Options:
-    return source | {option: _below(uri, source[option]) for option in source.keys() & {"uri", "root"}}
+    return source | {option: below(uri, source[option]) for option in source.keys() & {"uri", "root"}}
 
 
 def _lone_table(uri: str, entry: Entry, opener: Opener) -> Options:
     """With the folder near it that holds its images. Only a local folder is cheap to glance at."""
     beside = opener.tree(parent_of(uri)) if files.is_local(uri) else None
     return {"kind": "table", "uri": uri} | {
-        option: _below(parent_of(uri), value) if option == "root" else value
+        option: below(parent_of(uri), value) if option == "root" else value
         for option, value in table_options(entry, beside).items()
     }
 
@@ -146,7 +141,7 @@ def _annotated(uri: str, tree: Tree, documents: list[str], images: list[str]) ->
         groups[dirname(key), _COCO_TASK.sub("", key.rsplit("/", 1)[-1][:-5])].append(key)
     if not groups:
         captions = [key for key in kinds if kinds[key] == "karpathy"]
-        return [{"kind": "karpathy", "uri": uri, "annotations": _below(uri, key)} for key in captions[:1]]
+        return [{"kind": "karpathy", "uri": uri, "annotations": below(uri, key)} for key in captions[:1]]
     folders = sorted(set(map(dirname, images)))
     homes = {
         (folder, name): next(
@@ -158,8 +153,8 @@ def _annotated(uri: str, tree: Tree, documents: list[str], images: list[str]) ->
     chosen = [group for group in homes if homes[group] is not None] or list(homes)
     sources = []
     for group in chosen:
-        annotations = [_below(uri, key) for key in groups[group]]
-        source = {"kind": "coco", "uri": _below(uri, homes[group] or ""), "annotations": annotations}
+        annotations = [below(uri, key) for key in groups[group]]
+        source = {"kind": "coco", "uri": below(uri, homes[group] or ""), "annotations": annotations}
         split = split_in_path("/".join(group))
         sources.append(
             source | ({} if len(chosen) == 1 else {"split": split} if split else {"name": "/".join(group)})

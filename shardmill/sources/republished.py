@@ -38,7 +38,7 @@ def restored(found: Found, version: Version) -> Found:
         samples=samples.drop_columns([name for name in _OURS if name in samples.column_names]),
         objects=objects,
         classes=version.classes,
-        categories=version.manifest.get("categories", []),
+        categories=version.manifest["categories"],
         notes=found.notes + oddities.notes(),
     )
 

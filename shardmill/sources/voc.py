@@ -20,7 +20,7 @@ from shardmill.sources.annotated import (
     samples_table,
     with_images,
 )
-from shardmill.sources.entries import Entry, from_table, read_entries
+from shardmill.sources.entries import Entry, from_table, read_entries, try_entries
 from shardmill.sources.found import Found
 from shardmill.sources.opener import Opener
 from shardmill.sources.packs import Packer
@@ -123,12 +123,12 @@ def _read(images: list[str], annotations: list[Entry], sets: list[Entry], _: Pac
     boxes: dict[str, list[dict[str, Any]]] = {}
     oddities = Oddities()
     annotated = set(map(_stem, (entry.key for entry in annotations)))
-    readable = [entry for entry in annotations if entry.uri]
-    contents = zip(readable, read_entries(readable), strict=True)
-    for entry in annotations:
+    for entry, data in zip(annotations, try_entries(annotations), strict=True):
         key = by_stem.get(_stem(entry.key))
         try:
-            parsed = parse_voc(next(contents)[1] if entry.uri else entry.read(), entry.source)
+            if isinstance(data, InputError):
+                raise data
+            parsed = parse_voc(data, entry.source)
         except InputError as error:
             samples[key or entry.key] = {"reason": str(error)}
             continue

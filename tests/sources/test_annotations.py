@@ -5,6 +5,7 @@ import pytest
 from pycocotools import mask as rle
 
 from shardmill.errors import InputError
+from shardmill.store import locators
 from support.sources import (
     coco_document,
     coco_source,
@@ -225,3 +226,24 @@ def test_real_coco_agrees_with_pycocotools(list_, data_dir):
             ours["polygons"] == given["segmentation"]
             or ours["rle"] == theirs.annToRLE(given)["counts"].decode()
         )
+
+
+def test_coco_licences_travel_with_their_images(list_, data):
+    document = coco_document() | {"licenses": [{"id": "4", "name": "CC BY", "url": "http://cc"}, None]}
+    document["images"][0]["license"], document["images"][1]["license"] = 4, 9
+    listing = list_(coco_source(data, document))
+    assert rows(listing, "user.license_id", "user.license", "user.license_url") == [
+        (4, "CC BY", "http://cc"),
+        (9, None, None),
+        (None, None, None),
+    ]
+
+
+def test_a_voc_file_that_cannot_be_read_fails_alone(list_, data, monkeypatch):
+    read = locators._read_file
+    monkeypatch.setattr(
+        locators, "_read_file", lambda path, hint: PermissionError() if "a.xml" in path else read(path, hint)
+    )
+    listing = list_({"kind": "voc", "uri": write_files(data, voc_files())})
+    assert rows(listing, "status") == ["failed", "kept", "kept"]
+    assert "a.xml can't be read" in rows(listing, "reason")[0]

@@ -262,3 +262,24 @@ def test_a_bad_row_leaves_no_class_behind(list_, data):
 
 def test_a_table_without_labels_says_how_to_name_their_column(list_, data):
     assert "another (breed) holds the classes" in list_(table_beside(data, "path,breed\n1.jpg,pug")).notes[0]
+
+
+def test_urls_that_differ_only_in_a_hidden_key_stay_apart(table):
+    urls = [f"http://h/get?key=hush{number}&w=1" for number in range(2)]
+    both, second = (table("\n".join(["url", *chosen])) for chosen in (urls, urls[1:]))
+    assert rows(both, "source", "uri") == [("http://h/get?key=***&w=1", url) for url in urls]
+    assert rows(both, "id")[1:] == rows(second, "id") and "hush" not in str(rows(both, "key"))
+    assert not any("earlier row" in note for note in both.notes)
+
+
+def test_a_folder_of_tables_lists_as_one_table(list_, data):
+    tables = {
+        "1.csv": "path,label\na.jpg,cat\n,dog\n",
+        "2.csv": "path\n",
+        "3.jsonl": '{"path": "b.jpg", "n": 1}',
+    }
+    write_files(data, tables | {"more/4.csv": "path\na.jpg\n", "a.jpg": "a", "b.jpg": "b", "more/a.jpg": "c"})
+    listing = list_({"kind": "table", "uri": data})
+    assert contents(listing) == [b"a", b"b", b"c"] and listing.classes == ["cat"]
+    assert rows(listing, "key", "user.n") == [("a.jpg", None), ("", None), ("b.jpg", 1), ("more/a.jpg", None)]
+    assert rows(listing, "source", "reason")[1] == (f"{data}/1.csv, row 2", "the row names no image")
