@@ -8,16 +8,16 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import pyarrow as pa
 
 from shardmill.cores import core_count
 from shardmill.formats.base import Part, Rows, Writer
 from shardmill.formats.captioning_labels import caption_tokens, image_ids, write_labels
+from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.lmdbdict_file import write_lmdbdict
-from shardmill.knn.arrays import blocks
 from shardmill.recipe.research_outputs import CaptioningOutput
+from shardmill.samples.blocks import blocks
 from shardmill.samples.features import FeatureSpec
 
 _GRID = "grid"
@@ -79,7 +79,7 @@ class CaptioningWriter(Writer[CaptioningOutput]):
 def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterable[np.ndarray]) -> None:
     """Write a directory, `<stem>.lmdb` or `<stem>.h5`. The first two hold files of type `ext`."""
     if kind == "h5":
-        with h5py.File(f"{stem}.h5", "w") as file:
+        with open_hdf5(f"{stem}.h5", "w") as file:
             for key, array in zip(keys, arrays, strict=True):
                 file.create_dataset(key, data=array, track_times=False)
         return

@@ -4,12 +4,12 @@ import json
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
+from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.sharding import copy_numbers
 from shardmill.samples.schema import TRAIN
 
@@ -75,7 +75,7 @@ def write_labels(
         "label_end_ix": ends,
         "label_length": np.minimum(lengths, max_length)[chosen],
     }
-    with h5py.File(label_path, "w") as file:
+    with open_hdf5(label_path, "w") as file:
         for name, values in datasets.items():
             file.create_dataset(name, data=values.astype(np.uint32, copy=False), track_times=False)
     words = {str(number): word for number, word in enumerate(vocabulary, 1)}

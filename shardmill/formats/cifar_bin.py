@@ -46,7 +46,7 @@ class CifarBinWriter(Writer[CifarBinOutput]):
                 f"The cifar_bin output has one byte for a label, so it holds at most {MAX_CLASSES} classes, "
                 f"and there are {len(self.dataset.classes)}; use fewer classes or another format."
             )
-        labels = self._labels(samples)
+        labels = self.dataset.class_numbers(samples).to_numpy()
         if (unlabelled := np.flatnonzero(labels < 0)).size:
             raise InputError(
                 f"The cifar_bin output needs a label for each image, and {samples['source'][unlabelled[0]]} "
@@ -64,13 +64,11 @@ class CifarBinWriter(Writer[CifarBinOutput]):
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
         with (folder / details["file"]).open("wb") as file:
-            for data, label in zip(rows.images(), self._labels(rows.samples), strict=True):
+            for data, label in zip(
+                rows.images(), self.dataset.class_numbers(rows.samples).to_numpy(), strict=True
+            ):
                 file.write(to_records(label, _planes(data)[None]).tobytes())
         return pa.table({"file": [details["file"]]})
-
-    def _labels(self, samples: pa.Table) -> np.ndarray:
-        classes = pa.array(self.dataset.classes, pa.string())
-        return pc.index_in(samples["label"], classes).fill_null(-1).to_numpy()
 
 
 def _planes(data: bytes) -> np.ndarray:

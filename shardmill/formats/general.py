@@ -13,7 +13,6 @@ from typing import Any, NamedTuple, TypeVar
 import deflate
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardmill.errors import ShardmillError
 from shardmill.formats.base import Part, Rows, Writer
@@ -107,7 +106,7 @@ class GeneralWriter(Writer[OptionsT]):
         ids = rows.samples["id"].to_pylist()
         copies = details["copies"] or [0] * len(ids)
         keys = [f"{id}-{copy}" if copy else id for id, copy in zip(ids, copies, strict=True)]
-        labels = pc.index_in(rows.samples["label"], pa.array(self.dataset.classes, pa.string())).fill_null(-1)
+        labels = self.dataset.class_numbers(rows.samples)
         shapes = stored_shapes(rows.samples, self.options)
         objects = stored_objects(rows, self.options)
         fields = zip(

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardmill.formats.base import Rows
 from shardmill.formats.general import GeneralWriter, Places, Sample, mapped, place_in
+from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.index import Place
 from shardmill.formats.records import to_json
 from shardmill.recipe.outputs import Hdf5Output
@@ -25,7 +26,7 @@ class Hdf5Writer(GeneralWriter[Hdf5Output]):
         self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path
     ) -> list[Places]:
         labels, records, vectors = [], [], []
-        with h5py.File(path, "w", locking=False) as file:
+        with open_hdf5(path, "w") as file:
             images = file.create_dataset("images", (len(rows.samples),), h5py.vlen_dtype(np.uint8))
             for row, sample in enumerate(samples):
                 images[row] = np.frombuffer(sample.image, np.uint8)
@@ -45,7 +46,7 @@ class Hdf5Writer(GeneralWriter[Hdf5Output]):
                 file.create_dataset(name, data=data, dtype=h5py.string_dtype())
             if vectors:
                 file["features"] = np.stack(vectors)
-        with h5py.File(path, locking=False) as file, mapped(path) as whole:
+        with open_hdf5(path, "r") as file, mapped(path) as whole:
             return list(zip(_image_places(file, whole, path), _vector_places(file, path), strict=True))
 
 

@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -12,10 +11,11 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.formats import icgan_files
 from shardmill.formats.base import Dataset, Part, Rows, Writer
+from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking, Names
 from shardmill.formats.names import safe_names
-from shardmill.knn.arrays import blocks
 from shardmill.recipe.research_outputs import ICGAN_MODEL, IcganOutput
+from shardmill.samples.blocks import blocks
 from shardmill.samples.features import FeatureSpec
 
 _VECTORS_AT_ONCE = 4096
@@ -62,7 +62,7 @@ class IcganWriter(Writer[IcganOutput]):
             self._write_images(rows, folder / names.images)
         else:
             self._write_features(rows, folder / names.features)
-            with h5py.File(folder / names.features, "r") as file:
+            with open_hdf5(folder / names.features, "r") as file:
                 found = icgan_files.find_neighbors(
                     file[FEATURES], names.features, self._k, rows.neighbors, folder
                 )
@@ -83,7 +83,7 @@ class IcganWriter(Writer[IcganOutput]):
         )
 
     def _write_images(self, rows: Rows, path: Path) -> None:
-        labels = pc.index_in(rows.samples["label"], pa.array(self.dataset.classes, pa.string())).fill_null(-1)
+        labels = self.dataset.class_numbers(rows.samples)
         crop = _crops(self.options)
         pictures = (icgan_files.square(data, self.options.resolution, crop) for data in rows.images())
         with icgan_files.create(path, len(labels), self._chunking) as file:

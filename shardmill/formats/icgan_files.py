@@ -12,8 +12,9 @@ import numpy as np
 from PIL import Image
 
 from shardmill.errors import InputError
+from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.images import decode
-from shardmill.knn.arrays import row_blocks
+from shardmill.samples.blocks import row_blocks
 from shardmill.samples.features import FeatureSpec
 
 IMAGENET = ("imagenet", "imagenet_lt")
@@ -153,7 +154,7 @@ class RowWriter:
 
 @contextmanager
 def create(path: Path, most_rows: int, chunking: Chunking) -> Iterator[RowWriter]:
-    with h5py.File(path, "w") as file:
+    with open_hdf5(path, "w") as file:
         rows = RowWriter(file, most_rows, chunking)
         yield rows
         rows.flush()

@@ -4,6 +4,7 @@ Tar, HDF5, LMDB and Parquet all keep an image's bytes in one piece. The index sa
 serves each of them, on a disk or on S3, with no handle that a fork could break.
 """
 
+import itertools
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -14,10 +15,15 @@ import pyarrow.compute as pc
 from shardmill.errors import DamagedError, InputError, ShardmillError
 from shardmill.store.files import redact
 from shardmill.store.locators import Locator, read_locators
-from shardmill.store.versions import Version
+from shardmill.store.versions import MANIFEST, Version
 
 INDEX = "_index.parquet"
 
+_SAMPLE = pa.schema(
+    dict.fromkeys(("key", "id", "split", "shard"), pa.string())
+    | dict.fromkeys(("label", "width", "height"), pa.int32())
+)
+_LONGEST_SIDE = 2**31 - 1
 _PLACE = [("file", pa.string()), ("offset", pa.int64()), ("length", pa.int64()), ("crc32", pa.uint32())]
 IMAGE_PLACE = pa.schema(_PLACE)
 # Little-endian float32 values. Only an output that carries features has these columns.
@@ -52,7 +58,44 @@ def indexed_format(version: Version, format: str | None = None) -> str:
 
 
 def read_index(version: Version, format: str) -> pa.Table:
-    return version.table(f"{format}/{INDEX}")
+    index = version.table(path := f"{format}/{INDEX}")
+    if not _is_sound(index, version, format):
+        raise DamagedError(
+            version.file_uri(path), f"does not fit {MANIFEST}; delete their version and run the recipe again."
+        )
+    return index
+
+
+def _is_sound(index: pa.Table, version: Version, format: str) -> bool:
+    """Whether readers can trust its types and ranges. Its hash says only that the manifest names it."""
+    places = [IMAGE_PLACE, FEATURES_PLACE] if "features_file" in index.column_names else [IMAGE_PLACE]
+    for field in itertools.chain(_SAMPLE, *places):
+        column = index.schema.get_field_index(field.name)
+        if column < 0 or index.field(column).type != field.type or index[column].null_count:
+            return False
+    try:
+        index.validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    if not _within(index["label"], -1, len(version.classes) - 1):
+        return False
+    if not all(_within(index[side], 1, _LONGEST_SIDE) for side in ("width", "height")):
+        return False
+    listed = version.manifest["files"]
+    for place in places:
+        files, offsets, lengths, _ = (index[name] for name in place.names)
+        names = files.unique()
+        sizes = pa.array(
+            (listed.get(f"{format}/{name}", {}).get("bytes", -1) for name in names.to_pylist()), pa.int64()
+        )
+        sizes = sizes.take(pc.index_in(files, names))
+        if not (_within(offsets, 0, sizes) and _within(lengths, 1, pc.subtract(sizes, offsets))):
+            return False
+    return True
+
+
+def _within(values: pa.ChunkedArray, least: int, most: int | pa.ChunkedArray) -> bool:
+    return bool(pc.all(pc.and_(pc.greater_equal(values, least), pc.less_equal(values, most))).as_py())
 
 
 def intact(data: bytes, crc32: int) -> bool:
@@ -83,7 +126,7 @@ def read_kept(version: Version, ids: Iterable[str]) -> Iterator[bytes]:
         raise InputError(
             f"{version.uri} keeps no sample {missing}; samples.parquet lists those that it does."
         )
-    found = index.take(rows).to_pylist()
+    found = index.select(["id", *IMAGE_PLACE.names]).take(rows).to_pylist()
     locators = [
         Locator(version.file_uri(f"{format}/{row['file']}"), row["offset"], row["length"]) for row in found
     ]

@@ -57,3 +57,7 @@ def _put(database: "lmdb.Environment", batch: list[tuple[str, bytes]]) -> None:
             return
         except lmdb.MapFullError:
             database.set_mapsize(2 * database.info()["map_size"])
+        except lmdb.Error as error:  # a full disk, say, which lmdb does not raise as an OSError
+            raise OSError(
+                f"{database.path()} can't be written ({error}); check the room on its disk."
+            ) from error

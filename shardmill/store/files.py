@@ -95,9 +95,8 @@ def read_remote(uri: str, start: int, end: int | None) -> bytes:
     try:
         return bytes(fs.cat_file(path) if whole else fs.cat_file(path, start=start, end=end))
     except OSError as error:
-        if (
-            s3.error_code(error) != "InvalidRange"
-        ):  # it starts past the end, as any range of an empty object does
+        # It starts past the end, as any range of an empty object does.
+        if s3.error_code(error) != "InvalidRange":
             raise
         return b""
 

@@ -1,16 +1,17 @@
 """Freeing old versions, and the cache and originals that no remaining version uses."""
 
+import re
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
-from shardmill.store.history import DATASETS, ORIGINALS, PINS, RECORDS, History
+from shardmill.store.history import DATASETS, ORIGINALS, PACKS, PACKS_FORMAT, PINS, RECORDS, History
 from shardmill.store.leases import announce
 from shardmill.store.objects import SCRATCH, Store
 from shardmill.store.results import MARKER
 from shardmill.store.segments import INDEX, PACK
-from shardmill.store.versions import MANIFEST
+from shardmill.store.versions import MANIFEST, newer_format
 from shardmill.store.walking import ObjectInfo
 
 _DAY = 86_400
@@ -69,7 +70,9 @@ def _top(path: str) -> str:
 def _find(store: Store, policy: Policy, running: list[str]) -> Garbage:
     garbage, now = Garbage(running=running), time.time()
     records, pins = store.list(RECORDS), store.list(PINS)
-    datasets = _versions_by_dataset(store.list(DATASETS), records)
+    published, originals = store.list(DATASETS), store.list(ORIGINALS)
+    _refuse_newer_formats(store, published, originals)
+    datasets = _versions_by_dataset(published, records)
     used: set[str] = set()
     released: set[str] = set()
     spared_folders = ["cache", ORIGINALS] if running else []
@@ -104,13 +107,23 @@ def _find(store: Store, policy: Policy, running: list[str]) -> Garbage:
             if record_path in records and not running:
                 garbage.take({record_path: records[record_path]})
     for folder in {"cache", ORIGINALS}.difference(spared_folders):
-        for unit, objects in _units(store.list(folder)).items():
+        for unit, objects in _units(originals if folder == ORIGINALS else store.list(folder)).items():
             owners = set(_lineage(unit))
             # An hour spares the lease that a starting run is writing.
             grace = 3600 if SCRATCH in owners else policy.unfinished_days * _DAY
             if used.isdisjoint(owners) and (owners & released or now - _newest(objects.values()) >= grace):
                 garbage.take(objects)
     return garbage
+
+
+def _refuse_newer_formats(store: Store, published: Iterable[str], originals: Iterable[str]) -> None:
+    """Datasets share the originals, and only the release that wrote a version knows which ones it needs."""
+    for path in published:
+        if manifest := re.fullmatch(rf"{DATASETS}/([^/]+)/([^/]+)/{re.escape(MANIFEST)}", path):
+            History(store, manifest[1]).open(manifest[2])
+    for path in originals:
+        if (pack := re.match(rf"{PACKS}/([0-9]+)/", path)) and int(pack[1]) > PACKS_FORMAT:
+            raise newer_format(store.uri(f"{PACKS}/{pack[1]}"), int(pack[1]), PACKS_FORMAT)
 
 
 def _versions_by_dataset(

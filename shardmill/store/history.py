@@ -7,10 +7,13 @@ from typing import NamedTuple
 
 from shardmill.errors import DamagedError
 from shardmill.store.objects import Store
+from shardmill.store.shapes import fits, is_count, is_text, load_json
 from shardmill.store.versions import LATEST, MANIFEST, Version, parse_manifest
 
 DATASETS = "datasets"
 ORIGINALS = "originals"
+# Downloaded images lie in the sub-folder that has the number of their format.
+PACKS, PACKS_FORMAT = f"{ORIGINALS}/packs", 1
 RECORDS = "records"
 PINS = "pins"
 
@@ -22,6 +25,14 @@ class Record(NamedTuple):
     uses: list[str]
     classes: list[str]
     sources: dict[str, int]
+
+
+_RECORD = {
+    "listed_at": lambda seconds: type(seconds) in (int, float) and 0 <= seconds < 2**53,
+    "uses": [str],
+    "classes": [is_text],
+    "sources": {is_text: is_count},
+}
 
 
 @dataclass(frozen=True)
@@ -53,17 +64,13 @@ class History:
         return Version(self.store.uri(self.folder(version)), manifest)
 
     def record(self, version: str | None) -> Record | None:
-        try:
-            stored = json.loads((version and self.store.read(self.record_path(version))) or b"")
-            found = list(stored["uses"]), list(stored["classes"]), dict(stored["sources"])
-            return Record(float(stored["listed_at"]), *found)
-        except (ValueError, KeyError, TypeError):
-            return None
+        stored = load_json(self.store.read(self.record_path(version))) if version else None
+        return Record(*(stored[field] for field in Record._fields)) if fits(stored, _RECORD) else None
 
     def last_listing(self) -> Record:
         """What the latest version listed. While its manifest is lost, the newest record stands in for it."""
         if latest := self.open(self.latest()):
-            return Record(0, [], latest.classes, latest.manifest.get("sources", {}))
+            return Record(0, [], latest.classes, latest.manifest["sources"])
         # Deleting the dataset's folder is the way to start afresh.
         paths = (
             self.store.list(f"{RECORDS}/{self.name}") if self.store.list(f"{DATASETS}/{self.name}") else {}

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import files
 from shardmill.store.objects import SCRATCH, Store, file_sha256
+from shardmill.store.shapes import fits, is_text, load_json
 from shardmill.store.versions import LATEST, MANIFEST, Version, open_version
 
 _UNFINISHED = ".unfinished-export.json"
@@ -62,8 +63,8 @@ def _is_file(uri: str) -> bool:
 
 
 def _earlier_export(target: Store) -> set[str]:
-    if (unfinished := target.read(_UNFINISHED)) is not None:
-        return {path for path in json.loads(unfinished) if ".." not in path.split("/")}
+    if fits(unfinished := load_json(target.read(_UNFINISHED)), [is_text]):
+        return {path for path in unfinished if ".." not in path.split("/")}
     if target.read(MANIFEST) is None:
         return set()
     try:

@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from shardmill.store.objects import Store
+from shardmill.store.shapes import load_json
 
 FOLDER = "leases"
 _HEARTBEAT_SECONDS = 20
@@ -33,7 +34,7 @@ class Lease:
                 continue
             if (content := self.store.read(path)) is None:
                 continue
-            holder = _parse(content)
+            holder = found if isinstance(found := load_json(content), dict) else {}
             if now - info.modified > _EXPIRY_SECONDS or _has_died(holder):
                 self.store.delete(path)
             else:
@@ -72,13 +73,6 @@ def announce_run(store: Store, dataset: str, on_wait: Callable[[], None]) -> Ite
             while lease.others("gc"):
                 time.sleep(1)
         yield
-
-
-def _parse(content: bytes) -> dict[str, object]:
-    try:
-        return dict(json.loads(content))
-    except (ValueError, TypeError):
-        return {}
 
 
 def _machine() -> str:

@@ -17,8 +17,6 @@ from shardmill.store import files, s3
 from shardmill.store.walking import ObjectInfo, objects_under
 
 SCRATCH = "cache/scratch"
-# What parsing stored JSON and reading its fields raises when it is damaged.
-NOT_AS_STORED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
 _LOCK = ".lock"
 # Large, since each read hands Python's lock to another thread, which may keep it for milliseconds.
 _HASHED_AT_ONCE = 4 << 20

@@ -12,7 +12,8 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError
 from shardmill.store import files
-from shardmill.store.objects import NOT_AS_STORED, Store, file_sha256
+from shardmill.store.objects import Store, file_sha256
+from shardmill.store.shapes import fits, load_json
 from shardmill.store.tables import from_parquet, to_parquet
 
 MARKER = "done.json"
@@ -73,14 +74,13 @@ class Result:
 
 def find_result(store: Store, folder: str) -> Result | None:
     """The result in a folder, if its marker and all its files are there."""
-    try:
-        marker = json.loads(store.read(f"{folder}/{MARKER}") or b"")
-        result = Result(store, folder, marker["hashes"], marker["summary"])
-        wanted = {result.path(name): int(marker["sizes"][name]) for name in result.hashes}
-        if marker["check"] != _check(result):
-            return None
-    except NOT_AS_STORED:
+    marker = load_json(store.read(f"{folder}/{MARKER}"))
+    if not fits(marker, {"hashes": {str: str}, "sizes": dict, "summary": dict}):
         return None
+    result = Result(store, folder, marker["hashes"], marker["summary"])
+    if marker.get("check") != _check(result):
+        return None
+    wanted = {result.path(name): marker["sizes"].get(name) for name in result.hashes}
     sizes = {path: info.size for path, info in store.list(folder).items()} if wanted else {}
     return result if wanted.items() <= sizes.items() else None
 

@@ -1,8 +1,8 @@
 """Published versions, as their readers see them."""
 
 import hashlib
-import json
 import os
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import files
+from shardmill.store.shapes import fits, is_count, is_text, load_json
 from shardmill.store.tables import from_parquet
 
 FORMAT_VERSION = 1
@@ -20,7 +21,8 @@ OBJECTS = "objects.parquet"
 NEIGHBORS = "neighbors.h5"
 REPORT = "report.html"
 
-_REQUIRED = {"name": str, "version": str, "classes": list, "counts": dict, "outputs": dict, "files": dict}
+_is_sha256 = re.compile(r"[0-9a-f]{64}").fullmatch
+_has_bad_step = re.compile(r"(^|[/\\])(\.{0,2}($|[/\\])|[^/]{256})|\0").search
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,12 @@ class Version:
             raise DamagedError(uri, "is missing; run the recipe again to rebuild it.") from error
         if hashlib.sha256(data).hexdigest() != self.manifest["files"].get(path, {}).get("sha256"):
             raise DamagedError(uri, "is corrupt; delete it and run the recipe again to rebuild it.")
-        return from_parquet(data, columns)
+        try:
+            return from_parquet(data, columns)
+        except (pa.ArrowException, OSError, UnicodeError) as error:
+            raise DamagedError(
+                uri, "is not a whole table; delete its version and run the recipe again."
+            ) from error
 
 
 def open_version(uri: str | os.PathLike[str]) -> Version:
@@ -91,27 +98,32 @@ def _read(folder: str, name: str) -> bytes | None:
 
 
 def parse_manifest(data: bytes, uri: str) -> dict[str, Any]:
-    try:
-        manifest: dict[str, Any] = json.loads(data)
-        newer = manifest["format_version"] > FORMAT_VERSION
-        whole = newer or (
-            all(isinstance(manifest[field], kind) for field, kind in _REQUIRED.items())
-            and all(
-                _stays_inside(path) and {"sha256", "bytes"} <= set(entry)
-                for path, entry in manifest["files"].items()
-            )
-        )
-    except (ValueError, KeyError, TypeError, RecursionError):
-        whole = False
-    if not whole:
+    manifest: dict[str, Any] = load_json(data)
+    # A newer format need keep nothing but its number.
+    if fits(manifest, {"format_version": is_count}) and manifest["format_version"] > FORMAT_VERSION:
+        raise newer_format(uri, manifest["format_version"], FORMAT_VERSION)
+    if not fits(manifest, _MANIFEST):
         raise DamagedError(uri, "is not a whole manifest; run the recipe again to rebuild it.")
-    if newer:
-        raise InputError(
-            f"{uri} has format version {manifest['format_version']}, and this shardmill reads up to "
-            f"{FORMAT_VERSION}; upgrade shardmill."
-        )
     return manifest
 
 
-def _stays_inside(path: str) -> bool:
-    return not {"", ".", ".."} & set(path.replace("\\", "/").split("/"))
+def newer_format(what: str, theirs: int, ours: int) -> InputError:
+    return InputError(
+        f"{what} has format version {theirs}, and this shardmill reads up to {ours}; upgrade shardmill."
+    )
+
+
+def _stays_inside(path: Any) -> bool:
+    return is_text(path) and len(path) <= 1024 and not _has_bad_step(path)
+
+
+_MANIFEST = {
+    "format_version": is_count,
+    "name": _stays_inside,
+    "version": _stays_inside,
+    "classes": [is_text],
+    "categories": [{"id": int, "name": is_text}],
+    **{counts: {is_text: is_count} for counts in ("counts", "splits", "sources")},
+    "outputs": {_stays_inside: dict},
+    "files": {_stays_inside: {"sha256": lambda text: is_text(text) and _is_sha256(text), "bytes": is_count}},
+}

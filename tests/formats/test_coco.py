@@ -104,3 +104,17 @@ def test_a_dataset_without_objects_loads_with_its_labels_and_features(tmp_path):
 def test_categories_keep_their_records_and_order():
     own = [{"id": 18, "name": "dog", "supercategory": "animal"}, {"id": 2, "name": "cat"}]
     assert coco_categories(["cat", "eel", "dog"], own) == [*own, {"id": 19, "name": "eel"}]
+
+
+def test_licences_keep_their_ids_unless_two_share_one(tmp_path):
+    given = [(4, "CC BY"), (4, "Other"), (None, None), (4, "CC BY")]
+    folder = written(
+        tmp_path,
+        [
+            {"source_id": number, "user.license_id": id, "user.license": name}
+            for number, (id, name) in enumerate(given)
+        ],
+    )
+    document = json.loads((folder / "annotations/instances_train.json").read_text())
+    assert [image.get("license") for image in document["images"]] == [4, 5, None, 4]
+    assert [(one["id"], one["name"]) for one in document["licenses"]] == [(4, "CC BY"), (5, "Other")]

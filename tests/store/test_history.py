@@ -52,7 +52,9 @@ def publish(history, number, *, days_ago=0, advance=True):
     }
     store.write(
         f"{history.folder(version)}/dataset.json",
-        json.dumps(manifest | {"counts": {}, "outputs": {}}).encode(),
+        json.dumps(
+            manifest | {"categories": [], "counts": {}, "splits": {}, "sources": {}, "outputs": {}}
+        ).encode(),
     )
     if advance:
         history.advance(version)

@@ -160,3 +160,27 @@ def test_secrets_leave_urls():
         files.redact(f"at {url} now")
         == "at https://host/a@b.jpg?w=1&X-Amz-Signature=***&token=***&sig=*** now"
     )
+    assert files.redact("http://h/?key=hush&monkey=1&keyword=2") == "http://h/?key=***&monkey=1&keyword=2"
+
+
+@given(st.lists(st.integers(0, 7), max_size=12))
+def test_records_come_back_in_any_order_and_with_repeats(tmp_path_factory, wanted):
+    store = Store(str(tmp_path_factory.mktemp("store")))
+    segments = Segments(store, "cache/s", pa.schema([("key", pa.string()), ("data", SPAN)]))
+    # Gaps that are bridged and gaps that are not, an empty record, and one that crosses a run's end.
+    records = [os.urandom(size) for size in (5, 0, 9_000, 7, 1 << 20, 3, 100, 4)]
+    for keys in (range(6), range(6, 8)):
+        with segments.append() as writer:
+            spans = pa.array([writer.add(records[key]) for key in keys], SPAN)
+            writer.commit(pa.table({"key": list(map(str, keys)), "data": spans}))
+    found = segments.lookup(pa.array(map(str, wanted), pa.string()))
+    assert list(read_records(store, found["segment"], found["data"])) == [records[key] for key in wanted]
+
+
+def test_a_large_result_is_hashed_again_once_it_changes(tmp_path):
+    result = save_result(Store(str(tmp_path)), "cache/x/key", {"a": bytes(8 << 20)})
+    with result.file("a") as path:
+        assert path.stat().st_size == 8 << 20
+    result.store.write(result.path("a"), b"1" * (8 << 20))
+    with pytest.raises(DamagedError), result.file("a"):
+        pass
