@@ -1,6 +1,7 @@
 """What all option models share."""
 
 import os
+import reprlib
 from dataclasses import dataclass
 from typing import Annotated, Any
 
@@ -19,12 +20,16 @@ from pydantic import (
 
 from shardmill.store import files
 
+NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
+
 _BYTE_SIZE = TypeAdapter(ByteSize)
 
 
 class Options(BaseModel):
     # Unknown keys are errors. A number where text is wanted, such as a class named 7, is that text.
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True, allow_inf_nan=False
+    )
 
     @model_validator(mode="before")
     @classmethod
@@ -48,6 +53,8 @@ class Anchor:
 
 
 def _anchored(path: str, info: ValidationInfo) -> str:
+    if "\0" in files.local_path(path):
+        raise ValueError("a path can't hold a NUL character")
     anchor = info.context
     if not isinstance(anchor, Anchor) or not path:
         return path
@@ -62,8 +69,8 @@ def _anchored_if_path(name: str, info: ValidationInfo) -> str:
 def _to_bytes(value: Any) -> int:
     try:
         return int(_BYTE_SIZE.validate_python(value))
-    except ValueError:
-        raise ValueError(f"{value!r} is not a size, such as 256MB") from None
+    except (ValueError, OverflowError):
+        raise ValueError(f"{reprlib.repr(value)} is not a size, such as 256MB") from None
 
 
 # A path or URL.

@@ -13,6 +13,7 @@ from shardmill.store.files import redact
 
 _TAGS = ("kind", "format")
 _MOST_PROBLEMS = 3
+_END_LENGTH = 200
 
 
 def explain(error: ValidationError) -> str:
@@ -22,7 +23,15 @@ def explain(error: ValidationError) -> str:
         field, keys = _follow(detail["loc"])
         if not any(other == field or other.startswith(f"{field}.") for other in by_field):
             by_field[field] = _describe(detail, field or "the recipe", keys)
-    return redact("; ".join(list(by_field.values())[:_MOST_PROBLEMS]))
+        if len(by_field) == _MOST_PROBLEMS:
+            break
+    return "; ".join(map(shortened, by_field.values()))
+
+
+def shortened(text: str) -> str:
+    """Fit for a message: without secrets, and without the middle of anything very long."""
+    text = redact(text)
+    return text if len(text) <= 2 * _END_LENGTH else f"{text[:_END_LENGTH]}…{text[-_END_LENGTH:]}"
 
 
 def _describe(detail: ErrorDetails, field: str, keys: list[str]) -> str:

@@ -1,17 +1,16 @@
 """The recipe: the YAML file, the flow's parameter and the UI's form."""
 
+from collections import Counter
 from typing import Annotated
 
 from pydantic import Field, field_validator
 
-from shardmill.recipe.base import Location, Options
+from shardmill.recipe.base import NAME_PATTERN, Location, Options
 from shardmill.recipe.compute import Compute
 from shardmill.recipe.curation import Audit, Select
 from shardmill.recipe.outputs import Output, WebDatasetOutput
 from shardmill.recipe.sources import Source
 from shardmill.recipe.stages import Download, Embed, Neighbors
-
-NAME_PATTERN = r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$"
 
 
 class Recipe(Options):
@@ -55,7 +54,7 @@ class Recipe(Options):
     @classmethod
     def _classes_differ(cls, classes: list[str] | None) -> list[str] | None:
         if classes and len(set(classes)) < len(classes):
-            twice = next(name for place, name in enumerate(classes) if name in classes[:place])
+            twice = Counter(classes).most_common(1)[0][0]
             raise ValueError(f"{twice!r} is listed twice; list each class once")
         return classes
 

@@ -4,7 +4,7 @@ from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
-from shardmill.recipe.base import NameOrLocation, Options
+from shardmill.recipe.base import NAME_PATTERN, NameOrLocation, Options
 
 Extractor = Literal["classification", "selfsupervised"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -18,7 +18,7 @@ class IcganOutput(Options):
     """IC-GAN's images, features and neighbours files."""
 
     format: Literal["icgan"] = "icgan"
-    which_dataset: str | None = Field(None, pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]{0,99}$")
+    which_dataset: str | None = Field(None, pattern=NAME_PATTERN)
     """Names the files: imagenet, imagenet_lt, coco (uncropped) or another. By default, the recipe's name."""
     resolution: int = Field(128, ge=1, le=4096)
     """The side of each stored image, in pixels."""

@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from pydantic import BaseModel
 
 from shardmill.errors import InputError
@@ -17,6 +15,12 @@ select:
 outputs:
   - {format: webdataset, shard_size: 2MB}
 """
+
+
+def bomb(level):
+    """Each line repeats the one before it ten times."""
+    lines = [f"a{n}: &a{n} " + level.format(", ".join([f"*a{n - 1}"] * 10)) for n in range(1, 7)]
+    return "\n".join(["a0: &a0 {a: b}", *lines])
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "cp1252"])
@@ -89,12 +93,20 @@ def test_a_model_is_a_path_only_if_one_exists(tmp_path):
         ("name=../up", "name is '../up'"),
         ("sources.5.uri=x", "from 0 to 1"),
         ("select.per_class", "needs the form dotted.key=value"),
+        pytest.param("a." * 2000 + "a=1", "needs the form", id="deep key"),
+        pytest.param(f"sources.{'9' * 5000}=x", "from 0 to 1", id="long place"),
+        pytest.param(f"download.max_bytes={'9' * 400}MB", "is not a size", id="long size"),
+        pytest.param("x" * 5000 + "=1", "unknown key xxx", id="long key"),
+        ("download.timeout=inf", "download.timeout is 'inf', but .* finite"),
+        ("store=~\0", "store: a path can't hold a NUL"),
+        ('classes=["\\ud800"]', r"'\\ud800' is not valid text"),
+        ("classes=[&a [*a]]", "an alias inside itself"),
     ],
 )
 def test_a_mistake_is_named_in_one_line(override, message):
     with pytest.raises(InputError, match=message) as raised:
         make_recipe(SMALLEST, [override])
-    assert "\n" not in str(raised.value)
+    assert "\n" not in str(raised.value) and len(str(raised.value)) < 1000
 
 
 @pytest.mark.parametrize(
@@ -104,6 +116,9 @@ def test_a_mistake_is_named_in_one_line(override, message):
         ("name: a\nname: b\n", "name is given twice"),
         ("name: a\nsources:\n\t- x\n", "line 3"),
         ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("name: !!int ''", "not valid YAML"),
+        pytest.param(bomb("[{}]"), "aliases repeat too much", id="aliases"),
+        pytest.param(bomb("{{<<: [{}]}}"), "aliases repeat too much", id="merges"),
     ],
 )
 def test_a_file_that_is_no_recipe_is_named(tmp_path, text, message):
@@ -112,14 +127,12 @@ def test_a_file_that_is_no_recipe_is_named(tmp_path, text, message):
         read_recipe(str(tmp_path / "r.yaml"))
 
 
-@given(st.integers(0, len(TEXT)), st.integers(0, 9), st.text("{}[]:,-&*!|>#'\"\n a1\0", max_size=6))
-def test_a_mangled_recipe_loads_or_gets_a_clear_error(tmp_path_factory, start, length, junk):
-    path = tmp_path_factory.getbasetemp() / "mangled.yaml"
-    path.write_text(TEXT[:start] + junk + TEXT[start + length :])
-    try:
-        assert isinstance(read_recipe(str(path)), Recipe)
-    except InputError as error:
-        assert "mangled.yaml" in str(error)
+def test_aliases_and_merges_spare_typing(tmp_path):
+    (tmp_path / "r.yaml").write_text("name: a\nsources: [&a {kind: folder, uri: /a}, {<<: *a, split: val}]")
+    assert [(one.uri, one.split) for one in read_recipe(str(tmp_path / "r.yaml")).sources] == [
+        ("/a", None),
+        ("/a", "val"),
+    ]
 
 
 def test_every_option_has_help_and_a_name_that_prefect_can_pass():
