@@ -6,6 +6,8 @@ from typing import Any
 
 from torch.utils.data import DataLoader, Dataset
 
+from shardmill.loaders.workers import unchanged
+
 
 class WholeBatchLoader(DataLoader):
     """`dataset`, `sampler` and `batch_sampler` stay the caller's own, since training code reads them."""
@@ -20,7 +22,7 @@ class WholeBatchLoader(DataLoader):
             _Batches(make),
             batch_size=None,
             sampler=_Jobs(jobs, self.__len__),
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             num_workers=self.num_workers,
             pin_memory=self.pin_memory,
             worker_init_fn=self.worker_init_fn,
@@ -51,7 +53,3 @@ class _Batches(Dataset):
 
     def __getitem__(self, job: tuple) -> Any:
         return self.make(*job)
-
-
-def _unchanged(batch: Any) -> Any:
-    return batch

@@ -17,6 +17,7 @@ from shardmill.store.versions import OBJECTS, Version
 
 Where: TypeAlias = pc.Expression | Mapping[str, Any]
 
+# The order is drawn from blocks, so saved states rest on these.
 _BLOCK_BYTES = 4 << 20
 _FEWEST_BLOCKS = 64
 

@@ -1,7 +1,6 @@
 """ShardLoader: its options, and its place in the epoch."""
 
 import contextlib
-import numbers
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +12,12 @@ from shardmill.errors import InputError, ShardmillError
 from shardmill.loaders import ranks
 from shardmill.loaders.batches import Batcher, Normaliser
 from shardmill.loaders.catalog import Catalog, Catalogued, Where
+from shardmill.loaders.options import by_channel, whole_number
 from shardmill.loaders.order import epoch_order, step_count, steps
 from shardmill.loaders.prefetch import Prefetcher
 from shardmill.loaders.readahead import read_ahead
 from shardmill.loaders.reading import Reader
+from shardmill.loaders.state import State, read_state
 from shardmill.loaders.views import Augment
 from shardmill.loaders.weights import Weights, row_weights
 from shardmill.loaders.workers import Transform, Workers
@@ -87,17 +88,17 @@ class ShardLoader(Catalogued):
         height, width = (
             image_size if isinstance(image_size, Sequence) and len(image_size) == 2 else (image_size,) * 2
         )
-        self._shape = _whole("image_size", height, 1), _whole("image_size", width, 1)
-        self.split, self.seed = split, _whole("seed", seed, 0)
-        self.batch_size = _whole("batch_size", batch_size, 1)
-        self.mean, self.std = _by_channel("mean", mean), _by_channel("std", std)
+        self._shape = whole_number(height, "image_size"), whole_number(width, "image_size")
+        self.split, self.seed = split, whole_number(seed, "seed", 0)
+        self.batch_size = whole_number(batch_size, "batch_size")
+        self.mean, self.std = by_channel(mean, "mean"), by_channel(std, "std")
         if min(self.std) <= 0:
             raise InputError(f"std is {std!r}; give numbers above 0.")
         if dtype != torch.uint8 and not getattr(dtype, "is_floating_point", False):
             raise InputError(f"dtype is {dtype!r}; give torch.uint8, or one of torch's floating-point types.")
-        rank = None if rank is None else _whole("rank", rank, 0)
+        rank = None if rank is None else whole_number(rank, "rank", 0)
         if world_size is not None:
-            world_size = ranks.rank_and_world(rank or 0, _whole("world_size", world_size, 1))[1]
+            world_size = ranks.rank_and_world(rank or 0, whole_number(world_size, "world_size"))[1]
         self._ranks = rank, world_size
         self._shuffle = split == TRAIN if shuffle is None else bool(shuffle)
         augment = split == TRAIN if augment is None else augment
@@ -115,7 +116,7 @@ class ShardLoader(Catalogued):
         self._unsettled = self._follows_latest and not ranks.in_a_job()
         self._open(ranks.agreed(version) if self._follows_latest else version)
         self._reader = Reader(version.uri, cache_size)
-        shape, count = (self.batch_size, 3, *self._shape), _whole("num_workers", num_workers, 0)
+        shape, count = (self.batch_size, 3, *self._shape), whole_number(num_workers, "num_workers", 0)
         self._workers = Workers(self._reader, transform, shape, count, multiprocessing_context)
         self._epoch = self._position = self._iterations = 0
         self._started = self._epoch_was_set = False
@@ -137,39 +138,34 @@ class ShardLoader(Catalogued):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state that was just loaded keeps its place."""
-        if _whole("epoch", epoch, 0) != self._epoch or self._started:
+        if whole_number(epoch, "epoch", 0) != self._epoch or self._started:
             self._move(int(epoch), 0)
         self._epoch_was_set = True
 
     def state_dict(self) -> dict[str, Any]:
         """Small JSON, the same on every rank. It counts the batches received, not those being prepared."""
         self._settle()
-        return self._identity() | {"epoch": self._epoch, "position": self._position}
+        return self._state().saved()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, which may come from any number of ranks and workers."""
-        if not isinstance(state, Mapping):
-            raise InputError(f"The state is a {type(state).__name__}; {_WHOLE_STATE}")
-        if missing := [name for name in (*self._identity(), "epoch", "position") if name not in state]:
-            raise InputError(f"The state has no {missing[0]}; {_WHOLE_STATE}")
+        saved = read_state(state)
         before = self._catalog, self._weights, self._fingerprint
         try:
-            if self._follows_latest and state["version"] != self.version:
+            if self._follows_latest and saved.version != self.version:
                 # A version that is gone is refused below.
                 with contextlib.suppress(InputError):
-                    self._open(ranks.sibling(self._catalog.version, str(state["version"])))
-            for name, ours in self._identity().items():
-                if state[name] != ours:
-                    raise InputError(
-                        f"The state has {name} {state[name]!r}, but this loader has {ours!r}; "
-                        + _REMEDIES.get(name, f"give the loader the same {name}.")
-                    )
-            if _whole("The state's position", state["position"], 0) > len(self._catalog):
-                raise InputError(f"The state's position, {state['position']}, is past the epoch's end.")
-            self._move(_whole("The state's epoch", state["epoch"], 0), int(state["position"]))
+                    self._open(ranks.sibling(self._catalog.version, saved.version))
+            saved.check_same_order(self._state())
+            if saved.position > len(self._catalog):
+                raise InputError(
+                    f"The state's position, {saved.position}, is past the epoch's {len(self._catalog)} "
+                    "samples; give the state as it was saved."
+                )
         except ShardmillError:
             self._catalog, self._weights, self._fingerprint = before
             raise
+        self._move(saved.epoch, saved.position)
         self._unsettled = False
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -230,9 +226,9 @@ class ShardLoader(Catalogued):
                 self._open(version)
             self._unsettled = False
 
-    def _identity(self) -> dict[str, Any]:
-        chosen = {"version": self.version, "split": self.split, "format": self._catalog.format}
-        return chosen | {"seed": self.seed, "shuffle": self._shuffle, "selection": self._fingerprint}
+    def _state(self) -> State:
+        order = self.version, self.split, self._catalog.format, self.seed, self._shuffle, self._fingerprint
+        return State(*order, self._epoch, self._position)
 
     def _move(self, epoch: int, position: int) -> None:
         self._epoch, self._position = epoch, position
@@ -242,23 +238,3 @@ class ShardLoader(Catalogued):
     def _steps_from(self, position: int) -> int:
         global_batch = self.batch_size * ranks.rank_and_world(0, self._ranks[1])[1]
         return step_count(len(self._catalog) - position, global_batch, self._drop_last)
-
-
-_WHOLE_STATE = "give the dict that ShardLoader.state_dict returned."
-_REMEDIES = {
-    "version": "open that version, or the folder of a dataset that still has it.",
-    "selection": "give the loader the same `where` and `weights`.",
-}
-
-
-def _by_channel(name: str, values: Any) -> tuple[float, ...]:
-    with contextlib.suppress(TypeError, ValueError):
-        if (found := np.asarray(values, np.float64)).shape == (3,) and np.isfinite(found).all():
-            return tuple(found.tolist())
-    raise InputError(f"{name} is {values!r}; give three numbers, for red, green and blue.")
-
-
-def _whole(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise InputError(f"{name} is {value!r}; give a whole number, {least} or more.")
-    return int(value)

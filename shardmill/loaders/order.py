@@ -4,6 +4,8 @@ Samples are known by their rows. A block is a run of them that lie together in a
 request fetches. A shuffled epoch deals the blocks of shuffled shards into lanes, shuffles within each lane,
 and takes from the lanes in turn. A rank gets the same few lanes at every step, so nodes fetch different
 blocks.
+
+Saved states rest on this order, so it is part of their format (see `state.FORMAT_VERSION`).
 """
 
 from collections.abc import Iterator

@@ -1,5 +1,7 @@
 """A process's place in a distributed job, and the version that the job agrees on."""
 
+import re
+
 import torch.distributed as distributed
 
 from shardmill.errors import InputError
@@ -31,9 +33,11 @@ def rank_and_world(rank: int | None, world_size: int | None) -> tuple[int, int]:
 
 def sibling(version: Version, name: str) -> Version:
     """Another version of the same dataset."""
-    return (
-        version if name == version.version else open_version(files.join(version.uri.rsplit("/", 1)[0], name))
-    )
+    if name == version.version:
+        return version
+    if not re.fullmatch(r"[\w-]+", name, re.ASCII):
+        raise InputError(f"{name!r} is not the name of a version.")
+    return open_version(files.join(version.uri.rsplit("/", 1)[0], name))
 
 
 def agreed(version: Version) -> Version:

@@ -40,4 +40,6 @@ def row_weights(catalog: Catalog, weights: Weights) -> np.ndarray:
         raise InputError(
             "weights has a missing or negative value, or only zeros; give each sample 0 or more."
         )
+    if numbers.max() > np.finfo(np.float64).max / len(numbers):
+        raise InputError("weights has values too large to add up; scale them down.")
     return numbers

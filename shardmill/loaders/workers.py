@@ -108,7 +108,8 @@ class _Tasks:
         return self.current
 
 
-def _unchanged(result: Any) -> Any:
+def unchanged(result: Any) -> Any:
+    """A `collate_fn` for what is a batch already."""
     return result
 
 
@@ -146,7 +147,7 @@ class Workers:
             batch_size=None,
             sampler=tasks,
             num_workers=self._count,
-            collate_fn=_unchanged,
+            collate_fn=unchanged,
             multiprocessing_context=self._context if self._count else None,
             # Its own, so that starting an epoch draws nothing from the global one.
             generator=torch.Generator(),

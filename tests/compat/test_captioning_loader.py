@@ -278,6 +278,21 @@ def test_the_originals_states_load(toy):
     assert loader.state_dict() == before
 
 
+def test_the_order_is_fixed_for_good():
+    sampler = MySampler(range(6), shuffle=True, wrap=True, seed=1)
+    assert [next(sampler)[0] for _ in range(12)] == [1, 0, 3, 5, 4, 2, 4, 1, 0, 5, 2, 3]
+
+
+def test_a_broken_state_is_refused(toy):
+    loader = DataLoader(options(toy))
+    whole = loader.state_dict()
+    changes = [{name: value} for name in whole["val"] for value in (None, "x", float("inf"), [[]])]
+    for state in ("", [], {"train": 3}, *(whole | {"val": whole["val"] | change} for change in changes)):
+        with pytest.raises(InputError, match="saved state"):
+            loader.load_state_dict(state)
+        assert loader.state_dict() == whole
+
+
 def test_a_state_is_plain_and_the_callers_own(toy):
     sampler = MySampler(np.arange(3), shuffle=False, wrap=False)
     sampler.state_dict()["index_list"].clear()

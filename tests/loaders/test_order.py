@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill.loaders.order import epoch_order, steps
+from shardmill.loaders.order import epoch_order, hashed, steps
+from shardmill.loaders.views import Augment, choose_views
 
 
 def order_of(count, block=5, shard=4, weights=None, seed=0, epoch=0, shuffle=True):
@@ -59,22 +60,19 @@ def test_any_world_resumes_the_same_global_batches(order, world_size, multiple, 
     assert not drop_last or [len(batch) for batch in whole] == [size] * (len(order.rows) // size)
 
 
-def test_the_order_is_fixed_for_good():
+def test_the_order_and_the_crops_are_fixed_for_good():
     # A change here breaks every saved state.
-    assert order_of(12, block=2, shard=2, seed=1, epoch=2).rows.tolist() == [
-        1,
-        11,
-        3,
-        6,
-        2,
-        10,
-        8,
-        7,
-        0,
-        4,
-        9,
-        5,
-    ]
+    assert hashed(np.arange(2), 1, 2).tolist() == [1144098325850660273, 15810120502376614252]
+    small = order_of(12, block=2, shard=2, seed=1, epoch=2)
+    assert small.rows.tolist() == [1, 11, 3, 6, 2, 10, 8, 7, 0, 4, 9, 5]
+    places = np.arange(5000)
+    plain, weighted = (
+        order_of(5000, shard=40, weights=weights, seed=1, epoch=2) for weights in (None, (places % 7.0) ** 3)
+    )
+    assert (plain.lanes, plain.rows @ places) == (64, 30835830029)
+    assert (weighted.rows @ places, weighted.copies @ places) == (30374872985, 9297204)
+    views = choose_views(np.array([[500, 333], [1200, 1600]]), hashed(np.arange(2), 1), (224, 224), Augment())
+    assert views[:, :5].tolist() == [[129, 36, 280, 285, 1], [152, 404, 959, 1135, 1]]
 
 
 def test_seeds_and_epochs_share_no_order():

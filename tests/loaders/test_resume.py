@@ -9,6 +9,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given, settings
@@ -151,11 +152,21 @@ def test_a_state_of_another_order_is_refused(pets, options, message):
         small_loader(pets, **options).load_state_dict(small_loader(pets).state_dict())
 
 
-def test_a_broken_state_is_refused(pets):
+def test_a_newer_state_is_refused_by_name(pets):
     loader = small_loader(pets)
+    assert loader.state_dict()["format_version"] == 1
+    with pytest.raises(InputError, match="format version 2, and this shardmill reads up to 1; upgrade"):
+        loader.load_state_dict({"format_version": 2})
+
+
+def test_a_broken_state_is_refused(pets):
+    loader = small_loader(Path(pets).parent)
     next(iter(loader))
     whole = loader.state_dict()
-    changes = [{"position": position} for position in (-1, 51, "3", True)] + [{"epoch": None}]
+    odd = [None, -1, 1.0, 10**5000, "x" * 300, [0], np.zeros(2), torch.zeros(2)]
+    changes = [{name: value} for name in whole for value in odd]
+    changes += [{"position": position} for position in (51, "3", True)] + [{"shuffle": 1}, {"seed": False}]
+    changes += [{"version": name} for name in ("", "..", "a\0", "\ud800", "latest", "x" * 255)]
     for state in ({}, None, json.dumps(whole), list(whole), *(whole | change for change in changes)):
         with pytest.raises(InputError, match="The state"):
             loader.load_state_dict(state)

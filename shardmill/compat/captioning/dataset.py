@@ -11,8 +11,8 @@ import torch
 from shardmill.compat.captioning.labels import read_info, read_labels
 from shardmill.compat.captioning.sampler import Index
 from shardmill.compat.captioning.stores import HybridLoader
-from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
+from shardmill.loaders.options import whole_number
 
 SPLITS = ("train", "val", "test")
 BOX_COLUMNS = 5
@@ -76,10 +76,11 @@ class Dataset(torch.utils.data.Dataset[Item]):
 
     def get_captions(self, ix: int, seq_per_img: int, rng: random.Random | None = None) -> np.ndarray:
         """A random run of the image's captions or, if it has too few, draws with replacement."""
-        captions, draw = self._all_captions(ix), rng or random
+        # Of Python's draws, only `random` is the same in every release, as a saved state needs.
+        captions, draw = self._all_captions(ix), (rng or random).random
         if len(captions) < seq_per_img:
-            return captions[[draw.randrange(len(captions)) for _ in range(seq_per_img)]]
-        first = draw.randrange(len(captions) - seq_per_img + 1)
+            return captions[[int(draw() * len(captions)) for _ in range(seq_per_img)]]
+        first = int(draw() * (len(captions) - seq_per_img + 1))
         return captions[first : first + seq_per_img]
 
     def read_items(self, indices: Sequence[Index], rng: random.Random | None = None) -> list[Item]:

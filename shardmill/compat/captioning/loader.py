@@ -11,9 +11,9 @@ from typing import Any
 
 from shardmill.compat.captioning.dataset import SPLITS, Batch, Dataset
 from shardmill.compat.captioning.sampler import Index, MySampler
-from shardmill.compat.options import whole_number
 from shardmill.cores import core_count
 from shardmill.errors import InputError
+from shardmill.loaders.options import whole_number
 
 DEFAULT_THREADS = 4
 
@@ -89,6 +89,8 @@ class DataLoader:
         """Resume from a state of this class or of the original. None changes nothing."""
         if state_dict is None:
             return
+        if not isinstance(state_dict, Mapping):
+            raise InputError(f"The saved state is a {type(state_dict).__name__}; pass what state_dict gave.")
         samplers = {split: copy.copy(sampler) for split, sampler in self._samplers.items()}
         for split, sampler in samplers.items():
             sampler.load_state_dict(state_dict.get(split, {}))

@@ -7,6 +7,7 @@ import numpy as np
 from torch.utils.data import Sampler
 
 from shardmill.errors import InputError
+from shardmill.loaders.order import hashed
 
 # The image's place in the JSON, its 1-based position in the epoch, and whether it begins a later epoch.
 Index = tuple[int, int, bool]
@@ -30,9 +31,10 @@ class MySampler(Sampler[Index]):
         """Begin the next epoch. The original's callers know it by this name."""
         self.epoch += 1
         self.iter_counter = 0
-        self._order: list[int] = np.asarray(self.index_list).tolist()
+        order = np.asarray(self.index_list, np.int64)
         if self.shuffle:
-            self._order = np.random.default_rng([self.seed, self.epoch]).permutation(self._order).tolist()
+            order = order[np.argsort(hashed(np.arange(len(order)), int(self.seed), self.epoch))]
+        self._order: list[int] = order.tolist()
 
     def __len__(self) -> int:
         return len(self.index_list)
@@ -64,9 +66,11 @@ class MySampler(Sampler[Index]):
             return
         try:
             order, counter = [int(ix) for ix in state_dict["index_list"]], int(state_dict["iter_counter"])
-        except (KeyError, TypeError, ValueError) as error:
+            seed, epoch = int(state_dict.get("seed", self.seed)), int(state_dict.get("epoch", self.epoch))
+        except (AttributeError, LookupError, OverflowError, RuntimeError, TypeError, ValueError) as error:
             raise InputError(
-                "A saved state needs index_list and iter_counter; pass what state_dict gave."
+                "A saved state needs index_list and iter_counter, and holds only whole numbers; "
+                "pass what state_dict gave."
             ) from error
         if sorted(order) != sorted(self.index_list) or counter > len(order):
             raise InputError(
@@ -76,6 +80,4 @@ class MySampler(Sampler[Index]):
         if counter < 0:
             # The original had read ahead into the next epoch, so this many images of the last one remain.
             counter = counter % len(order) if self.wrap and order else 0
-        self._order, self.iter_counter = order, counter
-        self.seed = int(state_dict.get("seed", self.seed))
-        self.epoch = int(state_dict.get("epoch", self.epoch))
+        self._order, self.iter_counter, self.seed, self.epoch = order, counter, seed, epoch

@@ -5,18 +5,21 @@ import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import h5py
-import lmdb
 import numpy as np
 import torch
 
 from shardmill.compat.captioning.arrays import DAMAGE, from_npy, from_npz
 from shardmill.compat.files import local_file
 from shardmill.errors import InputError
+from shardmill.extras import require_extra
 from shardmill.store import files
 from shardmill.store.locators import Locator, read_locators
+
+if TYPE_CHECKING:
+    import lmdb
 
 # A whole .npy or .npz file, an array, or None for a key that the store lacks.
 Entry = bytes | np.ndarray | None
@@ -24,7 +27,7 @@ Reader = Callable[[Sequence[str]], Iterator[Entry]]
 
 _opening = threading.RLock()
 # lmdb refuses a second open of one path in a process, or in its forks, so stores share the first.
-_environments: dict[tuple[str, int], lmdb.Environment] = {}
+_environments: dict[tuple[str, int], "lmdb.Environment"] = {}
 _users: Counter[tuple[str, int]] = Counter()
 
 
@@ -109,6 +112,9 @@ def _damaged(name: str, problem: object) -> InputError:
 
 
 def _open_lmdb(uri: str) -> Reader:
+    require_extra("lmdb", f"Reading {files.redact(uri)}")
+    import lmdb
+
     inner = files.join(uri, "data.mdb")
     path = os.path.realpath(local_file(inner if files.exists(inner) else uri))
     file = path, os.stat(path).st_ino

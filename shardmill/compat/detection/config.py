@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
+from shardmill.loaders.options import whole_number
 
 _DEFAULTS = {
     "INPUT.DATALOADER": "COCO",

@@ -20,6 +20,7 @@ from shardmill.compat.detection.images import as_annotated, find_images
 from shardmill.compat.detection.outlines import Keypoints, SegmentationMask, trace
 from shardmill.compat.pictures import Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
+from shardmill.extras import require_extra
 from shardmill.sources.opener import open_tree
 from shardmill.store import files
 
@@ -96,6 +97,7 @@ class COCODataset(_Annotated):
         remove_images_without_annotations: bool,
         transforms: Transforms | None = None,
     ) -> None:
+        require_extra("coco", "COCODataset")
         self.root = root
         name, self._document, open_images = _coco_source(
             os.fspath(ann_file or ""), os.fspath(root), remove_images_without_annotations

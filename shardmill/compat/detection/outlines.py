@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from shardmill.errors import InputError
+from shardmill.extras import require_extra
 
 Size = tuple[int, int]  # width, height
 _OTHER_SIDE = {"left": "right", "right": "left"}
@@ -81,6 +82,7 @@ class Polygons(_Points):
 
     def convert(self, mode: str) -> torch.Tensor:
         """The uint8 mask, of shape (height, width)."""
+        require_extra("coco", "Drawing a mask")
         from pycocotools import mask as rle
 
         if mode != "mask":

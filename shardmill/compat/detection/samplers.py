@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSampler
 
-from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
+from shardmill.loaders.options import whole_number
 from shardmill.loaders.ranks import rank_and_world
 
 

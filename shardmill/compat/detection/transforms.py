@@ -11,8 +11,8 @@ from torch.nn.functional import interpolate
 
 from shardmill.compat.detection.boxes import BoxList
 from shardmill.compat.detection.config import count_option, option
-from shardmill.compat.options import whole_number
 from shardmill.errors import InputError
+from shardmill.loaders.options import whole_number
 
 
 @dataclass(frozen=True)
