@@ -14,6 +14,7 @@ app = App(
     name="shardmill",
     help=shardmill.__doc__,
     version=shardmill.__version__,
+    help_format="plaintext",  # loading a Markdown parser would be a third of the time of --help
     default_parameter=Parameter(negative=()),
     result_action="return_value",
     suppress_keyboard_interrupt=False,

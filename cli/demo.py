@@ -21,7 +21,7 @@ store: store
 _FAULTS = {"duplicate": "copies", "leak": "leaks", "mislabeled": "wrong labels", "failed": "broken files"}
 
 
-def demo(folder: Path = Path("shardmill-demo")) -> None:
+def demo(folder: Path = Path("shardmill-demo"), /) -> None:
     """Curate real MNIST digits with planted faults, and say how many were caught.
 
     Parameters
@@ -30,6 +30,9 @@ def demo(folder: Path = Path("shardmill-demo")) -> None:
         Where the demo keeps its images, recipe and store.
     """
     from shardmill import flows
+    from shardmill.flows import server
+
+    server.start_early()
     from shardmill.cli.demo_data import make_digits
 
     digits, recipe = make_digits(), folder / "digits.yaml"

@@ -12,8 +12,8 @@ if TYPE_CHECKING:
 
 
 def gc(
-    store: str | None = None,
     *,
+    store: str | None = None,
     keep_last: Annotated[int, Parameter(validator=validators.Number(gte=1))] = 3,
     keep_days: Annotated[float, Parameter(validator=validators.Number(gte=0))] = 7,
     dataset: str | None = None,

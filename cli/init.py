@@ -7,7 +7,7 @@ from pathlib import Path
 from shardmill.errors import InputError
 
 
-def init(path: str, *, out: Path | None = None, name: str | None = None) -> None:
+def init(path: str, /, *, out: Path | None = None, name: str | None = None) -> None:
     """Recognise what kind of data a path holds, and write a commented recipe for it.
 
     Parameters

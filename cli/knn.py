@@ -6,6 +6,7 @@ from typing import Literal
 
 def knn(
     features: Path,
+    /,
     *,
     k: int = 50,
     metric: Literal["l2", "cosine"] = "l2",

@@ -9,7 +9,7 @@ if TYPE_CHECKING:
 
 
 def similar(
-    dataset: str, query: str, *, count: int = 10, sheet: Path | None = None, json: bool = False
+    dataset: str, query: str, /, *, count: int = 10, sheet: Path | None = None, json: bool = False
 ) -> None:
     """List the samples that are nearest to an image, or to one of the samples.
 

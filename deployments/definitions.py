@@ -22,17 +22,13 @@ from shardmill.recipe import Recipe
 @contextlib.contextmanager
 def connected() -> Iterator[SyncPrefectClient]:
     """A client of the configured server, whose refusals are errors fit to show."""
-    server.check_configured()
-    with get_client(sync_client=True) as client:
+    with server.answering(), get_client(sync_client=True) as client:
         try:
             yield client
-        except httpx.HTTPStatusError as error:
-            answer = error.response
-            problem = "check PREFECT_API_AUTH_STRING" if answer.status_code in (401, 403) else answer.text
-            raise ShardmillError(
-                f"The Prefect server at {client.api_url} answered {answer.status_code}: {problem}."
-            ) from error
         except DeploymentApplyError as error:
+            # Prefect's wrapping quotes the whole recipe.
+            if isinstance(error.__cause__, httpx.HTTPStatusError):
+                raise error.__cause__ from None
             raise ShardmillError(f"The Prefect server refused the deployment: {error}") from error
 
 
@@ -47,6 +43,8 @@ def dataset_deployment(client: SyncPrefectClient, recipe: Recipe) -> RunnerDeplo
 def gpu_deployment(client: SyncPrefectClient, name: str) -> RunnerDeployment:
     deployment = _deployment(client, features, name)
     deployment.description = f"Embed and neighbors for `{name}`, whose runs start this when they need it."
+    # Its request is private, so a later release may send one that the stored schema would refuse.
+    deployment.enforce_parameter_schema = False
     return deployment
 
 

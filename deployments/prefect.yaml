@@ -35,6 +35,7 @@ deployments:
   # Embed and neighbors. Any number of recipes can share it.
   - name: gpu
     entrypoint: shardmill.flows.features.features
+    enforce_parameter_schema: false  # so that it outlasts an upgrade of shardmill
     work_pool:
       name: shardmill-gpu
       job_variables: *job

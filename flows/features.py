@@ -149,7 +149,8 @@ def _on_gpu_pool(request: Request, deployment: str) -> Reply:
     store, reply_to = request.run.store, f"cache/replies/{uuid.uuid4().hex}"
     parameters = {"request": TypeAdapter(Request).dump_python(request, mode="json"), "reply_to": reply_to}
     try:
-        child = run_deployment(deployment, parameters=parameters, timeout=0)
+        # The client sends a request again when its answer is lost, which must not start a second run.
+        child = run_deployment(deployment, parameters=parameters, timeout=0, idempotency_key=reply_to)
     except (ObjectNotFound, ValueError) as error:
         raise InputError(
             f"compute.gpu_deployment: the Prefect server has no deployment {deployment}; "

@@ -39,6 +39,7 @@ def knn(
     out: str | None = None,
     k: int = 50,
     metric: Literal["l2", "cosine"] = "l2",
+    *,
     queries: str | None = None,
     dataset: str | None = None,
     device: str = "auto",

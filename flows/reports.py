@@ -5,8 +5,6 @@ import os
 import re
 from typing import TYPE_CHECKING
 
-from shardmill.store import files
-
 if TYPE_CHECKING:
     from fastapi import FastAPI
 
@@ -19,6 +17,8 @@ def create_app() -> "FastAPI":
     """Prefect's app, and the report of each version in the served stores."""
     from fastapi import HTTPException, Response
     from prefect.server.api.server import create_app
+
+    from shardmill.store import files
 
     stores = json.loads(os.environ[STORES_VARIABLE])
 

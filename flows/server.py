@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import functools
 import json
 import os
 import socket
@@ -12,12 +11,10 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-
-from filelock import FileLock
+from typing import Any
 
 from shardmill.errors import InputError, ShardmillError
 from shardmill.flows.reports import ROUTE, STORES_VARIABLE
-from shardmill.store.files import redact
 
 _START_SECONDS = 600
 _DEFAULTS = {
@@ -31,28 +28,44 @@ _DEFAULTS = {
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
     # The servers of two runs share one SQLite file, and wait their turn.
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+    # A recipe is a parameter, and one that lists ten thousand classes is over Prefect's usual limit.
+    "PREFECT_SERVER_API_MAX_PARAMETER_SIZE": "0",
 }
 _FULL_DEFAULTS = {
     "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
     "PREFECT_SERVER_DEPLOYMENTS_CONCURRENCY_SLOT_WAIT_SECONDS": "5",
 }
-# The parent never writes to stdin, so its end, by any signal, is an end of file.
-_CHILD = """
-import os, sys, threading
-threading.Thread(target=lambda: (sys.stdin.buffer.read(), os._exit(0)), daemon=True).start()
-import uvicorn
-uvicorn.run(sys.argv[1], factory=True, host="127.0.0.1", port=int(sys.argv[2]), log_level="warning")
-"""
+_BARE = {
+    "PREFECT__SERVER_EPHEMERAL": "1",
+    "PREFECT_UI_ENABLED": "0",
+    # A run uses no blocks, and registering them imports every integration that is installed.
+    "PREFECT_API_BLOCKS_REGISTER_ON_START": "0",
+    "PREFECT_MEMOIZE_BLOCK_AUTO_REGISTRATION": "0",
+}
+
+
+def _settings() -> Any:
+    from prefect.settings import get_current_settings
+
+    return get_current_settings()
+
+
+def _home() -> Path:
+    (home := Path(_settings().home)).mkdir(parents=True, exist_ok=True)
+    return home
 
 
 def is_configured() -> bool:
-    from prefect.settings import get_current_settings
-
-    return bool(get_current_settings().api.url)
+    return bool(_settings().api.url)
 
 
-def check_configured() -> None:
+@contextlib.contextmanager
+def answering() -> Iterator[None]:
+    """Check that the server is up, and turn what it refuses into an error fit to show."""
+    import httpx
     from prefect import get_client
+
+    from shardmill.store.files import redact
 
     with get_client(sync_client=True) as client:
         if problem := client.api_healthcheck():
@@ -60,17 +73,28 @@ def check_configured() -> None:
                 redact(f"The Prefect server at {client.api_url} does not answer ({problem}); ")
                 + "start it, or unset PREFECT_API_URL to use an embedded one."
             )
+    try:
+        yield
+    except httpx.HTTPStatusError as error:
+        if not str(error.request.url).startswith(str(client.api_url)):
+            raise
+        answer, problem = error.response, error.response.text
+        if answer.status_code in (401, 403):
+            problem = "check PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
+        elif answer.status_code == 422 and "parameters must be less than" in problem.lower():
+            problem = "the recipe is too large for it; raise its PREFECT_SERVER_API_MAX_PARAMETER_SIZE"
+        raise ShardmillError(
+            redact(f"The Prefect server at {client.api_url} answered {answer.status_code}: {problem}.")
+        ) from error
 
 
 class Server:
-    """Starts at once, and is ready after `wait`.
+    """Loads at once. It opens its database, and then is ready, in `wait`.
 
     Only a `full` one has the UI, runs schedules and shows the reports that lie in `stores`.
     """
 
     def __init__(self, *, full: bool, port: int = 0, stores: Sequence[str] = ()) -> None:
-        from prefect.settings import get_current_settings
-
         with socket.socket() as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             try:
@@ -80,28 +104,28 @@ class Server:
             port = probe.getsockname()[1]
         self.url = f"http://127.0.0.1:{port}"
         self.api_url = f"{self.url}/api"
-        settings = get_current_settings()
-        Path(settings.home).mkdir(parents=True, exist_ok=True)
-        environment = _DEFAULTS | dict(os.environ) | settings.to_environment_variables(exclude_unset=True)
-        environment |= {"PREFECT__SERVER_FINAL": "1", "PREFECT_UI_API_URL": self.api_url}
-        self.log = Path(settings.home, f"shardmill-server-{port}.log") if full else None
-        app, self.reports_url = "prefect.server.api.server:create_app", None
+        self.log: Path | None = None
+        self.reports_url: str | None = None
+        app, environment = "prefect.server.api.server:create_app", _DEFAULTS | dict(os.environ)
+        # Until Prefect is imported, the child finds the same settings by itself.
+        if full or "prefect.settings" in sys.modules:
+            environment |= _settings().to_environment_variables(exclude_unset=True)
+        environment |= {"PREFECT_UI_API_URL": self.api_url}
         if full:
+            self.log = _home() / f"shardmill-server-{port}.log"
             # Prefect would unpack its UI into its own install, which may be read-only.
-            ui = {"PREFECT_UI_STATIC_DIRECTORY": str(Path(settings.home, "ui"))}
-            environment = _FULL_DEFAULTS | ui | environment
+            environment = _FULL_DEFAULTS | {"PREFECT_UI_STATIC_DIRECTORY": str(_home() / "ui")} | environment
         else:
-            environment |= {"PREFECT__SERVER_EPHEMERAL": "1", "PREFECT_UI_ENABLED": "0"}
+            environment |= _BARE
         # Prefect's password guards only its API, and a report shows the images.
-        if stores and not settings.server.api.auth_string:
+        if stores and not _settings().server.api.auth_string:
             app, self.reports_url = "shardmill.flows.reports:create_app", f"{self.url}{ROUTE}"
             environment[STORES_VARIABLE] = json.dumps(list(stores))
-        # Two servers must not migrate one database at once.
-        self._starting = FileLock(Path(settings.home, "shardmill-server.lock"), thread_local=False)
-        self._starting.acquire()
+        self._is_ready = False
         self._log = self.log.open("w+b") if self.log else tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-c", _CHILD, app, str(port)],
+            [sys.executable, "-P", "-m", "shardmill.flows.server_process", app, str(port)],
+            bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._log,
             stderr=self._log,
@@ -112,17 +136,21 @@ class Server:
 
     def wait(self) -> None:
         import httpx
+        from filelock import FileLock
 
-        deadline = time.monotonic() + _START_SECONDS
-        try:
-            with httpx.Client(trust_env=False) as client:
-                while self.is_running and time.monotonic() < deadline:
-                    with contextlib.suppress(httpx.TransportError):
-                        if client.get(f"{self.api_url}/health").is_success:
-                            return
-                    time.sleep(0.05)
-        finally:
-            self._starting.release()
+        if self._is_ready and self.is_running:
+            return
+        # Two servers must not migrate one database at once.
+        with FileLock(_home() / "shardmill-server.lock"), httpx.Client(trust_env=False) as client:
+            with contextlib.suppress(BrokenPipeError):
+                self._process.stdin.write(b"\n")  # type: ignore[union-attr]
+            deadline = time.monotonic() + _START_SECONDS
+            while self.is_running and time.monotonic() < deadline:
+                with contextlib.suppress(httpx.TransportError):
+                    self._is_ready = client.get(f"{self.api_url}/health").is_success
+                if self._is_ready:
+                    return
+                time.sleep(0.05)
         self._log.seek(0)
         errors = [line for line in self._log.read().decode(errors="replace").splitlines() if "Error" in line]
         silent = (
@@ -142,7 +170,6 @@ class Server:
             self._process.wait(5)
         self._process.kill()
         self._process.wait()
-        self._starting.release()
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -159,7 +186,21 @@ class Server:
             yield
 
 
-@functools.cache
-def embedded() -> Server:
-    """The server of all this process's runs."""
-    return Server(full=False)
+_embedded: list[Server] = []
+
+
+def start_early() -> None:
+    """Start the embedded server on a guess: asking Prefect whether a profile names another takes seconds."""
+    if not (_embedded or "prefect.settings" in sys.modules or os.environ.get("PREFECT_API_URL")):
+        _embedded.append(Server(full=False))
+
+
+def embedded() -> Server | None:
+    """The server of all this process's runs, unless another is configured."""
+    if is_configured():
+        while _embedded:
+            _embedded.pop().stop()
+        return None
+    if not (_embedded and _embedded[0].is_running):
+        _embedded[:] = [Server(full=False)]
+    return _embedded[0]

@@ -1,6 +1,7 @@
 """Starting a flow from a terminal, a script or a notebook."""
 
 import contextlib
+import gc
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -37,7 +38,12 @@ def run(
     dry_run
         Only say what would be reused and computed.
     """
-    from shardmill.flows.checks import check_before_work, checked_stages
+    from shardmill.flows import server
+
+    if not dry_run:
+        server.start_early()
+    with _importing():
+        from shardmill.flows.checks import check_before_work, checked_stages
 
     stages = checked_stages([refresh] if isinstance(refresh, str) else refresh)
     loaded = load_recipe(recipe, overrides, os.fspath(store) if store else None)
@@ -74,18 +80,29 @@ def load_recipe(given: Any, overrides: Sequence[str] = (), store: str | None = N
 
 
 @contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Imports make no garbage to speak of, and looking for it is a quarter of their time."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
+
+
+@contextlib.contextmanager
 def _on_a_server() -> Iterator[Any]:
     """The flow, with a server to run on and a clean terminal."""
-    from shardmill.flows import server
-    from shardmill.flows.terminal import progress_on_stderr
+    with _importing():
+        from shardmill.flows import server
+        from shardmill.flows.terminal import progress_on_stderr
 
-    embedded = None if server.is_configured() else server.embedded()
-    # Imported while the server starts; each takes seconds.
-    from shardmill.flows.pipeline import build
+        embedded = server.embedded()
+        # Imported while the server starts; each takes seconds.
+        from shardmill.flows.pipeline import build
 
-    with embedded.in_use() if embedded else contextlib.nullcontext(), progress_on_stderr():
-        if not embedded:
-            server.check_configured()
+    with embedded.in_use() if embedded else server.answering(), progress_on_stderr():
         try:
             yield build
         finally:

@@ -12,6 +12,7 @@ from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
 from prefect.states import Cancelled, Cancelling, Failed
 
 from shardmill.errors import ShardmillError
@@ -74,6 +75,8 @@ def wait_for_child(run_id: UUID) -> State[Any]:
         try:
             while not ((state := client.read_flow_run(run_id).state) and state.is_final()):
                 time.sleep(_POLL_SECONDS)
+        except ObjectNotFound as error:
+            raise ShardmillError("The run on the GPU pool was deleted; run again to go on.") from error
         except BaseException:
             client.set_flow_run_state(
                 run_id, Cancelling(message="The run that started this one was stopped.")

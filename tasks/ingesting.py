@@ -32,6 +32,8 @@ def plan_ingest(run: Run, listing: Result) -> Step[IngestPlan]:
         part_size=recipe.compute.part_size,
         refresh="ingest" in run.refresh,
     )
+    if not (run.dry or recipe.compute.ray):
+        ingest.start_decoders(len(plan.parts))
     tables = [plan.rows(part) for part in plan.parts]
     parts = [
         replace(part, follows=number > 0 and _share_a_host(tables[number - 1], tables[number]))

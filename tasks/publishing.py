@@ -11,6 +11,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError
+from shardmill.samples.blocks import copy_rows, row_blocks
+from shardmill.samples.changes import COMPARED_COLUMNS
 from shardmill.samples.pixels import read_previews
 from shardmill.samples.schema import STATUSES, published_table
 from shardmill.store import files
@@ -25,7 +27,7 @@ from shardmill.tasks.neighbors import Graphs, mapped, mapped_neighbors
 from shardmill.tasks.samples import kept
 from shardmill.tasks.writing import ENTRIES
 
-_COPIED_AT_ONCE = 65_536
+_VALUES_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ def _describe(
 def _previous_table(run: Run, name: str | None) -> tuple[str, pa.Table] | None:
     version = History(run.store, run.recipe.name).open(name)
     try:
-        return (version.version, version.table()) if version else None
+        return (version.version, version.table(columns=list(COMPARED_COLUMNS))) if version else None
     except DamagedError:
         return None
 
@@ -144,17 +146,18 @@ def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict
     import h5py
 
     features = arrays["features"]
+    parts = row_blocks(*features.shape, _VALUES_AT_ONCE)
     # Half precision is enough for a model's vectors, but a user's own may be of any scale.
-    fits_half = "spec" in attributes and max(features.max(), -features.min()) < np.finfo(np.float16).max
+    fits_half = "spec" in attributes and all(
+        np.abs(copy_rows(features, part)).max() < np.finfo(np.float16).max for part in parts
+    )
     types = {"features": "f2" if fits_half else "f4", "indices": "i8", "distances": "f4"}
     with h5py.File(path, "w") as file:
         file.attrs.update(attributes)
         for name, values in arrays.items():
             dataset = file.create_dataset(name, values.shape, types[name], track_times=False)
-            for start in range(0, len(values) if values.size else 0, _COPIED_AT_ONCE):
-                dataset[start : start + _COPIED_AT_ONCE] = values[start : start + _COPIED_AT_ONCE].astype(
-                    types[name]
-                )
+            for part in parts if values.size else ():
+                dataset[part] = copy_rows(values, part).astype(types[name])
 
 
 def _manifest(

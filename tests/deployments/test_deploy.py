@@ -228,5 +228,6 @@ def test_prefect_deploy_takes_the_shipped_file(api, tmp_path):
     for each, flow_name in [(deployment, "shardmill"), (api.deployment(name, flow), flow)]:
         assert load_flow_from_entrypoint(each["entrypoint"]).name == flow_name
         assert each["pull_steps"] == STAY
+        assert each["enforce_parameter_schema"] == (flow_name == "shardmill")
     assert deployment["global_concurrency_limit"]["limit"] == 1
     assert deployment["schedules"][0]["schedule"]["cron"] == "0 2 * * *"

@@ -5,13 +5,15 @@ import sys
 from datetime import UTC, datetime
 
 import pytest
+from prefect.settings import PREFECT_API_URL, temporary_settings
 
+from shardmill.cli import main
 from shardmill.store import files
 from shardmill.store.versions import open_version
 from support.models import tiny_model
 from support.pictures import image_folder
 from support.platform import PATIENCE, Api, eventually, own_environment, postgres
-from support.runs import recipe_for, shardmill, write_recipe
+from support.runs import recipe_for, write_recipe
 from support.servers import free_port, is_listening, running
 
 pytestmark = pytest.mark.platform
@@ -20,8 +22,9 @@ PREFECT = [sys.executable, "-m", "prefect"]
 EVERY_FIVE_SECONDS = "* * * * * */5"
 
 
-@pytest.fixture
-def api(tmp_path):
+@pytest.fixture(scope="module")
+def api(tmp_path_factory):
+    tmp_path = tmp_path_factory.mktemp("prefect")
     with postgres() as database:
         port = free_port()
         command = [*PREFECT, "server", "start", "--no-ui", "--host", "127.0.0.1", "--port", port]
@@ -57,18 +60,28 @@ def stages_of(api, run, last):
     return {name.split(":")[0].split()[0] for name in api.tasks(run["id"])}
 
 
+def deploy(api, recipe, *flags):
+    with temporary_settings({PREFECT_API_URL: api.url}):
+        main(["deploy", str(recipe), "--pool", "cpu", *flags])
+
+
+def test_a_recipe_over_the_server_s_limit_is_refused_in_one_line(api, tmp_path, capsys):
+    classes = [f"{number:0200d}" for number in range(3000)]
+    recipe = recipe_for(tmp_path, tmp_path / "store", name="large", classes=classes)
+    with pytest.raises(SystemExit):
+        deploy(api, write_recipe(tmp_path / "recipe.json", recipe))
+    assert capsys.readouterr().err.endswith("raise its PREFECT_SERVER_API_MAX_PARAMETER_SIZE.\n")
+
+
 def test_a_schedule_builds_a_version_over_two_pools(api, seaweedfs_bucket, tmp_path):
     photos = image_folder(tmp_path / "photos", {"cat": 8, "dog": 6})
     fs, folder = files.filesystem(f"{seaweedfs_bucket}/photos")
     fs.put(str(photos), folder, recursive=True)
     store = f"{seaweedfs_bucket}/store"
     recipe = recipe_for(f"{seaweedfs_bucket}/photos", store, tiny_model(tmp_path / "model"))
-    done = shardmill(
-        *("deploy", write_recipe(tmp_path / "recipe.json", recipe), "--pool", "cpu", "--gpu-pool", "gpu"),
-        *("--cron", EVERY_FIVE_SECONDS),
-        env=own_environment(tmp_path / "client", PREFECT_API_URL=api.url),
+    deploy(
+        api, write_recipe(tmp_path / "recipe.json", recipe), "--gpu-pool", "gpu", "--cron", EVERY_FIVE_SECONDS
     )
-    assert done.returncode == 0, done.stderr
     deployment = api.deployment("photos")
 
     def gpu_runs():

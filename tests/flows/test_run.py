@@ -15,7 +15,7 @@ from prefect.client.schemas.sorting import FlowRunSort
 from shardmill import flows
 from shardmill.errors import InputError
 from shardmill.flows.outcome import STAGES
-from shardmill.knn import search
+from shardmill.knn import graph, search
 from shardmill.loaders import ShardLoader
 from shardmill.recipe import Recipe
 from shardmill.store.integrity import verify
@@ -88,6 +88,18 @@ def test_only_what_changed_is_read_and_embedded(photos, store, model, tmp_path):
     assert fresh.version == result.version
     assert shard_hashes(fresh.uri) == shard_hashes(result.uri)
     assert Path(fresh.uri, "neighbors.h5").read_bytes() == Path(result.uri, "neighbors.h5").read_bytes()
+
+
+def test_both_neighbour_searches_go_on_from_the_latest_version(photos, store, model, monkeypatch):
+    recipe = recipe_for(photos, store, model, neighbors={"k": 2}, splits={"val": 0.3})
+    flows.run(recipe)
+    picture(1001).save(photos / "cat/new.jpg")
+    carried, resumed = [], graph.resumed
+    monkeypatch.setattr(graph, "resumed", lambda *given: carried.append(resumed(*given)) or carried[-1])
+
+    flows.run(recipe)
+
+    assert [each.stale.mean() < 0.5 for each in carried] == [True, True]
 
 
 def test_a_changed_select_or_decision_reruns_nothing_before_it(photos, store, model, tmp_path):
