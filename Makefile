@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := $(CURDIR)/.venv/bin
 
-.PHONY: demo test lint types tree reference
+.PHONY: demo test lint types tree reference installs
 
 demo: .venv/.demo
 	$(BIN)/shardmill demo
@@ -16,6 +16,9 @@ lint: types
 
 types: .venv/.dev tree
 	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill
+
+installs: .venv/.dev
+	bash .ci/installs
 
 reference: .venv/.dev
 	$(BIN)/python docs/reference.py

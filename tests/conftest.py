@@ -16,6 +16,9 @@ os.environ.update(
     RAY_USAGE_STATS_REPORT_URL="disabled:",
     AWS_EC2_METADATA_DISABLED="true",
     HF_HUB_DISABLE_TELEMETRY="1",
+    HF_UPDATE_DOWNLOAD_COUNTS="0",
+    HF_DATASETS_OFFLINE="1",
+    HF_DATASETS_CACHE=(_datasets_cache := tempfile.TemporaryDirectory(ignore_cleanup_errors=True)).name,
     # Prefect reads this when it is imported, which is before any fixture runs.
     PREFECT_HOME=(_prefect_home := tempfile.TemporaryDirectory(ignore_cleanup_errors=True)).name,
 )

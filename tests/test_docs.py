@@ -1,13 +1,10 @@
 import re
 import runpy
-from pathlib import Path
 
 import pytest
 
 from shardmill.recipe.loading import read_recipe
-
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+from support.docs import PAGES, ROOT
 
 
 def test_the_recipe_reference_is_current():

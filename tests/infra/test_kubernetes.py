@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 from prefect import get_client
-from prefect.client.schemas.actions import DeploymentUpdate
 
 from support.kubernetes import api_server
 from support.runs import recipe_for, write_recipe
@@ -113,7 +112,6 @@ def test_prefects_worker_starts_a_job_that_asks_for_a_gpu_only_for_the_gpu_stage
         runs = {}
         for flow in ("shardmill", "shardmill-features"):
             deployment = client.read_deployment_by_name(f"{flow}/photos")
-            client.update_deployment(deployment.id, DeploymentUpdate(enforce_parameter_schema=False))
             runs[flow] = client.create_flow_run_from_deployment(deployment.id).id
         wait_until(lambda: len(api.get("jobs")) == 2, f"two jobs (see {worker})", 300)
         jobs = {job["metadata"]["labels"]["prefect.io/flow-name"]: job for job in api.get("jobs")}

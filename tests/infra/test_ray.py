@@ -20,7 +20,7 @@ from support.servers import wait_until
 
 pytestmark = pytest.mark.platform
 
-OUTPUTS = [{"format": "webdataset", "shard_size": "40KB"}]
+OUTPUTS = [{"format": "webdataset", "shard_size": "20KB"}]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
@@ -45,7 +45,7 @@ def cluster(started):
 
 @pytest.fixture(scope="module")
 def photos(tmp_path_factory):
-    return image_folder(tmp_path_factory.mktemp("photos"), {"cat": 22, "dog": 14})
+    return image_folder(tmp_path_factory.mktemp("photos"), {"cat": 12, "dog": 8})
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +96,7 @@ def test_two_nodes_give_the_local_version_though_workers_are_killed(cluster, rec
     assert [note["task"].split(":")[0] for note in notes if "action" in note] == ["embed", "write webdataset"]
     assert {note["SPY_NODE"] for note in notes if "part" in note["task"]} == {"head", "gpu"}
     assert {note["task"] for note in of_stage(notes, "neighbors: rows")} == {
-        f"neighbors: rows {start} to {stop}" for start, stop in [(0, 16), (16, 32), (32, 36)]
+        f"neighbors: rows {start} to {stop}" for start, stop in [(0, 16), (16, 20)]
     }
     assert {note["OMP_NUM_THREADS"] for note in notes} == {"1"}
     assert not any(note["CUDA_VISIBLE_DEVICES"] for note in notes)
@@ -111,7 +111,7 @@ def test_gpu_tasks_get_a_gpu_and_load_the_model_once(cluster, recipe, local):
     on_gpu = embeds + of_stage(notes, "neighbors")
     assert {(note["SPY_NODE"], note["CUDA_VISIBLE_DEVICES"]) for note in on_gpu} == {("gpu", "0")}
     assert not any(note["CUDA_VISIBLE_DEVICES"] for note in of_stage(notes, "ingest"))
-    assert len({note["task"] for note in embeds}) == 9
+    assert len({note["task"] for note in embeds}) == 5
     assert list(Counter(note["pid"] for note in embeds if note["path"].endswith(".onnx")).values()) == [1]
 
 
@@ -119,7 +119,7 @@ SITE = """
 import sys
 from support.pictures import encoded, picture
 from support.web import Reply, serving
-with serving({f"/{n}.jpg": Reply(encoded(picture(n)), delay=0.1) for n in range(100)}) as site:
+with serving({f"/{n}.jpg": Reply(encoded(picture(n)), delay=0.1) for n in range(60)}) as site:
     print(site.url(), flush=True)
     sys.stdin.read()
     print(len(site.asked()), site.peak)
@@ -130,12 +130,12 @@ def test_a_host_keeps_its_limit_and_a_task_s_error_keeps_its_kind(cluster, tmp_p
     tests = {"PYTHONPATH": str(Path(__file__).parents[1])}
     site = cluster.start([sys.executable, "-c", SITE], env=tests, stdin=subprocess.PIPE, **PIPES)
     url = site.stdout.readline().strip()
-    (tmp_path / "urls.csv").write_text("url\n" + "".join(f"{url}/{n}.jpg\n" for n in range(100)))
+    (tmp_path / "urls.csv").write_text("url\n" + "".join(f"{url}/{n}.jpg\n" for n in range(60)))
     keys = recipe_for("", tmp_path / "store", model, compute={"ray": HEAD, "part_size": 1})
     keys |= {"sources": [{"kind": "table", "uri": "urls.csv"}]}
     keys |= {"download": {"per_host": 2, "allow_private": True}}
     done = cluster.run(run_command(write_recipe(tmp_path / "recipe.json", keys), "embed.device=cuda"))
-    assert site.communicate("")[0].split() == ["100", "2"], done.stderr
+    assert site.communicate("")[0].split() == ["60", "2"], done.stderr
     assert done.returncode == 2
     assert done.stderr.splitlines()[-1].startswith("shardmill: device is 'cuda', but torch finds")
     assert "Traceback" not in done.stderr
@@ -171,12 +171,6 @@ def test_a_store_that_the_nodes_do_not_share_is_refused(cluster, recipe):
     assert done.returncode == 2
     assert f"does not see the store {store}; use S3" in done.stderr
     assert cluster.notes() == []
-
-
-def test_a_wrong_address_is_bad_input(cluster, recipe):
-    done = cluster.run(run_command(recipe, "compute.ray=ray://127.0.0.1:9"))
-    assert done.returncode == 2
-    assert "compute.ray: can't join a cluster at ray://127.0.0.1:9 (" in done.stderr
 
 
 def test_a_whole_node_may_be_lost(cluster, recipe, local):

@@ -1,11 +1,14 @@
 """What tasks ask of a cluster, and what a node must have. Nothing here starts Ray."""
 
+import socket
+
 import pytest
 from prefect.context import serialize_context
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import shardmill
 from shardmill.errors import InputError
+from shardmill.flows import cluster
 from shardmill.flows.cluster import heavy_share
 from shardmill.flows.nodes import problem_here
 from shardmill.store.objects import Store
@@ -35,6 +38,21 @@ def test_a_task_s_share_lets_every_gpu_and_node_work(nodes, device, share):
 def test_one_gpu_can_t_be_named():
     with pytest.raises(InputError, match="Ray picks each task's GPU"):
         heavy_share([GPUS], "cuda:1")
+
+
+@pytest.mark.parametrize(
+    "address", ["ray://127.0.0.1:{}", "127.0.0.1:{}", "http://127.0.0.1:{}", "127.0.0.1"]
+)
+def test_a_wrong_address_is_bad_input(address, monkeypatch):
+    monkeypatch.setattr(cluster, "_join", lambda _: pytest.fail("Ray would try it for minutes"))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = address.format(deaf.getsockname()[1])
+        with (
+            pytest.raises(InputError, match=f"can't join a cluster at {address} "),
+            cluster._connected(address),
+        ):
+            pass
 
 
 def test_a_node_says_what_it_lacks(tmp_path, prefect_server):

@@ -28,7 +28,6 @@ _UNSHARE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--k
 _SERVER = """
 import time
 from shardmill.flows import server
-server._START_SECONDS = 600
 server.Server(full=False, port=4200).wait()
 print("started", flush=True)
 time.sleep(3600)
