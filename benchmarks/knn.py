@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import time
 import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -105,11 +106,11 @@ def check(x: np.ndarray, found: Neighbors) -> None:
 
 def run(x: np.ndarray, options: argparse.Namespace) -> None:
     search(x[:5000], K, device=options.device)  # loads the compiled kernels
-    answers = []
+    answers, start = [], time.process_time()
     ours = seconds(lambda: answers.append(traced_search(x, options.device)))
+    rows: list[tuple[str, object]] = [("first search, CPU seconds", time.process_time() - start)]
     found, working = answers[0]
     check(x, found)
-    rows: list[tuple[str, object]] = []
     if not options.once:
         ours = min(ours, seconds(lambda: search(x, K, device=options.device)))
     rows.append(("search, seconds", ours))
