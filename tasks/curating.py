@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardmill import audit, ingest, select
 from shardmill.images import thumbnails
 from shardmill.knn.graph import label_agreement
+from shardmill.samples.codes import encode
 from shardmill.samples.pixels import read_grays, read_previews
 from shardmill.samples.schema import AUDITED, SELECTED
 from shardmill.store.keys import key_of, table_key
@@ -24,11 +24,11 @@ _VERDICT = ["status", "reason", "label"]
 
 @stage_task("audit", "audit")
 def audit_samples(run: Run, samples: Samples, graphs: Graphs | None) -> Step[Result]:
-    table, options = samples.load(), run.recipe.audit
+    table, options = samples.load(*audit.INPUT_COLUMNS), run.recipe.audit
 
     def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with ExitStack() as stack:
-            evidence = _evidence(run, table, graphs, stack) if graphs else None
+            evidence = _evidence(run, samples, graphs, stack) if graphs else None
             findings = audit.audit(table, evidence, options)
             agreement = _label_agreement(table, evidence.graph.indices) if evidence else None
         columns = findings.samples.select([*_VERDICT, *AUDITED.names])
@@ -36,15 +36,16 @@ def audit_samples(run: Run, samples: Samples, graphs: Graphs | None) -> Step[Res
 
     key = key_of(
         (audit.VERSION, ingest.VERSION, thumbnails.VERSION),
-        table_key(table.select(audit.INPUT_COLUMNS)),
+        table_key(table),
         graphs and (graphs.graph.key, graphs.to_train.key),
         options.model_dump(exclude={"decisions", "avoid"}),
     )
     return reuse_or_compute(run, "audit", key, len(table), compute)
 
 
-def _evidence(run: Run, table: pa.Table, graphs: Graphs, stack: ExitStack) -> audit.Evidence:
-    images = table.select(["segment", "gray", "preview"]).take(first_rows(table)).combine_chunks()
+def _evidence(run: Run, samples: Samples, graphs: Graphs, stack: ExitStack) -> audit.Evidence:
+    table = samples.load("image", "segment", "gray", "preview")
+    images = table.take(first_rows(table)).combine_chunks()
     return audit.Evidence(
         features=stack.enter_context(mapped(graphs.matrix)),
         graph=stack.enter_context(mapped_neighbors(graphs.graph)),
@@ -57,13 +58,12 @@ def _evidence(run: Run, table: pa.Table, graphs: Graphs, stack: ExitStack) -> au
 
 
 def _label_agreement(table: pa.Table, indices: np.ndarray) -> float | None:
-    labels = pc.dictionary_encode(table["label"].take(first_rows(table)).combine_chunks())
-    return label_agreement(indices, labels.indices.fill_null(-1).to_numpy())
+    return label_agreement(indices, encode(table["label"])[0][first_rows(table)])
 
 
 @stage_task("select", "select")
 def select_samples(run: Run, samples: Samples, graphs: Graphs | None, classes: list[str]) -> Step[Result]:
-    table, options, notes = samples.load(), run.recipe.select, []
+    table, options, notes = samples.load(*select.INPUT_COLUMNS), run.recipe.select, []
     if decisions := run.recipe.audit.decisions:
         reviewed = audit.apply_decisions(table, audit.read_decisions(decisions), classes)
         table, notes = reviewed.samples, reviewed.notes
@@ -76,6 +76,6 @@ def select_samples(run: Run, samples: Samples, graphs: Graphs | None, classes: l
         columns = selection.samples.select([*_VERDICT, "labels", *SELECTED.names])
         return {COLUMNS: columns}, {"notes": [*notes, *selection.notes]}
 
-    inputs = table_key(table.select(select.INPUT_COLUMNS))
+    inputs = table_key(table)
     key = key_of(select.VERSION, inputs, graphs and graphs.graph.key, classes, options.model_dump(), notes)
     return reuse_or_compute(run, "select", key, len(table), compute)

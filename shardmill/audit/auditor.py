@@ -29,7 +29,8 @@ def audit(samples: pa.Table, evidence: Evidence | None, options: Audit) -> Findi
     if evidence is None or not rows.live.any():
         return Findings(verdicts.table(), [])
 
-    space = Space(evidence.features, np.unique(rows.image[rows.live]), cosine=evidence.metric == "cosine")
+    images = np.flatnonzero(np.bincount(rows.image[rows.live]))
+    space = Space(evidence.features, images, cosine=evidence.metric == "cosine")
     family, distinct = np.arange(len(evidence.features)), rows.live
     if {options.duplicates, options.leaks} != {"ignore"}:
         copies = find_copies(rows, Matcher(evidence, space), options)

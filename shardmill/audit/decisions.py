@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from shardmill.audit.evidence import Findings
 from shardmill.errors import InputError
-from shardmill.samples.codes import KEPT_BY_REVIEW, equals, replace, sentence, some
+from shardmill.samples.codes import KEPT_BY_REVIEW, equals, places, replace, sentence, some
 from shardmill.samples.schema import AVOID, with_columns
 from shardmill.store import files
 
@@ -64,7 +64,7 @@ def _records(text: str, name: str) -> list[tuple[int, dict[str, str]]]:
 
 def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) -> Findings:
     """Set the status, reason and label that a reviewer chose. The audit's flags and scores stay."""
-    line = pc.index_in(samples["id"], value_set=decisions["id"].combine_chunks()).fill_null(-1).to_numpy()
+    line = places(samples["id"], decisions["id"])
     listed = np.isin(np.arange(len(decisions)), line[line >= 0])
     unusable = equals(samples["status"], "failed") | equals(samples["split"], AVOID)
     rows = np.flatnonzero((line >= 0) & ~unusable)

@@ -38,18 +38,19 @@ def discriminant(space: Space, images: np.ndarray, labels: np.ndarray, classes: 
     sample = spread(len(images), 16384)
     residuals = space.take(images[sample]) - means[labels[sample]]
     freedom = max(1.0, len(sample) * (1 - np.count_nonzero(counts) / len(images)))
-    within = (residuals.T @ residuals).astype(np.float64) / freedom
+    measured = (residuals.T @ residuals).astype(np.float64) / freedom
     # With few samples the covariance is mostly noise, and leans on a sphere.
     lean = 0.05 + 0.95 * 4 * space.width / (4 * space.width + freedom)
-    within = (1 - lean) * within + (lean * np.trace(within) / space.width + 1e-6) * np.eye(space.width)
-    whiten = np.linalg.inv(np.linalg.cholesky(within)).T
+    sphere = (lean * np.trace(measured) / space.width + 1e-6) * np.eye(space.width)
+    precision = np.linalg.inv((1 - lean) * measured + sphere)
 
     # A small class's mean is mostly noise too: draw it to the centre, by how far true means lie apart.
-    white = means @ whiten
-    noise = np.square(residuals @ whiten).sum() / freedom / np.maximum(counts, 1)
-    signal = max(float(np.mean((np.vecdot(white, white) - noise)[counts > 0])), 0.1)
-    white *= (signal / (signal + noise))[:, None]
-    weights, bias = (whiten @ white.T).astype(np.float32), (-0.5 * np.vecdot(white, white)).astype(np.float32)
+    directions = precision @ means.T
+    squared = np.vecdot(directions.T, means)
+    noise = np.vdot(measured, precision) / np.maximum(counts, 1)
+    signal = max(float(np.mean((squared - noise)[counts > 0])), 0.1)
+    trust = signal / (signal + noise)
+    weights, bias = (directions * trust).astype(np.float32), (-0.5 * squared * trust**2).astype(np.float32)
     return lambda vectors: vectors @ weights + bias
 
 

@@ -7,9 +7,9 @@ import numpy as np
 from shardmill.audit.heads import Head, discriminant, network, softmax
 from shardmill.audit.noise import Opinions, fit_noise
 from shardmill.audit.rows import Rows
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, spread
 from shardmill.samples.codes import leaders
-from shardmill.samples.blocks import blocks, in_threads, spread
-from shardmill.samples.vectors import Space
+from shardmill.samples.vectors import Space, pop_largest
 
 SMALLEST_CLASS = 5
 # People slip on the pictures that a model also finds hard, so the fitted chance runs low.
@@ -131,13 +131,12 @@ class _Panel:
         mixed = np.einsum("o,osc->sc", self.usual_weights[:-1], said[:-1])
         own = np.where(labels >= 0, labels, mixed.argmax(1))
         mixed[np.arange(len(own)), own] = -np.inf
-        rivals = min(_CANDIDATES, len(self.shares)) - 1
-        classes = np.column_stack([own, np.sort(np.argpartition(mixed, -rivals, 1)[:, -rivals:], 1)])
+        classes = np.column_stack([own, np.sort(pop_largest(mixed, min(_CANDIDATES, len(self.shares)) - 1))])
         return Opinions(classes, np.stack([np.take_along_axis(logits, classes, 1) for logits in said], -1))
 
     def _vote(self, images: np.ndarray) -> np.ndarray:
         count, classes = len(images), len(self.shares)
-        near = self._neighbors[images, :_VOTERS]
+        near = copy_rows(self._neighbors, images)[:, :_VOTERS]
         votes = np.full(count * classes, np.log(_NO_VOTES), np.float32)
         if near.size:
             voting = (self._taught[near] >= 0) & (self._family[near] != self._family[images, None])

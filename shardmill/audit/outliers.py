@@ -4,7 +4,7 @@ import numpy as np
 
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.rows import Rows
-from shardmill.samples.blocks import blocks
+from shardmill.samples.blocks import blocks, copy_rows, in_threads
 
 FEWEST_IMAGES = 20
 # The score of an image on the fence.
@@ -33,17 +33,17 @@ def score_outliers(rows: Rows, evidence: Evidence, family: np.ndarray) -> np.nda
     sizes = np.bincount(label[families] + 1, minlength=len(rows.classes) + 1)[label + 1]
     rank[images] = np.where(label >= 0, np.clip(sizes // 3, 1, rank[images]), rank[images])
 
-    reach = np.empty(len(family))
-    for part in blocks(len(family), 1 << 16):
-        others = family[evidence.graph.indices[part, : 5 * _RANK]] != family[part, None]
+    def reach_of(part: slice) -> np.ndarray:
+        others = family[copy_rows(evidence.graph.indices, part)[:, : 5 * _RANK]] != family[part, None]
         place = np.minimum((others.cumsum(1) < rank[part, None]).sum(1), others.shape[1] - 1)
-        reach[part] = evidence.graph.distances[part][np.arange(len(place)), place]
-    if evidence.metric == "cosine":
-        reach = np.sqrt(2 * np.maximum(reach, 0))
-    around = np.empty(len(family))
-    for part in blocks(len(family), 1 << 16):
-        around[part] = np.median(reach[evidence.graph.indices[part, : 2 * _RANK]], 1)
+        distance = copy_rows(evidence.graph.distances, part)[np.arange(len(place)), place].astype(np.float64)
+        return np.sqrt(2 * np.maximum(distance, 0)) if evidence.metric == "cosine" else distance
 
+    def usual_reach_near(part: slice) -> np.ndarray:
+        return np.median(reach[copy_rows(evidence.graph.indices, part)[:, : 2 * _RANK]], 1)
+
+    reach = np.concatenate(in_threads(reach_of, blocks(len(family), 4096)))
+    around = np.concatenate(in_threads(usual_reach_near, blocks(len(family), 4096)))
     usual = np.median(reach[images[families]])
     deviation = max(1.4826 * np.median(np.abs(reach[images[families]] - usual)), 0.02 * usual, 1e-30)
     far = (reach - usual) / deviation / _FENCE

@@ -9,7 +9,7 @@ from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import lookup
 from shardmill.audit.previews import Previews
 from shardmill.images.thumbnails import GRAY_SIDE
-from shardmill.samples.blocks import blocks, in_threads
+from shardmill.samples.blocks import blocks, copy_rows, in_threads
 
 # From this correlation on, two pictures are copies or look-alikes.
 ALIKE = 0.85
@@ -17,6 +17,7 @@ ALIKE = 0.85
 _CLEAR = 0.93
 
 _BATCH = 128
+_READ_AT_ONCE = 1 << 15
 
 
 class Pairs:
@@ -30,10 +31,10 @@ class Pairs:
         # Pairs come in any order and the store may be remote, so the thumbnails are read once, to disk.
         count = len(evidence.features)
         with tempfile.TemporaryFile() as file:
-            for part in blocks(count, 1 << 16):
+            for part in blocks(count, _READ_AT_ONCE):
                 file.write(evidence.grays(np.arange(part.start, part.stop)).tobytes())
             file.flush()
-            self._grays = np.asarray(np.memmap(file, np.uint8, "r", shape=(count, GRAY_SIDE, GRAY_SIDE)))
+            self._grays = np.memmap(file, np.uint8, "r", shape=(count, GRAY_SIDE, GRAY_SIDE))
 
     @property
     def first(self) -> np.ndarray:
@@ -51,11 +52,8 @@ class Pairs:
         keys = _keys(first, second)
         keys = keys[lookup(keys, self._keys) < 0]
         found = np.empty(len(keys), AGREEMENT)
-
-        def work(part: slice) -> None:
-            found[part] = agreement(self._grays[keys[part] >> 32], self._grays[keys[part] & 0xFFFFFFFF])
-
-        in_threads(work, blocks(len(keys), _BATCH))
+        for part in blocks(len(keys), _READ_AT_ONCE):
+            found[part] = self._agreement(keys[part])
         places = np.searchsorted(self._keys, keys)
         self._keys, self.found = np.insert(self._keys, places, keys), np.insert(self.found, places, found)
 
@@ -71,6 +69,11 @@ class Pairs:
             better = closer["correlation"] > self.found["correlation"][places]
             self.found[places[better]] = closer[better]
             self._looked = np.sort(np.concatenate([self._looked, keys]))
+
+    def _agreement(self, keys: np.ndarray) -> np.ndarray:
+        first, second = copy_rows(self._grays, keys >> 32), copy_rows(self._grays, keys & 0xFFFFFFFF)
+        batches = blocks(len(keys), _BATCH)
+        return np.concatenate(in_threads(lambda part: agreement(first[part], second[part]), batches))
 
 
 def _keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -72,14 +72,15 @@ def _agreements(views: list[Views], side: int) -> list[np.ndarray]:
     """The agreement of each pair's views, from one batch."""
     if not views:
         return []
-    squares = np.array(
-        [
-            [one.resize((side, side), Image.Resampling.BILINEAR) for one in view]
-            for own in views
-            for view in own
-        ]
-    )
-    return np.split(agreement(squares[:, 0], squares[:, 1]), np.cumsum(list(map(len, views)))[:-1])
+    listed = [one for own in views for view in own for one in view]
+    # A picture is in several views, and one tall sheet reaches NumPy far sooner than many small ones.
+    distinct = {id(one): one for one in listed}
+    sheet = Image.new("L", (side, side * len(distinct)))
+    for place, one in enumerate(distinct.values()):
+        sheet.paste(one.resize((side, side), Image.Resampling.BILINEAR), (0, place * side))
+    place_of = dict(zip(distinct, range(len(distinct)), strict=True))
+    squares = np.asarray(sheet).reshape(-1, side, side)[[place_of[id(one)] for one in listed]]
+    return np.split(agreement(squares[::2], squares[1::2]), np.cumsum(list(map(len, views)))[:-1])
 
 
 def _views(first: Image.Image, second: Image.Image) -> Views:
@@ -90,11 +91,15 @@ def _views(first: Image.Image, second: Image.Image) -> Views:
 
 
 def _windows(view: tuple[Image.Image, Image.Image]) -> Views:
+    def window(full: Image.Image, across: float, down: float) -> Image.Image:
+        left, top = across * (1 - _WINDOW) * full.width, down * (1 - _WINDOW) * full.height
+        return full.crop((left, top, left + _WINDOW * full.width, top + _WINDOW * full.height))
+
     return [
-        (part, full.crop(tuple(np.r_[corner, corner + _WINDOW * np.array(full.size)].tolist())))
+        (part, window(full, *corner))
         for part, full in (view, view[::-1])
         if min(full.size) >= _DETAILED
-        for corner in np.array(_CORNERS) * (1 - _WINDOW) * full.size
+        for corner in _CORNERS
     ]
 
 
@@ -140,4 +145,9 @@ def _unpadded(luma: Image.Image) -> Image.Image:
 
 def _margins(levels: np.ndarray) -> list[int]:
     """How many rows at the top, and at the bottom, are all of one level."""
-    return [int((np.abs(rows - rows[0, 0]).mean(1) > _NOISE / 2).argmax()) for rows in (levels, levels[::-1])]
+
+    def varied(rows: np.ndarray) -> np.ndarray:
+        return np.abs(rows - rows[0, 0]).sum(1) > _NOISE / 2 * rows.shape[1]
+
+    # Most pictures have no margin, and their first row says so.
+    return [0 if varied(rows[:1])[0] else int(varied(rows).argmax()) for rows in (levels, levels[::-1])]

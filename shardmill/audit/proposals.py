@@ -5,8 +5,8 @@ import numpy as np
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import families
 from shardmill.audit.pairs import Pairs
-from shardmill.knn.graph import search_between
-from shardmill.samples.blocks import blocks, in_threads
+from shardmill.knn import search
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, row_blocks
 from shardmill.samples.vectors import Space
 
 # The neighbours that are ranked again in the whitened space, and how many of those are kept.
@@ -16,6 +16,7 @@ _NEAR, _VERY_NEAR = 0.85, 0.7
 # So many closer looks cost little, and padding leaves a weak model's neighbour only fairly near.
 _CLOSER_LOOKS = 300
 _SEARCH_ROUNDS = 4
+_SEARCHED_VALUES = 1 << 25
 
 
 def propose(pairs: Pairs, evidence: Evidence, space: Space) -> None:
@@ -35,7 +36,7 @@ def propose(pairs: Pairs, evidence: Evidence, space: Space) -> None:
     probed = np.zeros(len(images), bool)
     for _ in range(_SEARCH_ROUNDS):
         fresh = np.setdiff1d(_matched(pairs), np.flatnonzero(probed))
-        pairs.compare(fresh[:, None], np.hstack([near[fresh], graph[fresh][:, far]]))
+        pairs.compare(fresh[:, None], np.hstack([near[fresh], copy_rows(graph, fresh)[:, far]]))
         probed[fresh] = True
     _search_past_families(pairs, evidence)
 
@@ -50,14 +51,14 @@ def _rerank(space: Space, images: np.ndarray, neighbors: np.ndarray) -> tuple[np
     near, ratio = np.empty(shape, np.int32), np.empty(shape, np.float32)
 
     def work(part: slice) -> None:
-        listed = np.asarray(neighbors[part, :_RERANKED])
+        listed = copy_rows(neighbors, part)[:, :_RERANKED]
         distance = np.maximum(1 - space.similarity(images[part], listed), 0.01)
         order = np.argsort(distance, 1, kind="stable")[:, :_KEPT]
         near[part], distance = np.take_along_axis(listed, order, 1), np.take_along_axis(distance, order, 1)
         # With too few neighbours to show what is usual, strangers are taken to be at right angles.
         ratio[part] = distance / (distance[:, -1:] if shape[1] == _KEPT else 1)
 
-    in_threads(work, blocks(len(images), 256))
+    in_threads(work, blocks(len(images), 1024))
     return near, ratio
 
 
@@ -78,14 +79,31 @@ def _search_past_families(pairs: Pairs, evidence: Evidence) -> None:
     asked = np.zeros(count, bool)
     for _ in range(_SEARCH_ROUNDS):
         family = families(count, pairs.first[pairs.alike], pairs.second[pairs.alike])
-        matched = _matched(pairs)
-        filled = matched[(family[evidence.graph.indices[matched]] == family[matched, None]).mean(1) > 0.5]
+        filled = _surrounded(_matched(pairs), evidence.graph.indices, family)
         askers = filled[np.unique(family[filled], return_index=True)[1]]
         others = np.flatnonzero(family == np.arange(count))
         if asked[askers].all() or len(others) < 2:
             return
-        found = search_between(
-            evidence.features, askers, others, min(_KEPT, len(others)), evidence.metric, "cpu"
-        )
-        pairs.compare(askers[:, None], found.indices)
+        pairs.compare(askers[:, None], _nearest_among(evidence, askers, others))
         asked[askers] = True
+
+
+def _surrounded(images: np.ndarray, graph: np.ndarray, family: np.ndarray) -> np.ndarray:
+    """Those of the images whose neighbours are mostly of their own family."""
+    share = np.empty(len(images))
+    for part in row_blocks(len(images), graph.shape[1]):
+        share[part] = (family[copy_rows(graph, images[part])] == family[images[part], None]).mean(1)
+    return images[share > 0.5]
+
+
+def _nearest_among(evidence: Evidence, askers: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """An exact search, a block at a time, since one search of all the features would keep them resident."""
+    queries = copy_rows(evidence.features, askers)
+    near, away = np.empty((len(askers), 0), np.int64), np.empty((len(askers), 0))
+    for part in row_blocks(len(others), queries.shape[1], _SEARCHED_VALUES):
+        block = copy_rows(evidence.features, others[part])
+        found = search(block, min(_KEPT, len(block)), queries, evidence.metric, "cpu")
+        near, away = np.hstack([near, others[part][found.indices]]), np.hstack([away, found.distances])
+        best = np.argsort(away, 1, kind="stable")[:, :_KEPT]
+        near, away = np.take_along_axis(near, best, 1), np.take_along_axis(away, best, 1)
+    return near

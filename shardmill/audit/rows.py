@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.samples.codes import encode, equals, whole
+from shardmill.samples.codes import encode, equals, numbers, whole
 from shardmill.samples.schema import AVOID, TRAIN
 
 INPUT_COLUMNS = [
@@ -37,15 +37,12 @@ class Rows:
 
 
 def read_rows(samples: pa.Table) -> Rows:
-    def numbers(name: str) -> np.ndarray:
-        return samples[name].fill_null(-1).to_numpy()
-
     split = samples["split"].fill_null(TRAIN)
-    live = equals(samples["status"], "kept") & (numbers("image") >= 0)
+    live = equals(samples["status"], "kept") & (numbers(samples["image"]) >= 0)
     label, classes = encode(samples["label"])
     return Rows(
         live=live,
-        image=numbers("image"),
+        image=numbers(samples["image"]),
         split=encode(split)[0],
         train=live & equals(split, TRAIN),
         avoid=live & equals(split, AVOID),
@@ -53,9 +50,9 @@ def read_rows(samples: pa.Table) -> Rows:
         classes=classes,
         annotation=_annotations(label, len(classes), whole(samples["labels"])),
         group=encode(samples["group"])[0],
-        pixels=numbers("width").astype(np.float64) * numbers("height"),
+        pixels=numbers(samples["width"]).astype(np.float64) * numbers(samples["height"]),
         lossless=pc.is_in(samples["format"], pa.array(["png", "tiff", "bmp"])).to_numpy(),
-        size=numbers("bytes"),
+        size=numbers(samples["bytes"]),
     )
 
 

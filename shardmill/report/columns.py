@@ -4,30 +4,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-
-def equals(samples: pa.Table, column: str, value: str) -> np.ndarray:
-    return np.asarray(pc.equal(samples[column], value).fill_null(False), bool)
-
-
-def numbers(samples: pa.Table, column: str, missing: float) -> np.ndarray:
-    return np.nan_to_num(np.asarray(samples[column].fill_null(missing)), nan=missing)
-
-
-def places(values: pa.ChunkedArray | pa.Array, among: list[str] | pa.ChunkedArray) -> np.ndarray:
-    """Where each value is among others, or −1."""
-    value_set = pa.array(among, pa.string()) if isinstance(among, list) else among
-    return np.asarray(pc.index_in(values, value_set=value_set).fill_null(-1), np.int64)
+from shardmill.samples.codes import equals, numbers, places
 
 
 def list_items(samples: pa.Table, column: str) -> tuple[np.ndarray, pa.ChunkedArray]:
     """The row and the value of every item in a column of lists."""
-    lengths = np.asarray(pc.list_value_length(samples[column]).fill_null(0), np.int64)
+    lengths = numbers(pc.list_value_length(samples[column]), 0)
     return np.repeat(np.arange(len(samples)), lengths), pc.list_flatten(samples[column])
 
 
 def found(samples: pa.Table, finding: str) -> np.ndarray:
     """Whether each sample was dropped or flagged for a finding."""
-    mask = equals(samples, "status", finding).copy()
+    mask = equals(samples["status"], finding).copy()
     rows, flags = list_items(samples, "flags")
     mask[rows[places(flags, [finding]) == 0]] = True
     return mask
@@ -43,9 +31,9 @@ def pick(samples: pa.Table, rows: np.ndarray) -> pa.Table:
 
 def rows_of_images(samples: pa.Table) -> np.ndarray:
     """A row for each value of `image`: the first kept sample with those bytes, else the first, else −1."""
-    images = numbers(samples, "image", -1)
+    images = numbers(samples["image"])
     rows = np.full(images.max(initial=-1) + 1, -1)
-    for chosen in (images >= 0, (images >= 0) & equals(samples, "status", "kept")):
+    for chosen in (images >= 0, (images >= 0) & equals(samples["status"], "kept")):
         last_first = np.flatnonzero(chosen)[::-1]
         rows[images[last_first]] = last_first
     return rows

@@ -6,7 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.report.columns import equals, found, list_items, numbers, places
+from shardmill.report.columns import found, list_items
+from shardmill.samples.codes import equals, numbers, places
 from shardmill.samples.schema import AVOID, STATUSES, TRAIN
 
 _OTHER_SPLITS = 3
@@ -27,13 +28,13 @@ class Step:
 
 def steps(samples: pa.Table) -> list[Step]:
     """The checks that dropped or flagged anything, in the order of the statuses."""
-    kept = equals(samples, "status", "kept")
+    kept = equals(samples["status"], "kept")
     left = len(samples)
     way = []
     for status in STATUSES[1:]:
-        dropped = int(equals(samples, "status", status).sum())
+        dropped = int(equals(samples["status"], status).sum())
         # An evaluation image is flagged only as the other half of a leak.
-        counted = equals(samples, "split", TRAIN) if status == "leak" else True
+        counted = equals(samples["split"], TRAIN) if status == "leak" else True
         flagged = int((found(samples, status) & kept & counted).sum())
         left -= dropped
         if dropped or flagged:
@@ -43,7 +44,7 @@ def steps(samples: pa.Table) -> list[Step]:
 
 def kept_by_split(samples: pa.Table) -> dict[str, int]:
     """Train comes first, then the others from largest to smallest."""
-    counts = pc.value_counts(samples["split"].filter(equals(samples, "status", "kept"))).to_pylist()
+    counts = pc.value_counts(samples["split"].filter(equals(samples["status"], "kept"))).to_pylist()
     counts.sort(key=lambda entry: (entry["values"] != TRAIN, -entry["counts"]))
     return {entry["values"]: entry["counts"] for entry in counts}
 
@@ -69,11 +70,11 @@ def class_counts(samples: pa.Table, classes: list[str]) -> ClassCounts:
     labels = np.concatenate([single, places(several, classes)[wanted]])
     rows, labels = rows[labels >= 0], labels[labels >= 0]
 
-    kept = equals(samples, "status", "kept")
-    written = kept * np.maximum(numbers(samples, "repeat", 1), 1)
+    kept = equals(samples["status"], "kept")
+    written = kept * np.maximum(numbers(samples["repeat"], 1), 1)
 
     def count(split: str, weights: np.ndarray) -> np.ndarray:
-        in_split = weights * equals(samples, "split", split)
+        in_split = weights * equals(samples["split"], split)
         return np.bincount(labels, in_split[rows], len(classes)).astype(np.int64)
 
     split, *others = list(kept_by_split(samples)) or [TRAIN]
@@ -101,7 +102,7 @@ class Reason:
 
 def reasons(samples: pa.Table, status: str) -> list[Reason]:
     """The commonest reasons for a status, each with its first few samples."""
-    chosen = equals(samples, "status", status) & ~equals(samples, "split", AVOID)
+    chosen = equals(samples["status"], status) & ~equals(samples["split"], AVOID)
     rows = np.flatnonzero(chosen)
     if not len(rows):
         return []

@@ -5,8 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import equals, list_items, numbers, pick, places
+from shardmill.report.columns import list_items, pick
+from shardmill.samples.blocks import copy_rows
+from shardmill.samples.codes import equals, numbers, places
 from shardmill.samples.schema import AVOID
+from shardmill.samples.vectors import pop_largest
 
 _POINTS = 2500
 _PICTURE_GRID = (24, 14)
@@ -33,11 +36,11 @@ class FeatureMap:
 def feature_map(samples: pa.Table, classes: list[str], features: np.ndarray | None) -> FeatureMap | None:
     if features is None:
         return None
-    images = numbers(samples, "image", -1)
-    hidden = equals(samples, "status", "failed") | equals(samples, "split", AVOID)
+    images = numbers(samples["image"])
+    hidden = equals(samples["status"], "failed") | equals(samples["split"], AVOID)
     usable = np.flatnonzero((images >= 0) & (images < len(features)) & ~hidden)
     rows = np.sort(np.random.default_rng(0).choice(usable, min(len(usable), _POINTS), replace=False))
-    vectors = np.asarray(features[images[rows]], np.float32)
+    vectors = copy_rows(features, images[rows]).astype(np.float32)
     finite = np.isfinite(vectors).all(axis=1)
     rows = rows[finite]
     if len(rows) < 3:
@@ -83,11 +86,7 @@ def _nearest(rounded: np.ndarray, k: int) -> np.ndarray:
     closeness = rounded @ rounded.T
     closeness -= closeness.diagonal() / 2
     np.fill_diagonal(closeness, -np.inf)
-    near = np.empty((len(rounded), k), np.intp)
-    for place in range(k):
-        near[:, place] = closeness.argmax(axis=1)
-        closeness[np.arange(len(rounded)), near[:, place]] = -np.inf
-    return near
+    return pop_largest(closeness, k)
 
 
 def _principal_plane(rounded: np.ndarray, rng: np.random.Generator) -> np.ndarray:

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import equals, found, numbers, pick, places, rows_of_images
+from shardmill.report.columns import found, pick, rows_of_images
+from shardmill.samples.blocks import copy_rows
 from shardmill.samples.changes import compare
-from shardmill.samples.codes import encode
+from shardmill.samples.codes import encode, equals, numbers, places
 from shardmill.samples.schema import AVOID, TRAIN
 
 _GROUPS = 60
@@ -52,9 +53,9 @@ def duplicates(samples: pa.Table) -> Findings:
     wanted = ~(mutual & (rows < originals))
     rows, originals = rows[wanted], originals[wanted]
     # With no match named, as for a placeholder, identical files form a group.
-    keys = np.where(originals >= 0, originals, -2 - numbers(samples, "image", -1)[rows])
+    keys = np.where(originals >= 0, originals, -2 - numbers(samples["image"])[rows])
     # An evaluation sample's score is for train, and says nothing of a copy in its own split.
-    scores = np.where(equals(samples, "split", TRAIN), numbers(samples, "duplicate_score", 1), 1)[rows]
+    scores = np.where(equals(samples["split"], TRAIN), numbers(samples["duplicate_score"], 1), 1)[rows]
     order = np.lexsort((scores, keys))
     leads, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
     weakest = scores[order][starts]
@@ -75,10 +76,10 @@ def duplicates(samples: pa.Table) -> Findings:
 
 def leaks(samples: pa.Table) -> Findings:
     """Each training copy beside its evaluation image, spread from the least certain match to the most."""
-    leaking = equals(samples, "status", "leak") | (found(samples, "leak") & equals(samples, "split", TRAIN))
+    leaking = equals(samples["status"], "leak") | (found(samples, "leak") & equals(samples["split"], TRAIN))
     # One that went as a duplicate names its copy in train, which is shown for it.
-    rows = np.flatnonzero(leaking & ~equals(samples, "status", "duplicate"))
-    by_score = rows[np.argsort(numbers(samples, "duplicate_score", 1)[rows], kind="stable")]
+    rows = np.flatnonzero(leaking & ~equals(samples["status"], "duplicate"))
+    by_score = rows[np.argsort(numbers(samples["duplicate_score"], 1)[rows], kind="stable")]
     shown = by_score[np.linspace(0, len(rows) - 1, min(len(rows), _GROUPS)).astype(int)]
     pairs = zip(_matches(samples, shown).tolist(), shown.tolist(), strict=True)
     return Findings([Group(match if match >= 0 else None, [row]) for match, row in pairs], len(rows))
@@ -89,13 +90,12 @@ def suspect_labels(samples: pa.Table, neighbor_indices: np.ndarray | None) -> Fi
     rows, total = _highest(samples, "mislabeled", "label_score")
     if neighbor_indices is None or not total:
         return Findings([Group(row, []) for row in rows], total)
-    images, row_of = numbers(samples, "image", -1), rows_of_images(samples)
+    images, row_of = numbers(samples["image"]), rows_of_images(samples)
     # A sample's own copies would only repeat it.
-    telling = ~_dropped_as_copy(samples) & ~equals(samples, "split", AVOID)
+    telling = ~_dropped_as_copy(samples) & ~equals(samples["split"], AVOID)
     groups = []
-    for row in rows:
-        near = np.asarray(neighbor_indices[images[row]])
-        near = row_of[near[(near >= 0) & (near < len(row_of))]]
+    for row, listed in zip(rows, copy_rows(neighbor_indices, images[rows]), strict=True):
+        near = row_of[listed[(listed >= 0) & (listed < len(row_of))]]
         groups.append(Group(row, near[(near >= 0) & telling[near]][:_NEIGHBORS].tolist()))
     return Findings(groups, total)
 
@@ -128,13 +128,13 @@ def changes(old: pa.Table, samples: pa.Table) -> list[Change]:
 
 
 def _dropped_as_copy(samples: pa.Table) -> np.ndarray:
-    return equals(samples, "status", "duplicate") | equals(samples, "status", "leak")
+    return equals(samples["status"], "duplicate") | equals(samples["status"], "leak")
 
 
 def _highest(samples: pa.Table, finding: str, score: str) -> tuple[list[int], int]:
     # To keep or relabel a dropped copy here would bring it back unawares.
     rows = np.flatnonzero(found(samples, finding) & ~_dropped_as_copy(samples))
-    order = np.argsort(-numbers(samples, score, 0)[rows], kind="stable")
+    order = np.argsort(-numbers(samples[score], 0)[rows], kind="stable")
     return rows[order[:_SUSPECTS]].tolist(), len(rows)
 
 

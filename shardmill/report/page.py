@@ -11,9 +11,10 @@ from markupsafe import Markup
 
 from shardmill.report import counts, findings
 from shardmill.report.cards import read_cards
-from shardmill.report.columns import equals, numbers, pick
+from shardmill.report.columns import pick
 from shardmill.report.featuremap import FeatureMap, feature_map
 from shardmill.report.inputs import ReportInputs
+from shardmill.samples.codes import equals, numbers
 from shardmill.samples.schema import AVOID
 
 if TYPE_CHECKING:
@@ -27,7 +28,7 @@ _SCRIPTS = ("decisions.js", "map.js")
 def render_report(inputs: ReportInputs) -> str:
     """One HTML page that needs no other file. The same inputs give the same text."""
     samples = inputs.samples
-    avoided = equals(samples, "split", AVOID)
+    avoided = equals(samples["split"], AVOID)
     own = samples.select(["split", "status", "flags"]).filter(~avoided)
     sections = {
         "duplicates": findings.duplicates(samples),
@@ -46,7 +47,7 @@ def render_report(inputs: ReportInputs) -> str:
     rows += drawn.rows[drawn.pictured].tolist() if drawn else []
     cards = read_cards(samples, rows, inputs.previews)
 
-    kept = equals(samples, "status", "kept")
+    kept = equals(samples["status"], "kept")
     offered = np.cumsum([len(name) + 3 for name in inputs.classes]) <= _OFFERED_CLASS_CHARACTERS
     script = "".join(map(_resource, _SCRIPTS))
     return _template().render(
@@ -56,8 +57,8 @@ def render_report(inputs: ReportInputs) -> str:
         notes=inputs.notes,
         listed=len(own),
         avoided=int(avoided.sum()),
-        kept=int(equals(own, "status", "kept").sum()),
-        repeats=int(np.maximum(numbers(samples, "repeat", 1)[kept] - 1, 0).sum()),
+        kept=int(equals(own["status"], "kept").sum()),
+        repeats=int(np.maximum(numbers(samples["repeat"], 1)[kept] - 1, 0).sum()),
         splits=counts.kept_by_split(own),
         steps=counts.steps(own),
         classes=classes,

@@ -16,8 +16,9 @@ from shardmill.errors import DamagedError, InputError
 from shardmill.images import ImageError, decode
 from shardmill.knn import search
 from shardmill.knn.files import open_features
-from shardmill.report.columns import equals, numbers, pick
+from shardmill.report.columns import pick
 from shardmill.report.sheets import Tile, contact_sheet
+from shardmill.samples.codes import equals, numbers
 from shardmill.samples.schema import AVOID
 from shardmill.store import files
 from shardmill.store.locators import Locator, read_locators
@@ -48,14 +49,14 @@ def find_similar(version: Version, query: str, count: int, embed: Embed) -> Simi
     if NEIGHBORS not in version.files:
         raise InputError(f"{version.uri} has no features; name `embed` in its recipe and run it again.")
     samples = version.table(columns=[*_FIELDS, "image"])
-    images = numbers(samples, "image", -1)
-    itself = equals(samples, "id", query) if query.isascii() else np.zeros(len(samples), bool)
+    images = numbers(samples["image"])
+    itself = equals(samples["id"], query) if query.isascii() else np.zeros(len(samples), bool)
     data = None if itself.any() else _read_query(version, query)
-    same = itself if data is None else equals(samples, "sha256", hashlib.sha256(data).hexdigest())
+    same = itself if data is None else equals(samples["sha256"], hashlib.sha256(data).hexdigest())
     image = int(images[same].max(initial=-1))
     if data is None and image < 0:
         raise InputError(f"The sample {query} could not be read, so it has no features; name another.")
-    rows = np.flatnonzero((images >= 0) & ~itself & ~equals(samples, "split", AVOID))
+    rows = np.flatnonzero((images >= 0) & ~itself & ~equals(samples["split"], AVOID))
 
     uri = version.file_uri(NEIGHBORS)
     try:

@@ -2,8 +2,11 @@
 
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from shardmill.samples.codes import equals, places
 
 # What `compare` needs of samples.parquet.
 COMPARED_COLUMNS = ["id", "source", "sha256", "split", "label", "labels", "status", "reason"]
@@ -25,25 +28,23 @@ class Changes(NamedTuple):
 def compare(old: pa.Table, new: pa.Table) -> Changes:
     """Match two sample tables by id. Only samples that either version keeps count."""
     old, new = _comparable(old), _comparable(new)
-    old_kept, new_kept = (table.filter(pc.equal(table["status"], "kept")) for table in (old, new))
     shown = ["id", "source", "split", "label"]
+    # Each row's number in the other table, or −1. Only rows that changed are copied whole.
+    before, after = places(new["id"], old["id"]), np.full(len(old), -1)
+    after[before[before >= 0]] = np.flatnonzero(before >= 0)
+    was_kept, is_kept = (np.append(equals(table["status"], "kept"), False) for table in (old, new))
+    stayed = is_kept[:-1] & was_kept[before]
+    came, went = is_kept[:-1] & ~stayed, was_kept[:-1] & ~is_kept[after]
 
-    before = _rows_for(new_kept, old)
-    stayed = pc.equal(before["status"], "kept").fill_null(False)
-    added = new_kept.select(shown).append_column("old_status", before["status"]).filter(pc.invert(stayed))
-
-    after = _rows_for(old_kept, new)
-    removed = (
-        old_kept.select(shown)
-        .append_column("status", after["status"])
-        .append_column("reason", after["reason"])
-        .filter(pc.not_equal(after["status"], "kept").fill_null(True))
-    )
+    added = new.select(shown).filter(came).append_column("old_status", _at(old["status"], before[came]))
+    removed = old.select(shown).filter(went)
+    for column in ("status", "reason"):
+        removed = removed.append_column(column, _at(new[column], after[went]))
 
     def differing(column: str, also: list[str]) -> pa.Table:
-        was, now = before[column], new_kept[column]
+        was, now = _at(old[column], np.where(stayed, before, -1)), new[column]
         differs = pc.coalesce(pc.not_equal(was, now), pc.xor(pc.is_null(was), pc.is_null(now)))
-        table = new_kept.select(shown + also).add_column(len(shown), f"old_{column}", was)
+        table = new.select(shown + also).add_column(len(shown), f"old_{column}", was)
         return table.filter(pc.and_(stayed, differs))
 
     return Changes(
@@ -59,6 +60,6 @@ def _comparable(samples: pa.Table) -> pa.Table:
     return pa.table(columns | {"label": pc.coalesce(samples["label"], several)})
 
 
-def _rows_for(wanted: pa.Table, table: pa.Table) -> pa.Table:
-    """The row of `table` with each wanted id, or a row of nulls."""
-    return table.drop_columns(["id", "source"]).take(pc.index_in(wanted["id"], value_set=table["id"]))
+def _at(column: pa.ChunkedArray, rows: np.ndarray) -> pa.ChunkedArray:
+    """The values in these rows, and null for −1."""
+    return column.take(pa.array(rows, mask=rows < 0))

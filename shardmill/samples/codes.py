@@ -16,11 +16,20 @@ KEPT_BY_REVIEW = "Kept by a reviewer"
 def encode(column: Column) -> tuple[np.ndarray, pa.Array]:
     """Each value's number, −1 for null, and the values in order of first appearance."""
     values = pc.unique(column).drop_null()
-    return pc.index_in(column, value_set=values).fill_null(-1).to_numpy(), values
+    return places(column, values), values
 
 
 def equals(column: Column, value: str) -> np.ndarray:
     return pc.equal(column, value).fill_null(False).to_numpy(zero_copy_only=False)
+
+
+def numbers(column: Column, missing: float = -1) -> np.ndarray:
+    return np.asarray(column.fill_null(missing))
+
+
+def places(values: Column, among: list[str] | Column) -> np.ndarray:
+    """Where each value first is among others, or −1."""
+    return numbers(pc.index_in(values, pa.array(among, pa.string()) if isinstance(among, list) else among))
 
 
 def combine(*codes: np.ndarray) -> np.ndarray:
@@ -51,9 +60,9 @@ def replace(column: Column, rows: np.ndarray, values: Column | str) -> Column:
     if not len(rows):
         return column
     new = pa.array([values]) if isinstance(values, str) else whole(values)
-    places = np.arange(len(column))
-    places[rows] = len(column) + np.arange(len(new))
-    return pa.concat_arrays([whole(column), new.cast(column.type)]).take(places)
+    origins = np.arange(len(column))
+    origins[rows] = len(column) + np.arange(len(new))
+    return pa.concat_arrays([whole(column), new.cast(column.type)]).take(origins)
 
 
 def whole(column: Column) -> pa.Array:

@@ -2,15 +2,26 @@
 
 import numpy as np
 
-from shardmill.samples.blocks import blocks, in_threads, spread
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, row_blocks, spread
 
 _DIRECTIONS = 384
 _SAMPLE_VALUES = 1 << 23
+# So many numbers stay in the processor's cache from one step to the next.
+_CACHED_VALUES = 1 << 18
 
 
 def unit_rows(vectors: np.ndarray) -> np.ndarray:
     lengths = np.sqrt(np.einsum("ij,ij->i", vectors, vectors))
     return vectors / np.maximum(lengths, 1e-30)[:, None]
+
+
+def pop_largest(scores: np.ndarray, count: int) -> np.ndarray:
+    """The columns of each row's few highest scores, which become −inf. Far quicker than a partition."""
+    found = np.empty((len(scores), count), np.intp)
+    for place in range(count):
+        found[:, place] = scores.argmax(1)
+        scores[np.arange(len(scores)), found[:, place]] = -np.inf
+    return found
 
 
 class Space:
@@ -22,19 +33,24 @@ class Space:
     def __init__(self, features: np.ndarray, images: np.ndarray, *, cosine: bool = True) -> None:
         """The directions are those of `images`. Every row of `features` can be taken."""
 
-        def read(rows: np.ndarray | slice) -> np.ndarray:
-            vectors = np.asarray(features[rows], np.float32) / peak
+        def scaled(vectors: np.ndarray) -> np.ndarray:
+            vectors = vectors.astype(np.float32, copy=False)
+            vectors /= peak
             return unit_rows(vectors) if cosine else vectors
 
         def store(rows: slice) -> None:
-            vectors = unit_rows((read(rows) - centre) @ axes)
-            self._codes[rows] = np.rint(np.clip(vectors / self._step, -127, 127))
+            vectors = scaled(copy_rows(features, rows))
+            vectors -= centre
+            vectors = unit_rows(vectors @ axes)
+            vectors /= self._step
+            self._codes[rows] = np.rint(vectors.clip(-127, 127, out=vectors), out=vectors)
 
-        sampled = images[spread(len(images), _SAMPLE_VALUES // features.shape[1] + 1)]
-        peak = np.abs(features[sampled]).max().astype(np.float32) or 1
-        sample = read(sampled)
+        sample = copy_rows(features, images[spread(len(images), _SAMPLE_VALUES // features.shape[1] + 1)])
+        peak = np.abs(sample).max().astype(np.float32) or 1
+        sample = scaled(sample)
         centre = sample.mean(0)
-        ((axes, deviation),) = in_threads(_half_whitening, [sample - centre])
+        sample -= centre
+        ((axes, deviation),) = in_threads(_half_whitening, [sample])
         self._step = deviation * 5 / 127
         self._codes = np.empty((len(features), axes.shape[1]), np.int8)
         in_threads(store, blocks(len(features), 2048))
@@ -45,9 +61,10 @@ class Space:
 
     def similarity(self, images: np.ndarray, others: np.ndarray) -> np.ndarray:
         """The cosine of each image to each of its row of others."""
-        return np.vecdot(
-            self._codes.take(others, 0).astype(np.float32), (self.take(images) * self._step)[:, None]
-        )
+        own, found = (self.take(images) * self._step)[:, None], np.empty(others.shape, np.float32)
+        for part in row_blocks(len(images), others.shape[1] * self.width, _CACHED_VALUES):
+            np.vecdot(self._codes.take(others[part], 0).astype(np.float32), own[part], out=found[part])
+        return found
 
 
 def _half_whitening(centred: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

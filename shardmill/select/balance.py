@@ -3,8 +3,8 @@
 import numpy as np
 
 from shardmill.recipe.curation import Select
-from shardmill.samples.codes import members
 from shardmill.samples.blocks import in_threads
+from shardmill.samples.codes import members
 from shardmill.select import first, quotas, random, representative
 from shardmill.select.classes import Classes
 from shardmill.select.pool import Pool, Strategy

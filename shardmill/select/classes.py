@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.samples.codes import leaders, members, whole
+from shardmill.samples.codes import leaders, members, places, whole
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Classes:
         sole, lists = whole(labels["label"]), whole(labels["labels"])
         listed = pa.concat_arrays([sole, pc.list_flatten(lists)])
         names = [*names, *sorted(set(pc.unique(listed).drop_null().to_pylist()) - set(names))]
-        label = pc.index_in(listed, value_set=pa.array(names, pa.string())).fill_null(-1).to_numpy()
+        label = places(listed, names)
         item = np.concatenate([np.arange(len(sole)), pc.list_parent_indices(lists).to_numpy()])
         pairs = np.sort((item << 32 | label)[label >= 0])
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]

@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.curation import Select
-from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, replace, some
+from shardmill.samples.blocks import copy_rows, in_threads
+from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, numbers, replace, some
 from shardmill.samples.schema import TRAIN, with_columns
-from shardmill.samples.blocks import in_threads
 from shardmill.samples.vectors import Space, unit_rows
 from shardmill.select.balance import balance
 from shardmill.select.classes import Classes
@@ -118,7 +118,7 @@ def _vectors(
     samples: pa.Table, rows: np.ndarray, features: np.ndarray | None
 ) -> Callable[[np.ndarray], np.ndarray]:
     """A sample without features lies at the centre, where it is near nothing."""
-    image = samples["image"].fill_null(-1).to_numpy()
+    image = numbers(samples["image"])
     described = image[rows][image[rows] >= 0]
     if features is None or not len(described):
         return lambda some: np.zeros((len(some), 1), np.float32)
@@ -130,12 +130,12 @@ def _unwhitened(pool: Pool, samples: pa.Table, features: np.ndarray | None) -> P
     """Centring and whitening would blow the commonest kind up into many clusters."""
     if features is None:
         return pool
-    image = samples["image"].fill_null(0).to_numpy()
+    image = numbers(samples["image"], 0)
     return Pool(
         pool.rows,
         pool.lots,
         pool.doubt,
-        lambda some: unit_rows(np.asarray(features[image[some]], np.float32)),
+        lambda some: unit_rows(copy_rows(features, image[some]).astype(np.float32)),
     )
 
 
@@ -153,8 +153,8 @@ def _clustered(pool: Pool, split: str, options: Select) -> Classes:
         (cluster,) = in_threads(
             lambda most: clusters(pool, most if options.clusters else natural_count(pool, most)), [count]
         )
-    numbers, cluster = np.unique(cluster, return_inverse=True)
-    return Classes(list(map(str, numbers)), len(pool), np.arange(len(pool)), cluster)
+    found, cluster = np.unique(cluster, return_inverse=True)
+    return Classes(list(map(str, found)), len(pool), np.arange(len(pool)), cluster)
 
 
 def _too_few(problem: str, fix: str, options: Select) -> str:
@@ -167,7 +167,7 @@ def _too_few(problem: str, fix: str, options: Select) -> str:
 def _shortfall(classes: Classes, kind: str, split: str, options: Select) -> list[str]:
     counts = classes.counts()
     # Samples without a label have a share of the total too.
-    shares = np.count_nonzero(counts) + (len(np.unique(classes.item)) < classes.items)
+    shares = np.count_nonzero(counts) + (np.count_nonzero(np.bincount(classes.item)) < classes.items)
     each = options.per_class or (options.total or 0) // shares
     short = [label for label in np.argsort(counts, kind="stable") if counts[label] < each]
     if not short:

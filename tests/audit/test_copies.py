@@ -94,8 +94,9 @@ def test_identical_files_score_one_even_with_no_other_image():
     assert [row["duplicate_score"] for row in rows] == [1, 1, 1]
 
 
-@pytest.mark.parametrize("k", [1, 5])
-def test_a_group_larger_than_k_leaves_one(k):
+@pytest.mark.parametrize(("k", "searched_at_once"), [(1, 1 << 25), (5, 1 << 25), (1, 300)])
+def test_a_group_larger_than_k_leaves_one(k, searched_at_once, monkeypatch):
+    monkeypatch.setattr("shardmill.audit.proposals._SEARCHED_VALUES", searched_at_once)
     halves = [
         [reencoded(side, quality) for quality in range(30, 90, 4)] for side in (PHOTO, ImageOps.mirror(PHOTO))
     ]

@@ -1,4 +1,5 @@
 import dataclasses
+import hashlib
 import io
 import json
 import subprocess
@@ -26,7 +27,8 @@ def with_features(version, features, k=2, metric="l2", **attributes):
         file["features"] = features.astype(np.float16)
         file["indices"], file["distances"] = search(features, k=k, metric=metric)
         file.attrs.update(metric=metric, **attributes)
-    version.manifest["files"]["neighbors.h5"] = {"sha256": "", "bytes": len(data.getvalue())}
+    digest = hashlib.sha256(data.getvalue()).hexdigest()
+    version.manifest["files"]["neighbors.h5"] = {"sha256": digest, "bytes": len(data.getvalue())}
     for name, content in {
         "neighbors.h5": data.getvalue(),
         "dataset.json": json.dumps(version.manifest).encode(),
