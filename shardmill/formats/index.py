@@ -13,6 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError, InputError, ShardmillError
+from shardmill.images.limits import MAX_PIXELS
 from shardmill.store.files import redact
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.versions import MANIFEST, Version
@@ -23,7 +24,6 @@ _SAMPLE = pa.schema(
     dict.fromkeys(("key", "id", "split", "shard"), pa.string())
     | dict.fromkeys(("label", "width", "height"), pa.int32())
 )
-_LONGEST_SIDE = 2**31 - 1
 _PLACE = [("file", pa.string()), ("offset", pa.int64()), ("length", pa.int64()), ("crc32", pa.uint32())]
 IMAGE_PLACE = pa.schema(_PLACE)
 # Little-endian float32 values. Only an output that carries features has these columns.
@@ -79,7 +79,8 @@ def _is_sound(index: pa.Table, version: Version, format: str) -> bool:
         return False
     if not _within(index["label"], -1, len(version.classes) - 1):
         return False
-    if not all(_within(index[side], 1, _LONGEST_SIDE) for side in ("width", "height")):
+    pixels = pc.multiply(index["width"].cast(pa.int64()), index["height"])
+    if not (_within(index["width"], 1, MAX_PIXELS) and _within(pixels, 1, MAX_PIXELS)):
         return False
     listed = version.manifest["files"]
     for place in places:

@@ -108,6 +108,11 @@ def _parse(text: str, origin: str) -> Any:
     try:
         return yaml.load(text, _TextLoader)
     except yaml.MarkedYAMLError as error:
+        if (space := text.find(":\xa0")) >= 0:  # YAML's own message blames the next line
+            number = text.count("\n", 0, space) + 1
+            raise InputError(
+                f"{origin}, line {number} has a no-break space after its colon; retype it."
+            ) from None
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise InputError(f"{origin}{line} is not valid YAML: {shortened(str(error.problem))}.") from None
     except RecursionError:

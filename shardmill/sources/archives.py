@@ -36,6 +36,7 @@ _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 _ZERO_BLOCK = bytes(tarfile.BLOCKSIZE)
 _MOST_LINKS = 8
 _DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError)
+_BAD_HEADER = (struct.error, ValueError, IndexError, OverflowError, NotImplementedError, RecursionError)
 
 
 class _Member(NamedTuple):
@@ -88,7 +89,7 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
                 members[key or name] = member if key else _Member(name, reason=ESCAPES)
     except InputError:
         raise
-    except (*_DAMAGE, struct.error, ValueError, OverflowError, NotImplementedError, RecursionError) as error:
+    except (*_DAMAGE, *_BAD_HEADER) as error:
         raise _damaged(entry, error) from error
     except OSError as error:
         # bz2 reports bad data as an OSError without a number; a full disk has one.

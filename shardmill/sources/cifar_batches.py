@@ -13,6 +13,7 @@ from shardmill.store import files
 BATCH_NAME = r"(^|/)(data_batch_\d+|test_batch|train|test|train_data|test_data)(\.bin)?$"
 SIDE = 32
 PIXELS = 3 * SIDE * SIDE
+_LARGEST_TUPLE = 100
 _NUMPY = (
     "numpy",
     "numpy.core.multiarray",
@@ -53,7 +54,7 @@ def parse_cifar_names(data: bytes, name: str, *, coarse: bool = False) -> list[s
 
 
 def _not_cifar(name: str, problem: object) -> InputError:
-    return InputError(f"{name} is not a CIFAR file ({problem}); fetch it again.")
+    return InputError(f"{name} is not a CIFAR file ({str(problem)[:200]}); fetch it again.")
 
 
 def _binary_batch(data: bytes, name: str) -> CifarBatch:
@@ -84,16 +85,39 @@ def _text(value: str | bytes) -> str:
 
 def _unpickle(data: bytes, name: str) -> dict[str, Any]:
     try:
-        # A dry pass refuses lengths and memo slots that would be allocated before they are found false.
-        for operation, argument, _ in pickletools.genops(data):
-            if operation.name.endswith("PUT") and isinstance(argument, int) and argument > len(data):
-                raise ValueError("its memo is larger than the file")
-        fields = _ArrayUnpickler(io.BytesIO(data), encoding="bytes").load()
+        _dry_pass(data)
+        fields = _ArrayUnpickler(data).load()
         return {
             _text(key): value.array if isinstance(value, _Array) else value for key, value in fields.items()
         }
     except Exception as error:  # pickle's documentation allows any exception for a malformed file
         raise _not_cifar(name, error) from error
+
+
+def _dry_pass(data: bytes) -> None:
+    """Refuses lengths and memo slots that would be allocated before they are found false, and large tuples.
+
+    As a dict's key, a tuple of tuples takes for ever to hash, or overflows the C stack.
+    """
+    sizes: list[int] = []  # for each object on the stack, the items of all the tuples in it
+    marks, memo = [], dict[Any, int]()
+    for operation, argument, _ in pickletools.genops(data):
+        name, takes = operation.name, operation.stack_before
+        if name == "POP" or (name.endswith("PUT") and isinstance(argument, int) and argument > len(data)):
+            raise ValueError("it is not as pickle writes arrays")
+        if name == "MARK":
+            marks.append(len(sizes))
+        elif name.endswith("PUT") or name == "MEMOIZE":
+            memo[len(memo) if argument is None else argument] = sizes[-1]
+        elif name.endswith("GET"):
+            sizes.append(memo[argument])
+        else:
+            mark = pickletools.markobject
+            start = marks.pop() - takes.index(mark) if mark in takes else len(sizes) - len(takes)
+            size = 1 + sum(sizes[start:]) if "TUPLE" in name else sizes[start] if start < len(sizes) else 1
+            if size > _LARGEST_TUPLE:
+                raise ValueError("it holds a tuple that no array needs")
+            sizes[start:] = [size] * len(operation.stack_after)
 
 
 class _Type:
@@ -124,10 +148,20 @@ def _from_buffer(data: bytes, kind: _Type, shape: tuple[int, ...], order: Any) -
 
 
 class _ArrayUnpickler(pickle.Unpickler):
+    def __init__(self, data: bytes) -> None:
+        super().__init__(io.BytesIO(data), encoding="bytes")
+        self._unspent = len(data)
+
+    def _encode(self, text: str) -> bytes:
+        self._unspent -= len(text)
+        if self._unspent < 0:
+            raise pickle.UnpicklingError("it spells more bytes than it holds")
+        return text.encode("latin-1")
+
     def find_class(self, module: str, name: str) -> Any:
         # Fresh functions, since a pickle can set attributes on whatever it is given.
         if (module, name) == ("_codecs", "encode"):
-            return lambda text, _: text.encode("latin-1")
+            return lambda text, _: self._encode(text)
         admitted = {
             "_reconstruct": lambda *_: _Array(),
             "ndarray": lambda *_: _Array(),

@@ -1,6 +1,7 @@
 """The class list: one index for a class in every split, source and version."""
 
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -78,6 +79,19 @@ def classes_by_split(samples: pa.Table) -> dict[str, set[str]]:
     )
     found = pairs.drop_null().group_by("split").aggregate([("label", "distinct")])
     return {row["split"]: set(row["label_distinct"]) for row in found.to_pylist()}
+
+
+def look_alike_notes(classes: list[str]) -> list[str]:
+    """Typed labels differ by slips, and `a` and `A` may yet be two classes, so they are only pointed out."""
+    spellings = defaultdict(list)
+    for name in classes:
+        spellings[unicodedata.normalize("NFKC", name).casefold().strip(" .\0")].append(repr(name))
+    alike = [" and ".join(names) for names in spellings.values() if len(names) > 1]
+    return (
+        [f"These classes look alike, and stay apart until you spell them one way: {some(alike)}."]
+        if alike
+        else []
+    )
 
 
 def missing_class_notes(by_split: dict[str, set[str]], classes: list[str]) -> list[str]:

@@ -17,6 +17,7 @@ from shardmill.samples.schema import AVOID, LISTED, OBJECTS, TRAIN, conform, wit
 from shardmill.sources.classes import (
     class_name,
     classes_by_split,
+    look_alike_notes,
     missing_class_notes,
     name_numbers,
     order_classes,
@@ -60,8 +61,9 @@ def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) ->
         samples = with_columns(samples, {"split": carve(samples, recipe.splits, recipe.split_seed)})
 
     by_split = classes_by_split(samples)
+    seen = set().union(*by_split.values())
     classes, class_notes = order_classes(
-        set().union(*by_split.values()),
+        seen,
         listed=recipe.classes and list(map(class_name, recipe.classes)),
         numbered=[name for part in found for name in part.classes],
         previous=previous_classes,
@@ -69,6 +71,7 @@ def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) ->
     notes = (
         [note for part in found for note in part.notes] + class_notes + missing_class_notes(by_split, classes)
     )
+    notes += look_alike_notes([name for name in classes if name in seen])
     if "val" not in pc.unique(samples["split"]).to_pylist() and "val" not in map(split_name, recipe.splits):
         notes.append("There is no val split; to carve one from train, add --set splits.val=0.1.")
 

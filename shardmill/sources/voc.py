@@ -51,8 +51,8 @@ class VocAnnotation(NamedTuple):
 def parse_voc(data: bytes, name: str) -> VocAnnotation:
     text = files.to_text(data).lstrip()
     try:
-        if "<!ENTITY" in text:
-            raise ElementTree.ParseError("it declares entities")
+        if "<!ENTITY" in text or "<!ATTLIST" in text:  # either is copied wherever it applies
+            raise ElementTree.ParseError("it declares entities or attributes")
         root = ElementTree.fromstring(text)
         if _tag(root) != "annotation":
             raise ElementTree.ParseError(f"it starts with <{root.tag}>")

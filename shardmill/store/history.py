@@ -64,7 +64,7 @@ class History:
         return Version(self.store.uri(self.folder(version)), manifest)
 
     def record(self, version: str | None) -> Record | None:
-        stored = load_json(self.store.read(self.record_path(version))) if version else None
+        stored = load_json(self.store.read(self.record_path(version)) if version else None)
         return Record(*(stored[field] for field in Record._fields)) if fits(stored, _RECORD) else None
 
     def last_listing(self) -> Record:

@@ -22,7 +22,7 @@ def list_objects(fs: Any, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
     s3fs's `find` holds the whole listing, and takes time in the square of the number of sub-folders.
     """
     bucket, key, _ = fs.split_path(folder)
-    prefix, position = f"{key}/" if key else "", {}
+    prefix, position = f"{key}/" if key else "", dict[str, str]()
     while True:
         page = fs.call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **fs.req_kw, **position)
         for record in page.get("Contents", ()):  # a page may be empty, and not the last
@@ -36,7 +36,7 @@ def put_conditionally(put: Callable[[], object]) -> None:
     """S3 answers 409 while another write to the key is under way. Neither write need have won."""
     import stamina
 
-    def conflicts(error: Exception) -> bool:
+    def conflicts(error: BaseException) -> bool:
         return error_code(error) in ("ConditionalRequestConflict", "OperationAborted")
 
     for attempt in stamina.retry_context(on=conflicts, attempts=_CONFLICT_TRIES, timeout=None):

@@ -38,7 +38,7 @@ def object_info(record: dict) -> ObjectInfo:
     # Where a file system gives no time, nothing is ever old enough to be deleted for its age.
     modified = when.timestamp() if isinstance(when, datetime) else when if isinstance(when, float) else None
     change = record.get("ETag") or record.get("etag") or record.get("mtime") or record.get("created")
-    return ObjectInfo(record.get("size", record.get("Size")), modified or time.time(), str(change))
+    return ObjectInfo(record["size" if "size" in record else "Size"], modified or time.time(), str(change))
 
 
 def _on_disk(folder: str, prefix: str) -> Iterator[tuple[str, ObjectInfo]]:

@@ -116,6 +116,7 @@ def test_a_mistake_is_named_in_one_line(override, message):
         ("name: a\nname: b\n", "name is given twice"),
         ("name: a\nsources:\n\t- x\n", "line 3"),
         ("name: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        ("\nname:\xa0a\nsources: []\n", "line 2 has a no-break space"),
         ("name: !!int ''", "not valid YAML"),
         pytest.param(bomb("[{}]"), "aliases repeat too much", id="aliases"),
         pytest.param(bomb("{{<<: [{}]}}"), "aliases repeat too much", id="merges"),

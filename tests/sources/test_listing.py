@@ -143,3 +143,11 @@ def test_a_column_of_two_types_becomes_text(list_, data):
     one = table(data / "a.jsonl", '{"url": "http://h/1", "size": 7}')
     other = table(data / "b.csv", "url,size\nhttp://h/2,large\n")
     assert rows(list_(one, other), "user.size") == ["7", "large"]
+
+
+def test_classes_that_look_alike_are_pointed_out(list_, data):
+    labels = ["dog", "DOG", "dog.", "cat", "\uff43at", "eel"]
+    (data / "t.csv").write_text("\n".join(["path,label", *(f"a.jpg,{name}" for name in labels)]), "utf-8")
+    listing = list_({"kind": "table", "uri": data / "t.csv"})
+    (note,) = (note for note in listing.notes if "look alike" in note)
+    assert note.endswith("'DOG' and 'dog' and 'dog.', 'cat' and '\uff43at'.") and len(listing.classes) == 6

@@ -116,6 +116,7 @@ def with_index(version, data):
         ("offset", -1),
         ("length", 2**40),
         ("label", pa.scalar(2, pa.int32())),
+        ("height", pa.scalar(2**31 - 1, pa.int32())),
         ("width", pa.scalar(0, pa.int32())),
     ],
 )
