@@ -8,7 +8,7 @@ from prefect import flow, get_run_logger
 from pydantic import Field
 
 from shardmill.cores import core_count
-from shardmill.errors import ShardmillError
+from shardmill.errors import InputError, ShardmillError
 from shardmill.flows.checks import check_before_work, checked_stages
 from shardmill.flows.crew import Crew, crew_for
 from shardmill.flows.features import Features, Request, StartAgainError, get_features
@@ -177,5 +177,8 @@ def _write(crew: Crew, selection: Selection, named: Named) -> list[Result]:
 def _free_old_versions(run: Run, keep_last: int, notes: list[str]) -> None:
     days = run.recipe.keep_days
     policy = gc.Policy(keep_last, days, unfinished_days=max(days, 7), dataset=run.recipe.name)
-    if versions := gc.collect(run.store, policy, delete=True).versions:
-        notes.append(f"keep_last deleted {', '.join(versions)}.")
+    try:
+        if versions := gc.collect(run.store, policy, delete=True).versions:
+            notes.append(f"keep_last deleted {', '.join(versions)}.")
+    except InputError as error:  # a newer release shares the store, and the version is published all the same
+        notes.append(f"keep_last deleted nothing: {error}")

@@ -68,9 +68,9 @@ def answering() -> Iterator[None]:
     from shardmill.store.files import redact
 
     with get_client(sync_client=True) as client:
-        if problem := client.api_healthcheck():
+        if failure := client.api_healthcheck():
             raise ShardmillError(
-                redact(f"The Prefect server at {client.api_url} does not answer ({problem}); ")
+                redact(f"The Prefect server at {client.api_url} does not answer ({failure}); ")
                 + "start it, or unset PREFECT_API_URL to use an embedded one."
             )
     try:

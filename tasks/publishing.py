@@ -143,16 +143,16 @@ def _previous_table(run: Run, name: str | None) -> tuple[str, pa.Table] | None:
 
 
 def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict[str, str]) -> None:
-    import h5py
+    from shardmill.store.hdf5 import open_hdf5
 
     features = arrays["features"]
-    parts = row_blocks(*features.shape, _VALUES_AT_ONCE)
+    parts = row_blocks(len(features), features.shape[1], _VALUES_AT_ONCE)
     # Half precision is enough for a model's vectors, but a user's own may be of any scale.
     fits_half = "spec" in attributes and all(
         np.abs(copy_rows(features, part)).max() < np.finfo(np.float16).max for part in parts
     )
     types = {"features": "f2" if fits_half else "f4", "indices": "i8", "distances": "f4"}
-    with h5py.File(path, "w") as file:
+    with open_hdf5(path, "w") as file:
         file.attrs.update(attributes)
         for name, values in arrays.items():
             dataset = file.create_dataset(name, values.shape, types[name], track_times=False)

@@ -12,7 +12,7 @@ from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows, Writer
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
-from shardmill.samples.objects import objects_of
+from shardmill.samples.objects import objects_by_rows
 from shardmill.samples.pixels import read_images
 from shardmill.samples.schema import with_columns
 from shardmill.store.results import MARKER, Result, find_result, save_result
@@ -70,6 +70,7 @@ def plan_output(run: Run, selection: Selection, named: Named, output: Output) ->
         vectors = vectors.take(vector_rows(table, vectors))
         table = with_columns(table, {f"{column}.{name}": vectors[column] for column in ("segment", "vector")})
     table, sizes, parts = table.combine_chunks(), named.target.sizes(), []
+    objects_of = objects_by_rows(objects, table)
     for number, part in enumerate(_writer(run, output, selection.listing).plan(table)):
         folder, inputs = f"{_cache_folder(named, output)}/{number:06d}", None
         earlier = find_result(run.store, folder)
@@ -77,7 +78,7 @@ def plan_output(run: Run, selection: Selection, named: Named, output: Output) ->
             samples = table.take(part.rows)
             contents = {
                 SAMPLES: samples,
-                OBJECTS: objects_of(objects, samples),
+                OBJECTS: objects_of(part.rows),
                 _DETAILS: json.dumps(part.details).encode(),
             }
             inputs = save_result(run.store, f"{folder}-inputs", contents)

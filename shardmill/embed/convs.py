@@ -45,7 +45,7 @@ def tap_sources(graph: Graph, conv: Node, batch: int) -> np.ndarray:
     positions = np.arange(math.prod(shape), dtype=np.int32).reshape(shape)
     padded = np.pad(positions, [(0, 0), (top, bottom), (left, right)], constant_values=positions.size)
     reach = [(side - 1) * gap + 1 for side, gap in zip(kernel, gaps, strict=True)]
-    windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))  # type: ignore[call-overload]
+    windows = np.lib.stride_tricks.sliding_window_view(padded, reach, (1, 2))
     return windows[:, ::down, ::across, :: gaps[0], :: gaps[1]].reshape(-1, math.prod(kernel))
 
 

@@ -14,11 +14,11 @@ import pyarrow as pa
 from shardmill.cores import core_count
 from shardmill.formats.base import Part, Rows, Writer
 from shardmill.formats.captioning_labels import caption_tokens, image_ids, write_labels
-from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.lmdbdict_file import write_lmdbdict
 from shardmill.recipe.research_outputs import CaptioningOutput
 from shardmill.samples.blocks import blocks
 from shardmill.samples.features import FeatureSpec
+from shardmill.store.hdf5 import open_hdf5
 
 _GRID = "grid"
 _IMAGES_A_PART = 2000

@@ -9,9 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.sharding import copy_numbers
 from shardmill.samples.schema import TRAIN
+from shardmill.store.hdf5 import open_hdf5
 
 UNKNOWN = "UNK"
 

@@ -10,10 +10,10 @@ import numpy as np
 
 from shardmill.formats.base import Rows
 from shardmill.formats.general import GeneralWriter, Places, Sample, mapped, place_in
-from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.index import Place
 from shardmill.formats.records import to_json
 from shardmill.recipe.outputs import Hdf5Output
+from shardmill.store.hdf5 import open_hdf5
 
 # How the file stores an element of variable length: the bytes are in the heap that starts at `heap`.
 _ELEMENT = np.dtype([("length", "<u4"), ("heap", "<u8"), ("number", "<u4")])

@@ -11,12 +11,12 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.formats import icgan_files
 from shardmill.formats.base import Dataset, Part, Rows, Writer
-from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking, Names
 from shardmill.formats.names import safe_names
 from shardmill.recipe.research_outputs import ICGAN_MODEL, IcganOutput
 from shardmill.samples.blocks import blocks
 from shardmill.samples.features import FeatureSpec
+from shardmill.store.hdf5 import open_hdf5
 
 _VECTORS_AT_ONCE = 4096
 

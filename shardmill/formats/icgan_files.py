@@ -12,10 +12,10 @@ import numpy as np
 from PIL import Image
 
 from shardmill.errors import InputError
-from shardmill.formats.hdf5_file import open_hdf5
 from shardmill.images import decode
 from shardmill.samples.blocks import row_blocks
 from shardmill.samples.features import FeatureSpec
+from shardmill.store.hdf5 import open_hdf5
 
 IMAGENET = ("imagenet", "imagenet_lt")
 NETWORK_SIZE = 224

@@ -17,12 +17,12 @@ import pyarrow.compute as pc
 from shardmill.images import thumbnails
 from shardmill.recipe.stages import Download
 from shardmill.samples.schema import INGESTED
+from shardmill.store.history import PACKS, PACKS_FORMAT
 from shardmill.store.objects import Store
 from shardmill.store.segments import PACK, SPAN, Segments
 
 # Raise it when the decoder, or anything that is recorded of an image, changes.
 VERSION = 1
-_ORIGINALS_FOLDER = "originals/packs/1"
 
 # `again` marks a failure that a later run tries once more.
 _FAILURE = [("reason", pa.string()), ("again", pa.bool_())]
@@ -49,7 +49,7 @@ def cache(store: Store) -> Segments:
 
 
 def originals(store: Store) -> Segments:
-    return Segments(store, _ORIGINALS_FOLDER, _ORIGINALS)
+    return Segments(store, f"{PACKS}/{PACKS_FORMAT}", _ORIGINALS)
 
 
 class Known(NamedTuple):

@@ -17,6 +17,7 @@ from shardmill.errors import InputError
 from shardmill.knn.arrays import as_matrix
 from shardmill.knn.graph import search_named
 from shardmill.knn.job import Neighbors, Progress
+from shardmill.store.hdf5 import open_hdf5
 
 
 @dataclass(frozen=True)
@@ -86,7 +87,7 @@ def write_neighbors(
         with _replacing(Path(target)) as stream:
             write_neighbors(stream, found, attributes)
         return
-    with h5py.File(target, "w") as file:
+    with open_hdf5(target, "w") as file:
         file.attrs.update(attributes or {})
         for name, values in found._asdict().items():
             file.create_dataset(name, data=values, track_times=False)

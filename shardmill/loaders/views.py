@@ -96,7 +96,9 @@ def _first_rows(data: bytes, rows: int) -> bytes:
     if data.startswith(b"\xff\xd8"):
         for marker, start, _ in jpeg_segments(data):
             if marker == _BASELINE_FRAME:
-                return b"".join([data[: start + 5], rows.to_bytes(2), memoryview(data)[start + 7 :]])
+                return b"".join(
+                    [data[: start + 5], min(rows, 0xFFFF).to_bytes(2), memoryview(data)[start + 7 :]]
+                )
             if marker == START_OF_SCAN:
                 break
     return data

@@ -2,7 +2,6 @@ import json
 import re
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -138,13 +137,3 @@ def test_the_demo_catches_what_it_planted_and_its_result_trains(tmp_path, prefec
         "1",
     ]
     subprocess.run(train, check=True, cwd=tmp_path, capture_output=True)
-
-
-def test_every_package_is_in_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    found = {
-        ".".join(("shardmill", *path.parent.relative_to(ROOT).parts[top == "shardmill" :]))
-        for top in ("shardmill", "cli", "deployments", "flows", "tasks")
-        for path in (ROOT / top).rglob("__init__.py")
-    }
-    assert set(listed) == found

@@ -250,7 +250,11 @@ def test_keep_last_bounds_the_store(photos, store, model):
     assert len([path for path in (store / "datasets/photos").iterdir() if path.is_dir()]) == 2
     assert sizes[3] <= sizes[2]
     assert verify(open_version(result.uri)) == {}
-    assert computed(flows.run(recipe_for(photos, store, model))) == {}
+    (newer := store / "datasets/other/0123456789abcdef").mkdir(parents=True)
+    (newer / "dataset.json").write_text('{"format_version": 1000}')
+    again = flows.run(recipe_for(photos, store, model, keep_last=1))
+    assert computed(again) == {}
+    assert "keep_last deleted nothing" in again.notes[-1]
 
 
 def test_the_knn_flow_reads_and_writes_s3(bucket, tmp_path):
