@@ -1,6 +1,7 @@
 """Deployments on work pools. All is checked before anything on the server changes."""
 
 import dataclasses
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import cast
@@ -20,11 +21,12 @@ from shardmill.deployments.templates import PoolType
 from shardmill.errors import InputError
 from shardmill.flows import server
 from shardmill.recipe import Recipe
-from shardmill.store import files
 
 # With no pull step, Prefect copies a container's whole working directory before each run.
 _STAY = [{"prefect.deployments.steps.set_working_directory": {"directory": "."}}]
 _CONTAINERS = ("docker", "kubernetes")
+# Other texts may start with a slash too, as Open Images' classes do.
+_PATH_KEY = re.compile(r"(.*\.)?(uri|root|annotations|store|decisions|model|features)(\.\d+)?")
 _ONLY_FOR = {
     "image": ("--image", _CONTAINERS),
     "memory": ("--memory", _CONTAINERS),
@@ -120,7 +122,7 @@ def _check(recipes: Sequence[Recipe], placed: list[tuple[Pool, Job]]) -> Iterato
 
 def _check_paths(recipe: Recipe, placed: list[tuple[Pool, Job]]) -> Iterator[str]:
     for key, path in texts_of(recipe):
-        if not (path.startswith("/") and files.is_local(path)):
+        if not (_PATH_KEY.fullmatch(key) and path.startswith("/")):
             continue
         for pool, job in placed:
             if pool.reaches(path, job):

@@ -191,8 +191,9 @@ def test_paths_that_a_worker_may_lack_are_warned_of(deploy, name, tmp_path):
     status, said = deploy("--gpu-pool", f"{name}-gpu", "--store", tmp_path)
     assert (status, "both pools must see the same files" in said) == (0, True)
     flags = ["--gpu-pool", f"{name}-docker", "--gpu-type", "docker", "--image", "mill"]
-    status, said = deploy(*flags, "--set", f"sources.0.uri={tmp_path}")
+    status, said = deploy(*flags, "--set", f"sources.0.uri={tmp_path}", "--set", "classes=[/m/01g317]")
     assert (status, f"sources.0.uri is {tmp_path}" in said) == (0, True)
+    assert "/m/01g317" not in said
 
 
 def test_deploy_needs_a_server(deploy):
