@@ -18,6 +18,7 @@ _CLEAR = 0.93
 
 _BATCH = 128
 _READ_AT_ONCE = 1 << 15
+_REGION = 1 << 19
 
 
 class Pairs:
@@ -52,8 +53,10 @@ class Pairs:
         keys = _keys(first, second)
         keys = keys[lookup(keys, self._keys) < 0]
         found = np.empty(len(keys), AGREEMENT)
+        # Region by region, or each batch would read all over a file that the page cache may not hold.
+        order = np.lexsort(((keys & 0xFFFFFFFF) // _REGION, (keys >> 32) // _REGION))
         for part in blocks(len(keys), _READ_AT_ONCE):
-            found[part] = self._agreement(keys[part])
+            found[order[part]] = self._agreement(keys[order[part]])
         places = np.searchsorted(self._keys, keys)
         self._keys, self.found = np.insert(self._keys, places, keys), np.insert(self.found, places, found)
 

@@ -105,7 +105,10 @@ def test_a_group_larger_than_k_leaves_one(k, searched_at_once, monkeypatch):
     assert {row["duplicate_of"] for row in rows[1:31]} == {rows[0]["id"]}
 
 
-def test_every_edit_of_one_photo_goes_at_once():
+@pytest.mark.parametrize("region", [1 << 19, 4])
+def test_every_edit_of_one_photo_goes_at_once(region, monkeypatch):
+    monkeypatch.setattr("shardmill.audit.pairs._REGION", region)
+    monkeypatch.setattr("shardmill.audit.pairs._READ_AT_ONCE", 4 * region)
     copies = [edit(PHOTO) for edit in EDITS.values()]
     rows = audited([PHOTO, *copies, *STRANGERS], like=[0] * len(copies) + list(range(14)))
     assert statuses(rows) == ["kept"] + ["duplicate"] * len(copies) + ["kept"] * len(STRANGERS)
