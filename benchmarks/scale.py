@@ -32,17 +32,15 @@ def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--images", type=int, default=60_000)
     parser.add_argument("--width", type=int, default=128, help="of the features; 512 is the whole model")
+    parser.add_argument("--once", action="store_true", help="only the first run")
     options = parser.parse_args()
     pictures, count = collages.cifar(options.data), options.images
     with tempfile.TemporaryDirectory() as work:
         source, store = Path(work, "pictures"), Path(work, "store")
         model = narrowed_resnet(Path(work, "model"), options.width)
         recipe = (f"embed.model={model}", "embed.size=32", "splits.val=0.02", "select.fraction=0.5")
-        for name, numbers in {
-            "first": range(count),
-            "1% added": range(count, count + count // 100),
-            "nothing new": range(0),
-        }.items():
+        later = {"1% added": range(count, count + count // 100), "nothing new": range(0)}
+        for name, numbers in {"first": range(count), **({} if options.once else later)}.items():
             collages.write_collages(pictures, numbers, (48, 48), source)
             cost = commands.run(source, store, *recipe)
             seconds = {stage: entry["seconds"] for stage, entry in cost.stages.items()}

@@ -46,7 +46,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(2)  # cyclopts has said what is wrong
     except KeyboardInterrupt:
         print(
-            "shardmill: stopped. The finished parts are kept; run again to go on.",
+            "shardmill: stopped. A run's finished parts are kept; run again to go on.",
             file=sys.stderr,
             flush=True,
         )

@@ -58,7 +58,7 @@ def _counted(counts: dict[str, int]) -> str:
 
 
 def diff(old: str, new: str, /, *, json: bool = False) -> None:
-    """Say which kept samples were added, removed, relabelled, moved to another split or changed.
+    """Say which kept samples were added, removed, relabeled, moved to another split or changed.
 
     Parameters
     ----------
@@ -82,7 +82,7 @@ def diff(old: str, new: str, /, *, json: bool = False) -> None:
     print_line(f"{before.version} -> {after.version}")
     details = {
         "removed": "  ({status})",
-        "relabelled": "  ({old_label} -> {label})",
+        "relabeled": "  ({old_label} -> {label})",
         "moved": "  ({old_split} -> {split})",
     }
     for kind, rows in changes.items():

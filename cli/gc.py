@@ -46,6 +46,8 @@ def gc(
     # `cache` is a common name, so a folder must be shown to be a store before its cache is freed.
     if not any(files.exists(opened.uri(path)) for path in ("records", "cache/list")):
         raise InputError(f"{opened.url} is not a shardmill store; name one with --store.")
+    if dataset is not None and not ("/" not in dataset and files.exists(opened.uri(f"records/{dataset}"))):
+        raise InputError(f"{opened.url} has no dataset {dataset!r}; give --dataset a recipe's name.")
     garbage = collect(opened, policy, delete=False)
     if not json:
         _show(garbage)

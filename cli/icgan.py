@@ -5,10 +5,12 @@ from typing import Annotated, Literal
 
 from cyclopts import App, Parameter, validators
 
+import shardmill
 from shardmill.errors import InputError
 
 app = App(
     name="icgan",
+    version=shardmill.__version__,
     help="Write IC-GAN's images, features and neighbours files.",
     # The original's flags have underscores, and no negative forms.
     default_parameter=Parameter(name_transform=str, negative=()),

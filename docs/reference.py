@@ -26,8 +26,10 @@ def render() -> str:
         model = models[name]
         lines = [f"## {name}", "", " ".join(model.get("description", "").split()), ""]
         lines += ["| Key | Value | Default | Meaning |", "| --- | --- | --- | --- |"]
-        for key, field in sorted(model["properties"].items(), key=lambda item: "const" not in item[1]):
-            required = key in model.get("required", ()) or "const" in field
+        for key, field in sorted(
+            model["properties"].items(), key=lambda item: item[0] not in ("kind", "format")
+        ):
+            required = key in model.get("required", ()) or key in ("kind", "format")
             default = "required" if required else _default(field)
             meaning = " ".join(field.get("description", "").split()).replace("<", "&lt;")
             lines.append(f"| `{key}` | {_kind(field, order)} | {default} | {meaning} |")

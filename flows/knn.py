@@ -47,4 +47,7 @@ def knn(
     """Write the exact nearest neighbours of each row of a .npy or HDF5 file, local or on S3."""
     features = files.absolute(features)
     out = files.absolute(out or f"{os.path.splitext(features)[0]}.neighbors.h5")
-    return _search(features, out, k, metric, queries and files.absolute(queries), dataset, device)
+    queries = queries and files.absolute(queries)
+    if out in (features, queries):
+        raise InputError(f"{out} is also an input; choose another file to write to.")
+    return _search(features, out, k, metric, queries, dataset, device)

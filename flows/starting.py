@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -67,7 +68,10 @@ def load_recipe(given: Any, overrides: Sequence[str] = (), store: str | None = N
     if isinstance(given, Mapping):
         return make_recipe(given, overrides, store)
     uri = files.absolute(given)
-    if uri.lower().endswith((".yaml", ".yml")) or (uri.lower().endswith(".json") and not os.path.isdir(uri)):
+    is_json = uri.lower().endswith(".json") and not os.path.isdir(uri)
+    if uri.lower().endswith((".yaml", ".yml")) or (
+        is_json and re.search(r'"sources"\s*:', files.read_text(uri))
+    ):
         return read_recipe(uri, overrides, store)
     if files.is_local(uri) and not os.path.exists(uri):
         raise InputError(f"{uri} does not exist; name a recipe file or a folder of images.")

@@ -11,7 +11,7 @@ from shardmill.errors import InputError
 from shardmill.formats import writer_class
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.objects import displayed_objects
-from shardmill.samples.schema import USER_PREFIX, with_columns
+from shardmill.samples.schema import USER_PREFIX, with_columns, with_whole_labels
 from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.keys import key_of, table_key
@@ -40,7 +40,7 @@ class Selection:
         for _, vectors in self.carried:
             table = fail_without_vector(table, vector_rows(table, vectors.table(VECTORS, ["sha256"])))
         repeat = pc.if_else(pc.equal(table["status"], "kept"), table["repeat"], pa.scalar(0, pa.int32()))
-        table = with_columns(table, {"repeat": repeat})
+        table = with_whole_labels(with_columns(table, {"repeat": repeat}))
         return table, displayed_objects(self.listing.table(OBJECTS), table)
 
 

@@ -105,7 +105,10 @@ def write_part(
         )
 
     def neighbors(matrix: np.ndarray, k: int, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        return search(matrix, k, metric=metric)
+        # The recipe's GPU may be on another pool, so only its wish for the CPU is passed on.
+        return search(
+            matrix, k, metric=metric, device="cpu" if run.recipe.embedding.device == "cpu" else "auto"
+        )
 
     rows = Rows(samples, inputs.table(OBJECTS), images, vectors, neighbors)
     with run.store.scratch() as scratch:

@@ -1,11 +1,10 @@
 """What this machine can compute on, and in which precisions. torch is asked only where a GPU may be."""
 
-import ctypes
 import platform
 import re
-import sys
 from pathlib import Path
 
+from shardmill.cores import cuda_count
 from shardmill.errors import InputError
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
@@ -59,22 +58,6 @@ def fast_precisions(device: str) -> tuple[str, ...]:
     import torch
 
     return ("fp16", "bf16") if torch.cuda.is_bf16_supported(including_emulation=False) else ("fp16",)
-
-
-def cuda_count() -> int:
-    if not _has_gpu_driver():
-        return 0
-    import torch
-
-    return torch.cuda.device_count() if torch.cuda.is_available() else 0
-
-
-def _has_gpu_driver() -> bool:
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return Path("/dev/kfd").exists()  # AMD's ROCm, which torch also calls CUDA
-    return True
 
 
 def has_mps() -> bool:

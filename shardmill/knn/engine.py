@@ -1,9 +1,9 @@
 """Chooses how and where a job is searched. Small jobs load neither numba nor torch."""
 
-import ctypes
 import re
 import sys
 
+from shardmill.cores import cuda_count
 from shardmill.errors import InputError
 from shardmill.knn import plain, points
 from shardmill.knn.job import Job, Progress
@@ -50,20 +50,5 @@ def improve(job: Job, device: str, progress: Progress | None = None) -> None:
 
 
 def _gpus(device: str) -> list[str]:
-    if "torch" not in sys.modules and not _has_cuda_driver():
-        return []
-    import torch
-
-    count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-    return [
-        name for name in (f"cuda:{number}" for number in range(count)) if device in ("auto", "cuda", name)
-    ]
-
-
-def _has_cuda_driver() -> bool:
-    """Answers at once, where importing torch to ask it takes seconds."""
-    try:
-        ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-    except OSError:
-        return False
-    return True
+    names = (f"cuda:{number}" for number in range(cuda_count()))
+    return [name for name in names if device in ("auto", "cuda", name)]

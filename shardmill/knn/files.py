@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -57,7 +57,7 @@ def search_file(
         start = time.perf_counter()
         found = search_named(x, str(features), asked, str(queries), k, metric, device, progress)
         seconds = time.perf_counter() - start
-        write_neighbors(file, found, {"metric": metric})
+        _write_neighbors(file, found, metric)
     return FileSearch(str(out), len(x), x.shape[1], len(found.indices), k, metric, round(seconds, 3))
 
 
@@ -79,16 +79,9 @@ def open_features(path: Path | str, dataset: str | None = None) -> np.ndarray:
     return as_matrix(array, str(path))
 
 
-def write_neighbors(
-    target: Path | str | BinaryIO, found: Neighbors, attributes: Mapping[str, str | float] | None = None
-) -> None:
-    """Write `indices` and `distances` as HDF5. A path appears whole or not at all."""
-    if isinstance(target, Path | str):
-        with _replacing(Path(target)) as stream:
-            write_neighbors(stream, found, attributes)
-        return
-    with open_hdf5(target, "w") as file:
-        file.attrs.update(attributes or {})
+def _write_neighbors(stream: BinaryIO, found: Neighbors, metric: str) -> None:
+    with open_hdf5(stream, "w") as file:
+        file.attrs["metric"] = metric
         for name, values in found._asdict().items():
             file.create_dataset(name, data=values, track_times=False)
 

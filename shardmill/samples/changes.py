@@ -15,12 +15,12 @@ COMPARED_COLUMNS = ["id", "source", "sha256", "split", "label", "labels", "statu
 class Changes(NamedTuple):
     """Each table has `id`, `source`, `split` and `label`, then the columns named below.
 
-    Several labels are joined by commas. One sample can be relabelled, moved and changed at once.
+    Several labels are joined by commas. One sample can be relabeled, moved and changed at once.
     """
 
     added: pa.Table  # old_status: null when it was not listed
     removed: pa.Table  # status and reason in the new version: null when it is no longer listed
-    relabelled: pa.Table  # old_label
+    relabeled: pa.Table  # old_label
     moved: pa.Table  # old_split
     changed: pa.Table  # old_sha256, sha256
 

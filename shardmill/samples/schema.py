@@ -4,7 +4,9 @@ import hashlib
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardmill.store.segments import SPAN
 
@@ -121,6 +123,16 @@ def conform(table: pa.Table, schema: pa.Schema) -> pa.Table:
 def with_columns(table: pa.Table, columns: Mapping[str, Any]) -> pa.Table:
     """The table with these columns replaced or added."""
     return pa.table(dict(zip(table.column_names, table.columns, strict=True)) | dict(columns))
+
+
+def with_whole_labels(table: pa.Table) -> pa.Table:
+    """Where some samples have `labels`, a sample with only a `label` lists it there too."""
+    if table["labels"].null_count == len(table):
+        return table
+    offsets = np.arange(len(table) + 1, dtype=np.int32)
+    sole = pa.ListArray.from_arrays(offsets, table["label"].combine_chunks()).cast(table["labels"].type)
+    lacking = pc.and_(table["labels"].is_null(), table["label"].is_valid())
+    return with_columns(table, {"labels": pc.if_else(lacking, sole, table["labels"])})
 
 
 def user_columns(table: pa.Table, taken: Iterable[str] = ()) -> dict[str, str]:

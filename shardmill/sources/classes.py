@@ -19,7 +19,7 @@ def class_name(label: str) -> str:
     return unicodedata.normalize("NFC", label)
 
 
-def relabelled(found: Found, rule: Callable[[str], str]) -> Found:
+def relabeled(found: Found, rule: Callable[[str], str]) -> Found:
     """A source with each class renamed. A blank label means unlabelled."""
     several = found.samples["labels"].combine_chunks()
     if len(several.values):
@@ -39,7 +39,7 @@ def name_numbers(found: Found, listed: list[str]) -> Found:
     names = {str(number): class_name(name) for number, name in enumerate(listed)}
     if not found.classes or set(found.classes) & set(listed) or not set(found.classes) <= names.keys():
         return found
-    return relabelled(found, lambda label: names.get(label, label))
+    return relabeled(found, lambda label: names.get(label, label))
 
 
 def order_classes(

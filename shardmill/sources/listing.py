@@ -21,7 +21,7 @@ from shardmill.sources.classes import (
     missing_class_notes,
     name_numbers,
     order_classes,
-    relabelled,
+    relabeled,
 )
 from shardmill.sources.entries import ENTRIES, each
 from shardmill.sources.found import Found, counted, some
@@ -143,7 +143,7 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
     if found.objects is not None:
         objects = conform(with_columns(found.objects, {"id": ids.take(found.objects["row"])}), OBJECTS)
     found = replace(found, samples=with_columns(table, columns), objects=objects.select(OBJECTS.names))
-    return _of_wanted_splits(relabelled(found, class_name), source)
+    return _of_wanted_splits(relabeled(found, class_name), source)
 
 
 def _of_wanted_splits(found: Found, source: Source) -> Found:

@@ -58,6 +58,10 @@ def test_bad_input_is_one_sentence_and_status_2(cli, photos, tmp_path, monkeypat
     assert not (tmp_path / "shardmill-store").exists()
 
 
+def test_every_command_gives_the_version(cli):
+    assert cli("icgan", "extract", "--version") == cli("run", "--version") == cli("--version")
+
+
 def test_an_unknown_flag_is_bad_input(cli):
     assert cli("run", "x", "--jsno")[0] == 2
 
@@ -84,6 +88,8 @@ def test_the_commands_of_a_datasets_life(cli, photos, tmp_path, prefect_server):
     assert "000.jpg  (no longer listed)" in cli("diff", first["uri"], dataset)[1]
 
     gc = ("gc", "--store", "store", "--keep-last", "1", "--keep-days", "0")
+    assert cli(*gc, "--dataset", "phots")[0] == 2
+    assert first["version"] in cli(*gc, "--dataset", "photos")[1]
     cli("pin", first["uri"])
     assert first["version"] not in cli(*gc)[1]
     cli("pin", first["uri"], "--remove")

@@ -1,6 +1,7 @@
 """The main job, from a folder to batches."""
 
 import collections
+import json
 import shutil
 from pathlib import Path
 
@@ -241,6 +242,28 @@ def test_a_dry_run_writes_nothing_and_foretells_the_run(photos, store, model):
     assert written / 2 < preview.bytes_to_write < written * 2
 
 
+def test_a_sole_label_counts_among_the_labels_of_a_multi_label_dataset(photos, store, tmp_path):
+    picture(99).save(tmp_path / "both.jpg")
+    (tmp_path / "more.jsonl").write_text('{"path": "both.jpg", "label": ["cat", "dog"]}')
+    sources = [{"kind": "folder", "uri": photos}, {"kind": "table", "uri": tmp_path / "more.jsonl"}]
+    result = flows.run(recipe_for(photos, store, sources=sources))
+    (batch,) = ShardLoader(result.uri, image_size=8, num_workers=0)
+    found = {
+        label: tuple(row)
+        for label, row in zip(batch["label"].tolist(), batch["labels"].tolist(), strict=True)
+    }
+    assert found == {0: (1, 0, 0), 1: (0, 1, 0), 2: (0, 0, 1), -1: (1, 1, 0)}
+
+
+def test_a_json_file_is_a_recipe_only_if_it_has_sources(photos, tmp_path):
+    from shardmill.flows.starting import load_recipe
+
+    (tmp_path / "list.json").write_text(json.dumps([{"path": str(photos / "cat/000.jpg"), "label": "cat"}]))
+    assert [source.kind for source in load_recipe(tmp_path / "list.json").sources] == ["table"]
+    (tmp_path / "recipe.json").write_text(json.dumps(recipe_for(photos, tmp_path / "store")))
+    assert [source.kind for source in load_recipe(tmp_path / "recipe.json").sources] == ["folder"]
+
+
 def test_keep_last_bounds_the_store(photos, store, model):
     sizes = []
     for night in range(4):
@@ -267,3 +290,5 @@ def test_the_knn_flow_reads_and_writes_s3(bucket, tmp_path):
     Store(bucket).write("x.npy", tmp_path / "x.npy")
     with local_copy(knn(f"{bucket}/x.npy", k=3)["out"]) as path, h5py.File(path) as file:
         assert np.array_equal(file["indices"], search(x, 3).indices)
+    with pytest.raises(InputError, match="also an input"):
+        knn(f"{bucket}/x.npy", f"{bucket}/x.npy", k=3)

@@ -9,7 +9,7 @@ import pytest
 from shardmill.cli.knn import knn
 from shardmill.errors import InputError
 from shardmill.knn import search
-from shardmill.knn.files import open_features, search_file, write_neighbors
+from shardmill.knn.files import open_features, search_file
 from support.knn import assert_same, clustered
 
 X = clustered(80, 6)
@@ -100,7 +100,7 @@ def test_bad_input_is_named_and_leaves_no_file(folder, features, options, messag
 
 
 def test_the_same_answer_gives_the_same_bytes(tmp_path):
-    write_neighbors(tmp_path / "a.h5", search(X, 3), {"metric": "l2"})
-    with (tmp_path / "b.h5").open("w+b") as stream:
-        write_neighbors(stream, search(X, 3), {"metric": "l2"})
+    np.save(tmp_path / "x.npy", X)
+    for name in ("a.h5", "b.h5"):
+        search_file(tmp_path / "x.npy", k=3, out=tmp_path / name)
     assert (tmp_path / "a.h5").read_bytes() == (tmp_path / "b.h5").read_bytes()

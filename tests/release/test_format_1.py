@@ -18,8 +18,8 @@ from support.stored import BUCKET, CLASSES, FORMATS, SAMPLES, SIDE, pixels, vect
 from support.web import serving
 
 SHA256 = {
-    "format-1.tar.xz": "cf0889be8c0e1f6e509e12ab0d6dd7e3079c53be419c60e92f45b62dcf9aa494",
-    "format-1.json": "b538548c3235012538a1f0ca41b18fc3b8eb3f6d0d7116fed3ce0163b96bdaf2",
+    "format-1.tar.xz": "caeecfc6b6cf41c03ac621c588c914b224296480154bd039fb78f30293fa8f63",
+    "format-1.json": "4b47a769c6d766fdffc5b5720b66b1b9b8a3276067ae5a19a8abea7e486c9b77",
 }
 
 
@@ -72,7 +72,7 @@ def test_inspect_shows_the_latest(stored, answer):
 
 def test_diff_finds_each_kind_of_change(stored, answer):
     changes = answer("diff", stored.old, stored.dataset)
-    expected = {"added": "f", "removed": "dropped", "relabelled": "d", "moved": "e", "changed": "2"}
+    expected = {"added": "f", "removed": "dropped", "relabeled": "d", "moved": "e", "changed": "2"}
     for kind, name in expected.items():
         assert names(stored, [row["id"] for row in changes[kind]]) == [f"{name}.png"]
 
@@ -105,6 +105,7 @@ def test_every_output_loads_exactly(stored, format, split):
         named = {sample.label, *(box[0] for box in sample.boxes)} - {None}
         assert batch["label"][row] == (CLASSES.index(*named) if len(named) == 1 else -1)
         if split == "train":
+            assert batch["labels"][row].tolist() == [name in named for name in CLASSES]
             assert batch["captions"][row] == list(sample.captions)
         assert batch["boxes"][row].tolist() == [[x, y, x + w, y + h] for _, x, y, w, h in sample.boxes]
         assert batch["box_labels"][row].tolist() == [CLASSES.index(box[0]) for box in sample.boxes]

@@ -85,7 +85,7 @@ def test_users_text_stays_text_and_pictures_load(page):
     for place in ("h1", "#notes li", "#duplicate .name", "#duplicate q", "#duplicate em", "#failed code"):
         assert page.locator(place).first.text_content() == MARKUP
     assert page.evaluate("[...document.images].every(image => image.naturalWidth === 64)")
-    assert page.locator("#changes summary").all_inner_texts() == ["26 added", "2 removed", "1 relabelled"]
+    assert page.locator("#changes summary").all_inner_texts() == ["26 added", "2 removed", "1 relabeled"]
 
 
 def test_nothing_sticks_out_at_wide_and_phone_widths(page):
@@ -108,8 +108,8 @@ def test_marks_download_as_the_file_that_the_audit_reads(page):
         mark(page, f"s{number}", "Relabel", label)
     page.reload()
     path = downloaded(page)
-    relabelled = {f"s{number}": ("relabel", label) for number, label in enumerate(CLASSES[1:], 4)}
-    assert decisions(path) == {"s1": ("keep", None), "s10": ("drop", None)} | relabelled
+    relabeled = {f"s{number}": ("relabel", label) for number, label in enumerate(CLASSES[1:], 4)}
+    assert decisions(path) == {"s1": ("keep", None), "s10": ("drop", None)} | relabeled
     assert "s5,relabel,'=1+1" in path.read_text(encoding="utf-8-sig").splitlines()
 
     page.click("#clear")
@@ -117,7 +117,7 @@ def test_marks_download_as_the_file_that_the_audit_reads(page):
     mark(page, "s1", "Drop")
     page.set_input_files("#earlier", path)
     page.get_by_text("Read 7.").wait_for()
-    assert decisions(downloaded(page)) == {"s1": ("drop", None), "s10": ("drop", None)} | relabelled
+    assert decisions(downloaded(page)) == {"s1": ("drop", None), "s10": ("drop", None)} | relabeled
 
 
 def test_the_map_draws_each_view_and_names_the_point_under_the_pointer(page):

@@ -31,7 +31,7 @@ def test_changes_agree_with_a_comparison_by_hand(old, new):
 
     assert found(changes.added, "old_status") == {id: old.get(id, {}).get("status") for id in now - was}
     assert found(changes.removed, "status") == {id: new.get(id, {}).get("status") for id in was - now}
-    for rows, name in ((changes.relabelled, "label"), (changes.moved, "split"), (changes.changed, "sha256")):
+    for rows, name in ((changes.relabeled, "label"), (changes.moved, "split"), (changes.changed, "sha256")):
         differing = [id for id in was & now if old[id][name] != new[id][name]]
         assert found(rows, f"old_{name}") == {id: old[id][name] for id in differing}
         assert found(rows, name) == {id: new[id][name] for id in differing}
@@ -39,5 +39,5 @@ def test_changes_agree_with_a_comparison_by_hand(old, new):
 
 def test_a_change_among_several_labels_is_a_relabelling():
     old, new = (table({"a": {"label": None, "labels": labels}}) for labels in (["cat"], ["cat", "dog"]))
-    (row,) = compare(old, new).relabelled.to_pylist()
+    (row,) = compare(old, new).relabeled.to_pylist()
     assert (row["old_label"], row["label"]) == ("cat", "cat, dog")
