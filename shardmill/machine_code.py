@@ -15,6 +15,9 @@ I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32, F64 = ir.FloatType(), ir.DoubleType()
 POINTER = I8.as_pointer()
 CACHE_LINE = 64
+# By the number of int16 sums in a vector.
+_VPMADDUBSW = {16: "llvm.x86.avx2.pmadd.ub.sw", 32: "llvm.x86.avx512.pmaddubs.w.512"}
+_VPMADDWD = {16: "llvm.x86.avx2.pmadd.wd", 32: "llvm.x86.avx512.pmaddw.d.512"}
 # Machine code lives only as long as its engine.
 _engines: list[Any] = []
 
@@ -67,10 +70,29 @@ class Routine(ir.IRBuilder):
         kind = ir.FunctionType(result, [operand.type for operand in operands])
         return self.call(self.module.globals.get(name) or ir.Function(self.module, kind, name), operands)
 
-    def prefetch(self, pointer: Any, size: int) -> None:
+    def add_byte_products(self, sums: Any, unsigned: Any, signed: Any) -> Any:
+        """On x86, int16 `sums` plus the products of two vectors' bytes, added in adjacent pairs."""
+        bytes_ = ir.VectorType(I8, 2 * sums.type.count)
+        operands = self.bitcast(unsigned, bytes_), self.bitcast(signed, bytes_)
+        total = self.add(sums, self.instruction(_VPMADDUBSW[sums.type.count], sums.type, *operands))
+        # An empty statement pins the sum in a register. Without it LLVM regroups the additions, and spills.
+        return self.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [total], side_effect=True)
+
+    def pair_totals(self, sums: Any) -> Any:
+        """On x86, each two adjacent int16 sums as one int32."""
+        count = sums.type.count
+        return self.instruction(
+            _VPMADDWD[count], ir.VectorType(I32, count // 2), sums, sums.type([1] * count)
+        )
+
+    def prefetch(self, pointer: Any, size: int, *, nearest: bool = True) -> None:
+        """Into the nearest cache, or only as far as the second."""
         for offset in range(0, size, CACHE_LINE):
             self.instruction(
-                "llvm.prefetch.p0", ir.VoidType(), self.at(pointer, offset), *map(I32, (0, 3, 1))
+                "llvm.prefetch.p0",
+                ir.VoidType(),
+                self.at(pointer, offset),
+                *map(I32, (0, 3 if nearest else 2, 1)),
             )
 
     @contextmanager

@@ -20,7 +20,6 @@ import numpy as np
 from llvmlite import ir
 
 from shardmill.machine_code import (
-    CACHE_LINE,
     F32,
     F64,
     I8,
@@ -42,9 +41,6 @@ WIDEST_BLOCK = 128
 TURN = 16
 TILE_ROWS = 5
 GELU_REACH = 4.0
-
-_VPMADDUBSW = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}
-_VPMADDWD = {8: "llvm.x86.avx2.pmadd.wd", 16: "llvm.x86.avx512.pmaddw.d.512"}
 
 
 @dataclass(frozen=True)
@@ -171,25 +167,18 @@ def _block_sums(
     code: Routine, tile: Tile, rows: list[Any], lines: Any, width: Any, fetching: tuple[Any, Any]
 ) -> list[Any]:
     sums = tile.read(code, I16, lines) * TILE_ROWS
-    shorts, (ahead, pace) = sums[0].type, fetching
+    ahead, pace = fetching
     with code.loop(code.udiv(width, I64(TURN)), sums) as turn:
         wanted = code.load(ahead)
-        for offset in range(0, 2 * tile.panel, CACHE_LINE):
-            code.instruction("llvm.prefetch.p0", ir.VoidType(), code.at(wanted, offset), *map(I32, (0, 2, 1)))
+        code.prefetch(wanted, 2 * tile.panel, nearest=False)
         code.store(code.at(wanted, pace), ahead)
         for step in range(TURN // 4):
             loaded = tile.read(code, I8, code.at(lines, turn, TURN * tile.panel), 2 + step)
             for row, codes in enumerate(rows):
                 word = code.read(I32, code.at(code.at(codes, turn, TURN), step, 4))
-                spread = code.bitcast(splat(code, word, tile.lanes), loaded[0].type)
+                spread = splat(code, word, tile.lanes)
                 for place, vector in enumerate(loaded, row * tile.vectors):
-                    total = code.add(
-                        sums[place], code.instruction(_VPMADDUBSW[tile.lanes], shorts, spread, vector)
-                    )
-                    # An empty statement pins the sum in a register, or LLVM regroups the sums and spills.
-                    sums[place] = code.asm(
-                        ir.FunctionType(shorts, [shorts]), "", "=v,0", [total], side_effect=True
-                    )
+                    sums[place] = code.add_byte_products(sums[place], spread, vector)
     return sums
 
 
@@ -197,11 +186,10 @@ def _add_scaled(
     code: Routine, tile: Tile, totals: list[Any], sums: list[Any], scales: list[Any], lines: Any
 ) -> None:
     columns = tile.read(code, F32, lines, 1)
-    words, ones = ir.VectorType(I32, tile.lanes), sums[0].type([1] * 2 * tile.lanes)
     for row, address in enumerate(scales):
         scale = splat(code, code.read(F32, address), tile.lanes)
         for place, column in enumerate(columns, row * tile.vectors):
-            whole = code.instruction(_VPMADDWD[tile.lanes], words, sums[place], ones)
+            whole = code.pair_totals(sums[place])
             value = code.fmul(code.sitofp(whole, column.type), column)
             code.store(_math(code, "fma", value, scale, code.load(totals[place])), totals[place])
 

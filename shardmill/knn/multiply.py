@@ -31,17 +31,6 @@ from shardmill.machine_code import (
 # The rows of one call's left operand: a whole number of panels in every instruction set.
 STRIP = 48
 UNROLL = 4
-# By the number of int16 sums in a vector.
-_VPMADDUBSW = {16: "llvm.x86.avx2.pmadd.ub.sw", 32: "llvm.x86.avx512.pmaddubs.w.512"}
-_VPMADDWD = {16: "llvm.x86.avx2.pmadd.wd", 32: "llvm.x86.avx512.pmaddw.d.512"}
-
-
-def _multiply_pairs(code: Routine, sums: Any, left: Any, right: Any) -> Any:
-    bytes_ = ir.VectorType(I8, 2 * sums.type.count)
-    operands = code.bitcast(left, bytes_), code.bitcast(right, bytes_)
-    total = code.add(sums, code.instruction(_VPMADDUBSW[sums.type.count], sums.type, *operands))
-    # An empty statement that pins the sum in a register. Without it LLVM regroups the additions, and spills.
-    return code.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [total], side_effect=True)
 
 
 def _vpdpbusd(code: Routine, sums: Any, left: Any, right: Any) -> Any:
@@ -81,8 +70,10 @@ class InstructionSet:
 INSTRUCTION_SETS = (
     InstructionSet("avx512-vnni", frozenset({"avx512vnni", "avx512bw"}), _vpdpbusd, 16, 3, 8, 128),
     InstructionSet("avx-vnni", frozenset({"avxvnni"}), _vpdpbusd, 8, 3, 4, 128),
-    InstructionSet("avx512", frozenset({"avx512bw"}), _multiply_pairs, 16, 3, 8, 90, 90, 96, narrow=True),
-    InstructionSet("avx2", frozenset({"avx2"}), _multiply_pairs, 8, 2, 4, 90, 90, 96, narrow=True),
+    InstructionSet(
+        "avx512", frozenset({"avx512bw"}), Routine.add_byte_products, 16, 3, 8, 90, 90, 96, narrow=True
+    ),
+    InstructionSet("avx2", frozenset({"avx2"}), Routine.add_byte_products, 8, 2, 4, 90, 90, 96, narrow=True),
     InstructionSet("neon-dotprod", frozenset({"dotprod"}), _sdot, 4, 4, 4, 0),
 )
 
@@ -160,6 +151,5 @@ def _chunk_sums(code: Routine, isa: InstructionSet, rows: Any, columns: Any, ste
                 for place, vector in enumerate(loaded, row * isa.vectors):
                     sums[place] = isa.step(code, sums[place], word, vector)
     if isa.narrow:
-        ones = accumulator([1] * accumulator.count)
-        return [code.instruction(_VPMADDWD[accumulator.count], words, total, ones) for total in sums]
+        return list(map(code.pair_totals, sums))
     return sums
