@@ -19,6 +19,7 @@ from shardmill.flows.states import fails_with_its_cause, skip_missed_runs
 from shardmill.recipe import Recipe
 from shardmill.recipe.loading import settled
 from shardmill.store import gc
+from shardmill.store.history import History
 from shardmill.store.leases import announce_run
 from shardmill.store.objects import open_store
 from shardmill.store.results import Result
@@ -111,8 +112,9 @@ def _stages(crew: Crew, abandoned: Ledger) -> RunResult:
         outputs=outputs,
         provenance=provenance,
     )
+    history = History(run.store, run.recipe.name)
+    artifacts.announce_version(history, named.version, published.counts, ledger.notes)
     if published.is_new:
-        artifacts.announce_version(run.recipe.name, named.version, published.uri, published.counts)
         artifacts.show_pictures(run, selection)
     ledger.after(abandoned)
     return RunResult(

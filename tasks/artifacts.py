@@ -6,11 +6,16 @@ import re
 from pathlib import Path
 from urllib.parse import urlencode
 
+from prefect import get_client
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
-from prefect.events import emit_event
+from prefect.events import Event, Resource
+from prefect.events.clients import get_events_client
+from prefect.events.related import related_resources_from_run_context
+from prefect.utilities.asyncutils import run_coro_as_sync
 
 from shardmill.samples.pixels import read_previews
 from shardmill.store import files
+from shardmill.store.history import History
 from shardmill.store.versions import REPORT
 from shardmill.tasks.base import Run
 from shardmill.tasks.naming import Selection
@@ -20,16 +25,35 @@ PUBLISHED_EVENT = "shardmill.version.published"
 REPORTS_VARIABLE = "SHARDMILL_REPORTS_URL"
 
 
-def announce_version(name: str, version: str, uri: str, counts: dict[str, int]) -> None:
+def announce_version(history: History, version: str, counts: dict[str, int], notes: list[str]) -> None:
+    """Send the event that is owed for this version, if one is, whichever run moved `latest` to it."""
+    if (move := history.unannounced_move(version)) is None:
+        return
+    name, uri = history.name, history.store.uri(history.folder(version))
     resource = {
         "prefect.resource.id": f"shardmill.dataset.{name}",
         "prefect.resource.name": name,
         "shardmill.version": version,
         "shardmill.uri": uri,
     }
-    emit_event(
-        PUBLISHED_EVENT, resource, payload={"name": name, "version": version, "uri": uri, "counts": counts}
-    )
+    payload = {"name": name, "version": version, "uri": uri, "counts": counts}
+    # Prefect's automations pass over an id that they have just seen.
+    event = Event(id=move, event=PUBLISHED_EVENT, resource=Resource(resource), payload=payload)
+    try:
+        run_coro_as_sync(_send(event))
+    except Exception as error:  # Prefect's client raises plain ones too
+        notes.append(
+            files.redact(f"Prefect did not take {PUBLISHED_EVENT} ({error}); the next run sends it.")
+        )
+    else:
+        history.mark_announced(version)
+
+
+async def _send(event: Event) -> None:
+    """Returns once the server has the event. `emit_event` only queues it, and hides a failure."""
+    async with get_client() as client, get_events_client(checkpoint_every=1) as events:
+        event.related = await related_resources_from_run_context(client)
+        await events.emit(event)
 
 
 def show_summary(name: str, uri: str, facts: list[tuple[str, str]], notes: list[str]) -> None:

@@ -88,7 +88,7 @@ def _find(store: Store, policy: Policy, running: list[str]) -> Garbage:
         }
         kept = {history.latest(), *sorted(whole, key=reached.__getitem__)[-policy.keep_last :]}
         for version, objects in versions.items():
-            record, record_path = known[version], history.record_path(version)
+            record = known[version]
             days = policy.keep_days if version in whole else policy.unfinished_days
             if (
                 version in kept
@@ -104,8 +104,9 @@ def _find(store: Store, policy: Policy, running: list[str]) -> Garbage:
             released.update(record.uses if record else ())
             garbage.versions += [f"{name}/{version}"] if objects else []
             garbage.take(objects)
-            if record_path in records and not running:
-                garbage.take({record_path: records[record_path]})
+            if not running:
+                own = history.record_path(version), history.unannounced_path(version)
+                garbage.take({path: records[path] for path in own if path in records})
     for folder in {"cache", ORIGINALS}.difference(spared_folders):
         for unit, objects in _units(originals if folder == ORIGINALS else store.list(folder)).items():
             owners = set(_lineage(unit))

@@ -1,6 +1,7 @@
 """A dataset's versions in a store: which is latest, which are pinned, and what each one leans on."""
 
 import json
+import uuid
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -45,6 +46,9 @@ class History:
 
     def record_path(self, version: str) -> str:
         return f"{RECORDS}/{self.name}/{version}.json"
+
+    def unannounced_path(self, version: str) -> str:
+        return f"{RECORDS}/{self.name}/{version}.unannounced"
 
     def pin_path(self, version: str) -> str:
         return f"{PINS}/{self.name}/{version}"
@@ -91,12 +95,26 @@ class History:
         while (current := _text(content := self.store.read(path))) != wanted:
             if self._supersedes(current, wanted):
                 return False
+            if wanted == version:
+                # Before the swap, so that no kill leaves a move that nobody will hear of.
+                self.store.create(self.unannounced_path(version), uuid.uuid4().hex.encode())
             if self.store.swap(path, content, f"{wanted}\n".encode()):
                 moved = wanted == version
                 # Another run may have reached the displaced version meanwhile, from a newer listing.
                 if current and self._supersedes(current, wanted):
                     wanted = current
         return moved
+
+    def unannounced_move(self, version: str) -> uuid.UUID | None:
+        """An id for the move that made this version the latest, until `mark_announced`."""
+        token = self.store.read(self.unannounced_path(version))
+        if token is None or self.latest() != version:
+            return None
+        # Hashed, since a power cut may leave any bytes.
+        return uuid.uuid5(uuid.NAMESPACE_URL, f"{self.folder(version)}#{token.hex()}")
+
+    def mark_announced(self, version: str) -> None:
+        self.store.delete(self.unannounced_path(version))
 
     def _supersedes(self, version: str | None, other: str) -> bool:
         ours, theirs = self.record(version), self.record(other)

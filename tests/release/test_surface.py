@@ -15,6 +15,8 @@ import numpy as np
 import pytest
 
 from shardmill import errors, flows
+from shardmill.store.history import History
+from shardmill.store.objects import Store
 from support import surface
 from support.docs import PAGES, ROOT, SOURCES, blocks_of
 from support.surface import differences, listed_names, rows, spans
@@ -108,8 +110,14 @@ def test_fields(stored, answer, monkeypatch):
         "ShardLoader: batch": next(iter(ShardLoader(stored.dataset, image_size=8, num_workers=0))),
         "ShardDataset: item": ShardDataset(stored.dataset)[0],
     }
-    monkeypatch.setattr(artifacts, "emit_event", lambda event, _, payload: groups.update({event: payload}))
-    artifacts.announce_version("shapes", stored.new.name, str(stored.new), {})
+
+    async def send(event):
+        groups[event.event] = event.payload
+
+    monkeypatch.setattr(artifacts, "_send", send)
+    history = History(Store(str(stored.store)), "shapes")
+    history.store.write(history.unannounced_path(stored.new.name), b"")
+    artifacts.announce_version(history, stored.new.name, {}, [])
     assert differences(listed_names(PAGE, "Fields"), named(**groups)) == []
 
 

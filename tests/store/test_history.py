@@ -81,6 +81,17 @@ def test_latest_returns_to_a_version_that_was_reached_again_during_the_swap(hist
     assert history.latest() == first
 
 
+def test_only_the_latest_version_is_owed_an_announcement_and_gc_leaves_no_other(history):
+    older, newer = publish(history, 1, days_ago=1), publish(history, 2)
+    gc.collect(history.store, gc.Policy(keep_last=2, keep_days=0, unfinished_days=0), delete=True)
+    assert history.unannounced_move(older) is None
+    gc.collect(history.store, EVERYTHING_OLD, delete=True)
+    assert set(history.store.list("records")) == {history.record_path(newer), history.unannounced_path(newer)}
+    assert history.unannounced_move(newer)
+    history.mark_announced(newer)
+    assert not history.advance(newer) and history.unannounced_move(newer) is None
+
+
 def test_gc_spares_the_last_the_recent_and_the_pinned(history):
     store = history.store
     old, pinned, recent, last = (publish(history, n, days_ago=days) for n, days in enumerate([30, 20, 2, 1]))
