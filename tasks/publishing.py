@@ -163,7 +163,7 @@ def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict
 def _manifest(
     run: Run, selection: Selection, named: Named, table: pa.Table, entries: Entries
 ) -> dict[str, Any]:
-    recipe = _redacted(run.recipe.model_dump(mode="json", exclude={"compute"}))
+    recipe = files.redact_within(run.recipe.model_dump(mode="json", exclude={"compute"}))
     counts = _tally(table["status"])
     return {
         "format_version": FORMAT_VERSION,
@@ -176,14 +176,6 @@ def _manifest(
         "outputs": {output["format"]: output for output in recipe["outputs"]},
         "files": dict(sorted(entries.items())),
     }
-
-
-def _redacted(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _redacted(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return [_redacted(inner) for inner in value]
-    return files.redact(value) if isinstance(value, str) and "://" in value else value
 
 
 def _tally(column: pa.ChunkedArray) -> dict[str, int]:

@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
 from shardmill.errors import InputError
@@ -57,6 +57,15 @@ def join(uri: str, *names: str) -> str:
 def redact(text: str) -> str:
     """The text without the passwords and signatures of any URLs in it."""
     return re.sub(_SECRET_PARAMETER, r"\1=***", re.sub(_USER_INFO, "://", text), flags=re.IGNORECASE)
+
+
+def redact_within(value: Any) -> Any:
+    """Like `redact`, for each URL at any depth of a plain value."""
+    if isinstance(value, dict):
+        return {key: redact_within(inner) for key, inner in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(redact_within, value))
+    return redact(value) if isinstance(value, str) and "://" in value else value
 
 
 def filesystem(uri: str) -> "tuple[fsspec.AbstractFileSystem, str]":

@@ -11,6 +11,7 @@ import threading
 import time
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from shardmill import flows
@@ -136,6 +137,12 @@ def test_a_file_changed_behind_its_time_stamp_is_caught_when_written(photos, sto
     assert result.stages["ingest"]["computed"] == 1
 
 
+def text_of(path):
+    if path.suffix == ".parquet":
+        return str(pq.read_table(path).to_pylist())
+    return str(path.read_bytes()) if path.is_file() else ""
+
+
 def test_downloads_outlive_their_urls_and_the_cache(tmp_path, store):
     with serving({f"/{n}.jpg?X-Amz-Signature=hush-hush": encoded(picture(n)) for n in range(5)}) as site:
         urls = [site.url(f"/{n}.jpg?X-Amz-Signature=hush-hush") for n in range(6)]
@@ -143,6 +150,8 @@ def test_downloads_outlive_their_urls_and_the_cache(tmp_path, store):
         sources = [{"kind": "table", "uri": str(tmp_path / "urls.csv")}]
         recipe = recipe_for(None, store, sources=sources, download={"allow_private": True}, keep_last=1)
         first = flows.run(recipe)
+    signed = {path.relative_to(store).parts[:2] for path in store.rglob("*") if "hush-hush" in text_of(path)}
+    assert signed == {("cache", "list"), ("cache", "parts")}
     shutil.rmtree(store / "cache")
 
     again = flows.run(recipe, overrides=["outputs.0.format=folder"])

@@ -176,6 +176,22 @@ def test_a_repeated_image_has_ids_of_its_own_and_shares_its_captions(table):
     assert rows(listing, "id")[:2] == rows(once, "id")
 
 
+@pytest.mark.parametrize(
+    "column",
+    [
+        lambda url: pa.array([[url, None], None]),
+        lambda url: pa.array([{"width": 3, "links": [url]}, None]),
+        lambda url: pa.array([[("small", url)], []], pa.map_(pa.string(), pa.large_string())),
+    ],
+    ids=["list", "struct", "map"],
+)
+def test_secrets_leave_the_urls_inside_a_users_column(list_, data, column):
+    table = pa.table({"path": ["a.jpg", "b.jpg"], "more": column("https://h/a.jpg?sig=hunter2")})
+    pq.write_table(table, data / "t.parquet", row_group_size=1)
+    listing = list_({"kind": "table", "uri": data / "t.parquet"})
+    assert rows(listing, "user.more") == column("https://h/a.jpg?sig=***").to_pylist()
+
+
 def test_secrets_stay_in_the_locator(table):
     def signed(secret):
         url = f"https://me:{secret}@h/a.jpg?v=2&X-Amz-Date={len(secret)}&X-Amz-Signature={secret}"
