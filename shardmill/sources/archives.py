@@ -21,6 +21,8 @@ from shardmill.sources.entries import ESCAPES, MISSING, Entry, inside, printable
 from shardmill.sources.found import Found, counted
 from shardmill.sources.limits import MAX_HEADER_BYTES, MAX_MEMBERS, Allowance
 from shardmill.sources.packs import Packer
+from shardmill.sources.pictures import IMAGE_NAME
+from shardmill.sources.unzipping import is_bad_bzip2, open_member
 
 ARCHIVE_SUFFIX = r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))"
 is_archive_name = re.compile(f"{ARCHIVE_SUFFIX}$", re.IGNORECASE).search
@@ -92,8 +94,7 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
     except (*_DAMAGE, *_BAD_HEADER) as error:
         raise _damaged(entry, error) from error
     except OSError as error:
-        # bz2 reports bad data as an OSError without a number; a full disk has one.
-        if error.errno is None and "Invalid data" in str(error):
+        if is_bad_bzip2(error):
             raise _damaged(entry, error) from error
         raise
     if replaced:
@@ -202,7 +203,7 @@ def _linked(name: str, target: str) -> _Member:
 def _zip_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance) -> Iterator[_Member]:
     with zipfile.ZipFile(file) as archive:
         infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
-        allowance.spend(sum(info.file_size for info in infos))
+        allowance.spend(sum(info.file_size for info in infos if not _is_swollen_image(info)))
         for info in infos:
             name = _zip_name(info)
             if name.endswith(("/", "\\")):
@@ -212,16 +213,25 @@ def _zip_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allow
             if not 0 <= info.header_offset < (entry.length or 0):
                 raise _damaged(entry, f"{name} lies outside it")
             try:
-                if stat.S_ISLNK(info.external_attr >> 16):
-                    with archive.open(info) as content:
+                if _is_swollen_image(info):
+                    reason = f"expands to {info.file_size:,} bytes, past the limit on expansion"
+                    yield _Member(name, reason=reason)
+                elif stat.S_ISLNK(info.external_attr >> 16):
+                    with open_member(archive, info) as content:
                         yield _linked(name, content.read(4096).decode(errors="replace"))
                 elif info.compress_type == zipfile.ZIP_STORED:
                     yield _Member(name, None, _data_offset(file, info, entry.length or 0), info.file_size)
                 else:
-                    with archive.open(info) as content:
+                    with open_member(archive, info) as content:
                         yield _Member(name, *packer.add(content))
             except _DAMAGE as error:
                 yield _Member(name, reason=f"the archive's copy is damaged ({error})")
+
+
+def _is_swollen_image(info: zipfile.ZipInfo) -> bool:
+    """Whether it passes the limit by itself. Any other file may stand for many samples, and stops the run."""
+    passes = info.file_size > Allowance.of(info.filename, info.compress_size).left
+    return passes and bool(re.search(IMAGE_NAME, info.filename, re.IGNORECASE))
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:

@@ -207,6 +207,8 @@ TARGETS = {
         "folder", "s.tar.gz", _tar(SHARD), partial(gzip.compress, mtime=0), changed_tar_headers
     ),
     "zip": lambda _: _source("folder", "a.zip", SHARD, partial(_zip, zipfile.ZIP_DEFLATED)),
+    "bzip2 zip": lambda _: _source("folder", "a.zip", SHARD, partial(_zip, zipfile.ZIP_BZIP2)),
+    "lzma zip": lambda _: _source("folder", "a.zip", SHARD, partial(_zip, zipfile.ZIP_LZMA)),
     "stored zip": lambda _: _source("folder", "a.zip", SHARD, partial(_zip, zipfile.ZIP_STORED)),
     "recipe": lambda _: Target(checks.recipe, RECIPE, lambda recipe: yaml.safe_dump(recipe).encode()),
     "set": lambda _: Target(checks.overrides, SETTINGS, _settings),

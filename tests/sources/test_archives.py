@@ -1,7 +1,9 @@
 import gzip
 import hashlib
 import io
+import struct
 import tarfile
+import tracemalloc
 import zipfile
 
 import pytest
@@ -18,6 +20,8 @@ PACKED = {
     "a.tar": tar_bytes(IMAGES),
     "stored.zip": zip_bytes(WRAPPED, zipfile.ZIP_STORED),
     "a.zip": zip_bytes(IMAGES),
+    "bzip2.zip": zip_bytes(IMAGES, zipfile.ZIP_BZIP2),
+    "lzma.zip": zip_bytes(IMAGES, zipfile.ZIP_LZMA),
     "a.tar.gz": tar_bytes(WRAPPED, "gz"),
     "a.tar.bz2": tar_bytes(IMAGES, "bz2"),
     "a.tar.xz": tar_bytes(IMAGES, "xz"),
@@ -93,11 +97,48 @@ def test_members_and_links_never_leave_the_root(archive, tmp_path):
     assert not list(tmp_path.rglob("up.jpg"))
 
 
-def test_one_damaged_zip_member_fails_alone(archive):
-    data = bytearray(PACKED["a.zip"])
-    data[200] ^= 0xFF
-    listing = archive("a.zip", bytes(data))
+@pytest.mark.parametrize("place", [43, 200])
+@pytest.mark.parametrize("name", ["a.zip", "bzip2.zip", "lzma.zip"])
+def test_one_damaged_zip_member_fails_alone(archive, name, place):
+    data = bytearray(PACKED[name])
+    data[place] ^= 0xFF
+    listing = archive(name, bytes(data))
     assert (rows(listing, "status"), contents(listing)) == (["failed", "kept", "kept"], [jpeg(2), jpeg(3)])
+
+
+def claiming(size, data):
+    """A zip whose directory gives its first member this size."""
+    struct.pack_into("<I", data := bytearray(data), data.index(b"PK\x01\x02") + 24, size)
+    return bytes(data)
+
+
+def with_peak_memory(work):
+    tracemalloc.start()
+    try:
+        return work(), tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA])
+def test_a_zip_member_that_is_larger_than_it_claims_fails_alone_in_little_memory(archive, method):
+    data = claiming(1000, zip_bytes({"1.jpg": bytes(32 << 20), "2.jpg": jpeg(2)}, method))
+    archive("imports.zip", PACKED["a.zip"])
+    listing, peak = with_peak_memory(lambda: archive("a.zip", data))
+    assert peak < 16 << 20
+    assert "copy is damaged" in rows(listing, "reason")[0] and contents(listing) == [jpeg(2)]
+
+
+def test_an_lzma_member_gets_no_larger_a_dictionary_than_it_can_use(archive):
+    struct.pack_into("<I", data := bytearray(PACKED["lzma.zip"]), 44, 2**32 - 1)
+    listing, peak = with_peak_memory(lambda: archive("a.zip", bytes(data)))
+    assert peak < 16 << 20 and contents(listing) == list(IMAGES.values())
+
+
+def test_an_image_in_a_zip_that_passes_the_limit_on_expansion_fails_alone(archive):
+    listing = archive("a.zip", claiming(300 << 20, PACKED["bzip2.zip"]))
+    assert "past the limit on expansion" in rows(listing, "reason")[0]
+    assert contents(listing) == [jpeg(2), jpeg(3)]
 
 
 @pytest.mark.parametrize("name", ["a.tar", "a.zip", "a.tar.gz", "a.tar.bz2", "a.tar.xz"])
@@ -127,7 +168,8 @@ def nested(depth):
     ("name", "content", "limit"),
     [
         ("a.tar.gz", declared(1 << 40), "limit on expansion"),
-        ("a.zip", zip_bytes({"1.jpg": bytes(2 << 20)}), "limit on expansion"),
+        ("a.zip", zip_bytes({f"{n}.jpg": bytes(1 << 19) for n in range(4)}), "limit on expansion"),
+        ("a.zip", zip_bytes({"1.tar": bytes(2 << 20)}), "limit on expansion"),
         (
             "a.zip",
             zip_bytes({f"{n}.zip": zip_bytes({"1.jpg": bytes(1 << 19)}) for n in range(9)}),
@@ -137,7 +179,7 @@ def nested(depth):
         ("a.tar", nested(3), "limit on nesting"),
         ("a.tar", tar_bytes({f"{n}.jpg": b"" for n in range(21)}), "limit of 20 members"),
     ],
-    ids=["tar", "zip", "zips in a zip", "header", "nesting", "members"],
+    ids=["tar", "zip", "tar in a zip", "zips in a zip", "header", "nesting", "members"],
 )
 def test_limits_are_named(archive, monkeypatch, name, content, limit):
     monkeypatch.setattr(limits, "FREE_EXPANSION_BYTES", 1 << 20)
