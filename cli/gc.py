@@ -22,6 +22,8 @@ def gc(
 ) -> None:
     """Show the old versions and unused cache that can go and, with --yes, delete them.
 
+    It reads no recipe: a recipe's keep_last and keep_days protect nothing from it, but a pin does.
+
     Parameters
     ----------
     store
@@ -29,7 +31,7 @@ def gc(
     keep_last
         Keep this many versions of each dataset, as well as its latest and its pinned ones.
     keep_days
-        Also keep the versions, and the work of unfinished runs, that are younger than this.
+        Also keep the versions, and the work of unfinished runs, that are younger than this many days.
     dataset
         Delete the versions of this dataset only.
     yes

@@ -43,7 +43,7 @@ class Recipe(Options):
     keep_last: int | None = Field(None, ge=1)
     """After each run, delete all but this many versions, and the cache that only they used."""
     keep_days: float = Field(0, ge=0)
-    """With keep_last, also keep every version that is younger than this."""
+    """With keep_last, also keep every version younger than this many days. `shardmill gc` has its own."""
     compute: Compute = Compute()
 
     @property

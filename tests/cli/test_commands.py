@@ -89,6 +89,7 @@ def test_the_commands_of_a_datasets_life(cli, photos, tmp_path, prefect_server):
 
     gc = ("gc", "--store", "store", "--keep-last", "1", "--keep-days", "0")
     assert cli(*gc, "--dataset", "phots")[0] == 2
+    assert first["version"] not in cli(*gc[:-2])[1]  # unlike a recipe, it spares the last week's by default
     assert first["version"] in cli(*gc, "--dataset", "photos")[1]
     cli("pin", first["uri"])
     assert first["version"] not in cli(*gc)[1]
