@@ -12,7 +12,7 @@ from filelock import FileLock
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from shardmill.compat.files import AnyPath, local_file, writing
+from shardmill.compat.files import AnyPath, local_file
 from shardmill.errors import InputError
 from shardmill.formats.cifar_bin import SIDE, open_records, to_records
 from shardmill.sources.cifar_batches import parse_cifar_batch
@@ -189,7 +189,7 @@ def _write(uri: AnyPath, records: np.ndarray) -> None:
     with contextlib.suppress(OSError):
         if files.read_bytes(uri) == records.tobytes():
             return
-    with writing(uri) as path:
+    with files.writing(uri) as path:
         records.tofile(path)
 
 
@@ -206,6 +206,6 @@ def _downloaded(root: str, names: list[str]) -> list[str]:
         tree = Opener(Store(scratch)).tree(archive if files.exists(archive) else URL, SHA256)
         for entry in tree.matching(f"^{_BATCHES}/[^/]+$"):
             if not files.exists(target := files.join(root, entry.key)):
-                with writing(target) as path:
+                with files.writing(target) as path:
                     path.write_bytes(entry.read())
     return uris

@@ -1,11 +1,8 @@
-"""Local files for libraries that can't use S3 themselves, and outputs that appear whole or not at all."""
+"""Local files for libraries that can't use S3 themselves."""
 
 import hashlib
 import os
 import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from filelock import FileLock
@@ -37,40 +34,9 @@ def local_file(uri: str, fix: str = "check the path") -> Path:
     with FileLock(folder.with_suffix(".lock")):
         if not copy.exists():
             shutil.rmtree(folder, ignore_errors=True)
-            with writing(str(copy)) as partial:
+            with files.writing(str(copy)) as partial:
                 fs.get_file(path, str(partial))
     return copy
-
-
-@contextmanager
-def writing(uri: str) -> Iterator[Path]:
-    """A path to write, which becomes `uri` if the block succeeds."""
-    fs, target = files.filesystem(uri)
-    parent = os.path.dirname(target) if files.is_local(uri) else None
-    try:
-        if parent:
-            os.makedirs(parent, exist_ok=True)
-            if os.path.isdir(target):
-                raise IsADirectoryError("it is a folder")
-        scratch = tempfile.TemporaryDirectory(prefix=".shardmill-", dir=parent)
-    except OSError as error:
-        raise _unwritable(uri, error) from error
-    with scratch as folder:
-        partial = Path(folder, "partial")
-        yield partial
-        try:
-            if parent:
-                os.replace(partial, target)
-            else:
-                fs.put_file(str(partial), target)
-        except (FileNotFoundError, PermissionError) as error:
-            raise _unwritable(uri, error) from error
-
-
-def _unwritable(uri: str, error: OSError) -> InputError:
-    return InputError(
-        files.redact(f"{uri} can't be written ({error.strerror or error}); choose another path.")
-    )
 
 
 def _digest(text: str) -> str:

@@ -6,7 +6,8 @@ import json
 from collections.abc import Callable
 from pathlib import Path
 
-from shardmill.store.files import machine_cache
+from shardmill.errors import InputError
+from shardmill.store.files import machine_cache, writing
 
 DIGEST_BYTES = 32
 
@@ -44,11 +45,5 @@ def _read(path: Path) -> bytes | None:
 
 
 def _write(path: Path, content: bytes) -> None:
-    partial = Path(f"{path}.partial")
-    try:
-        with partial.open("wb") as file:
-            file.writelines([hashlib.sha256(content).digest(), content])
-        partial.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with contextlib.suppress(OSError, InputError), writing(str(path)) as partial, partial.open("wb") as file:
+        file.writelines([hashlib.sha256(content).digest(), content])

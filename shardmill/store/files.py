@@ -140,6 +140,35 @@ def local_copy(uri: str) -> Iterator[Path]:
         yield copy
 
 
+@contextmanager
+def writing(uri: str) -> Iterator[Path]:
+    """A path to write, which becomes `uri` if the block succeeds. A bad local `uri` fails at once."""
+    fs, target = filesystem(uri)
+    parent = os.path.dirname(target) if is_local(uri) else None
+    try:
+        if parent:
+            os.makedirs(parent, exist_ok=True)
+            if os.path.isdir(target):
+                raise IsADirectoryError("it is a folder")
+        scratch = tempfile.TemporaryDirectory(prefix=".shardmill-", dir=parent)
+    except OSError as error:
+        raise _unwritable(uri, error) from error
+    with scratch as folder:
+        partial = Path(folder, "partial")
+        yield partial
+        try:
+            if parent:
+                os.replace(partial, target)
+            else:
+                fs.put_file(str(partial), target)
+        except (FileNotFoundError, PermissionError) as error:
+            raise _unwritable(uri, error) from error
+
+
+def _unwritable(uri: str, error: OSError) -> InputError:
+    return InputError(redact(f"{uri} can't be written ({error.strerror or error}); choose another path."))
+
+
 def machine_cache() -> Path:
     """This machine's folder for things that can be fetched or built again."""
     import platformdirs

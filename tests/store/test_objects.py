@@ -151,6 +151,17 @@ def test_a_table_key_follows_the_values_alone(rows, others, cut):
     assert (table_key(pa.Table.from_pylist(others, SCHEMA)) == table_key(table)) == (rows == others)
 
 
+def test_a_file_is_written_whole_or_not_at_all(tmp_path):
+    target = tmp_path / "new/a.bin"
+    with files.writing(str(target)) as partial:
+        partial.write_bytes(b"whole")
+        assert not target.exists()
+    with pytest.raises(KeyError), files.writing(str(target)) as partial:
+        partial.write_bytes(b"half")
+        raise KeyError
+    assert list(target.parent.iterdir()) == [target] and target.read_bytes() == b"whole"
+
+
 def test_secrets_leave_urls():
     assert "hush" not in files.redact(
         "https://h/?secret_key=hush&access-key=hush&auth=hush&jwt=hush&hmac=hush"

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.compat.files import AnyPath, local_file, writing
+from shardmill.compat.files import AnyPath, local_file
 from shardmill.errors import InputError
 from shardmill.formats.captioning_labels import write_labels
 from shardmill.images import ImageError, probe
@@ -52,8 +52,8 @@ def prepro_labels(
             samples, dict(zip(("width", "height"), np.array([*_sizes(uris)]).T, strict=True))
         )
     with (
-        writing(files.absolute(output_json)) as json_path,
-        writing(files.absolute(f"{os.fspath(output_h5)}_label.h5")) as label_path,
+        files.writing(files.absolute(output_json)) as json_path,
+        files.writing(files.absolute(f"{os.fspath(output_h5)}_label.h5")) as label_path,
     ):
         write_labels(
             samples, np.arange(len(samples)), json_path, label_path, max_length, word_count_threshold

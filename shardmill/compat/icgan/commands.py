@@ -14,7 +14,6 @@ import pyarrow as pa
 from PIL import Image
 
 from shardmill import embed
-from shardmill.compat.files import writing
 from shardmill.compat.icgan.reading import Hdf5File
 from shardmill.errors import InputError
 from shardmill.formats import icgan_files
@@ -63,7 +62,7 @@ def extract(
     written = {name: files.join(out_path, name) for name in wanted if wanted[name]}
     skipped: list[tuple[str, str]] = []
     with ExitStack() as stack:
-        paths = {name: stack.enter_context(writing(uri)) for name, uri in written.items()}
+        paths = {name: stack.enter_context(files.writing(uri)) for name, uri in written.items()}
         embedders = _embedders(specs, device)
         outputs = {
             name: stack.enter_context(icgan_files.create(path, len(listing), chunking))
@@ -108,7 +107,7 @@ def neighbors(
         images.dataset("labels", len(vectors))
         labels = images.read("labels", slice(None))
     uri = files.join(out_path, names.neighbors(k))
-    with writing(uri) as path:
+    with files.writing(uri) as path:
         indices, distances = icgan_files.find_neighbors(
             vectors, features.name, k, lambda x, k, metric: self_search(x, k, metric, device), path.parent
         )
@@ -153,7 +152,7 @@ def _lossless(picture: Image.Image) -> bytes:
 
 def _record_skipped(uri: str, skipped: list[tuple[str, str]]) -> None:
     if skipped:
-        with writing(uri) as path, path.open("w", encoding="utf-8", newline="") as file:
+        with files.writing(uri) as path, path.open("w", encoding="utf-8", newline="") as file:
             csv.writer(file).writerows([("source", "reason"), *skipped])
     elif files.exists(uri):
         fs, stale = files.filesystem(uri)
