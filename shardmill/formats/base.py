@@ -7,7 +7,6 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardmill.samples.features import FeatureSpec
 
@@ -24,10 +23,6 @@ class Dataset:
     categories: list[dict[str, Any]]
     # Whether any sample has boxes or masks.
     has_objects: bool = False
-
-    def class_numbers(self, samples: pa.Table) -> pa.ChunkedArray:
-        """The index of each sample's class, or −1."""
-        return pc.index_in(samples["label"], pa.array(self.classes, pa.string())).fill_null(-1)
 
 
 @dataclass(frozen=True)

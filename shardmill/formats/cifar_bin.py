@@ -13,6 +13,7 @@ from shardmill.formats.base import Part, Rows, Writer
 from shardmill.formats.names import safe_names
 from shardmill.images import decode
 from shardmill.recipe.research_outputs import CifarBinOutput
+from shardmill.samples.codes import places
 
 SIDE = 32
 RECORD = np.dtype([("label", np.uint8), ("planes", np.uint8, (3, SIDE, SIDE))])
@@ -46,7 +47,7 @@ class CifarBinWriter(Writer[CifarBinOutput]):
                 f"The cifar_bin output has one byte for a label, so it holds at most {MAX_CLASSES} classes, "
                 f"and there are {len(self.dataset.classes)}; use fewer classes or another format."
             )
-        labels = self.dataset.class_numbers(samples).to_numpy()
+        labels = places(samples["label"], self.dataset.classes)
         if (unlabelled := np.flatnonzero(labels < 0)).size:
             raise InputError(
                 f"The cifar_bin output needs a label for each image, and {samples['source'][unlabelled[0]]} "
@@ -63,10 +64,9 @@ class CifarBinWriter(Writer[CifarBinOutput]):
         ]
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
+        labels = places(rows.samples["label"], self.dataset.classes)
         with (folder / details["file"]).open("wb") as file:
-            for data, label in zip(
-                rows.images(), self.dataset.class_numbers(rows.samples).to_numpy(), strict=True
-            ):
+            for data, label in zip(rows.images(), labels, strict=True):
                 file.write(to_records(label, _planes(data)[None]).tobytes())
         return pa.table({"file": [details["file"]]})
 

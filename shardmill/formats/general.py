@@ -22,6 +22,7 @@ from shardmill.formats.pictures import EXTENSIONS, stored_images, stored_objects
 from shardmill.formats.records import record_layout, records, to_json
 from shardmill.formats.sharding import cut_shards
 from shardmill.recipe.outputs import ImageOutput
+from shardmill.samples import codes
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.tables import to_parquet
 
@@ -106,13 +107,13 @@ class GeneralWriter(Writer[OptionsT]):
         ids = rows.samples["id"].to_pylist()
         copies = details["copies"] or [0] * len(ids)
         keys = [f"{id}-{copy}" if copy else id for id, copy in zip(ids, copies, strict=True)]
-        labels = self.dataset.class_numbers(rows.samples)
+        labels = codes.places(rows.samples["label"], self.dataset.classes)
         shapes = stored_shapes(rows.samples, self.options)
         objects = stored_objects(rows, self.options)
         fields = zip(
             keys,
             stored_images(rows, self.options),
-            labels.to_pylist(),
+            labels.tolist(),
             records(details["layout"], rows.samples, shapes, objects),
             self._vectors(rows),
             strict=True,

@@ -15,6 +15,7 @@ from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking,
 from shardmill.formats.names import safe_names
 from shardmill.recipe.research_outputs import ICGAN_MODEL, IcganOutput
 from shardmill.samples.blocks import blocks
+from shardmill.samples.codes import places
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.hdf5 import open_hdf5
 
@@ -83,12 +84,12 @@ class IcganWriter(Writer[IcganOutput]):
         )
 
     def _write_images(self, rows: Rows, path: Path) -> None:
-        labels = self.dataset.class_numbers(rows.samples)
+        labels = places(rows.samples["label"], self.dataset.classes)
         crop = _crops(self.options)
         pictures = (icgan_files.square(data, self.options.resolution, crop) for data in rows.images())
         with icgan_files.create(path, len(labels), self._chunking) as file:
             # The original gives every COCO image the label 0.
-            file.add_images(pictures, [0] * len(labels) if self._which == "coco" else labels.to_numpy())
+            file.add_images(pictures, [0] * len(labels) if self._which == "coco" else labels)
 
     def _write_features(self, rows: Rows, path: Path) -> None:
         with icgan_files.create(path, len(rows.samples), self._chunking) as file:
