@@ -39,17 +39,11 @@ def gc(
     json
         Print the result as one JSON object.
     """
-    from shardmill.errors import InputError
-    from shardmill.store import files
-    from shardmill.store.gc import Policy, collect
+    from shardmill.store.gc import Policy, check_store, collect
     from shardmill.store.objects import open_store
 
     opened, policy = open_store(store), Policy(keep_last, keep_days, keep_days, dataset)
-    # `cache` is a common name, so a folder must be shown to be a store before its cache is freed.
-    if not any(files.exists(opened.uri(path)) for path in ("records", "cache/list")):
-        raise InputError(f"{opened.url} is not a shardmill store; name one with --store.")
-    if dataset is not None and not ("/" not in dataset and files.exists(opened.uri(f"records/{dataset}"))):
-        raise InputError(f"{opened.url} has no dataset {dataset!r}; give --dataset a recipe's name.")
+    check_store(opened, dataset)
     garbage = collect(opened, policy, delete=False)
     if not json:
         _show(garbage)
@@ -69,10 +63,9 @@ def gc(
 
 
 def _show(garbage: "Garbage") -> None:
-    folders = [*(f"datasets/{version}" for version in garbage.versions), "cache", "originals"]
-    if sizes := [(folder, size_text(size)) for folder in folders if (size := garbage.bytes_under(folder))]:
+    if sizes := garbage.bytes_by_folder():
         print_line("Would delete:")
-        print_facts((f"  {folder}", size) for folder, size in sizes)
+        print_facts((f"  {folder}", size_text(size)) for folder, size in sizes.items())
     else:
         print_line("Nothing can go under these --keep-last and --keep-days.")
     if garbage.running:

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
+from shardmill.errors import InputError
+from shardmill.store import files
 from shardmill.store.history import DATASETS, ORIGINALS, PACKS, PACKS_FORMAT, PINS, RECORDS, History
 from shardmill.store.leases import announce
 from shardmill.store.objects import SCRATCH, Store
@@ -39,8 +41,20 @@ class Garbage:
     def bytes_under(self, folder: str) -> int:
         return sum(size for path, size in self.sizes.items() if path.startswith(f"{folder}/"))
 
+    def bytes_by_folder(self) -> dict[str, int]:
+        folders = [*(f"{DATASETS}/{version}" for version in self.versions), "cache", ORIGINALS]
+        return {folder: size for folder in folders if (size := self.bytes_under(folder))}
+
     def take(self, objects: Mapping[str, ObjectInfo]) -> None:
         self.sizes.update((path, info.size) for path, info in objects.items())
+
+
+def check_store(store: Store, dataset: str | None) -> None:
+    """`cache` is a common name, so a folder must be shown to be a store before its cache is freed."""
+    if not any(files.exists(store.uri(path)) for path in (RECORDS, "cache/list")):
+        raise InputError(f"{store.url} is not a shardmill store; name one with --store.")
+    if dataset is not None and ("/" in dataset or not files.exists(store.uri(f"{RECORDS}/{dataset}"))):
+        raise InputError(f"{store.url} has no dataset {dataset!r}; give --dataset a recipe's name.")
 
 
 def collect(store: Store, policy: Policy, *, delete: bool) -> Garbage:
