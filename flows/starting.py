@@ -60,7 +60,7 @@ def run(
 
 def load_recipe(given: Any, overrides: Sequence[str] = (), store: str | None = None) -> "Recipe":
     from shardmill.recipe import Recipe
-    from shardmill.recipe.loading import make_recipe, read_recipe
+    from shardmill.recipe.loading import make_recipe, parse_recipe, read_recipe
     from shardmill.store import files
 
     if isinstance(given, Recipe):
@@ -68,11 +68,11 @@ def load_recipe(given: Any, overrides: Sequence[str] = (), store: str | None = N
     if isinstance(given, Mapping):
         return make_recipe(given, overrides, store)
     uri = files.absolute(given)
-    is_json = uri.lower().endswith(".json") and not os.path.isdir(uri)
-    if uri.lower().endswith((".yaml", ".yml")) or (
-        is_json and re.search(r'"sources"\s*:', files.read_text(uri))
-    ):
+    if uri.lower().endswith((".yaml", ".yml")):
         return read_recipe(uri, overrides, store)
+    is_json = uri.lower().endswith(".json") and not os.path.isdir(uri)
+    if is_json and re.search(r'"sources"\s*:', text := files.read_text(uri)):
+        return parse_recipe(text, uri, overrides, store)
     if files.is_local(uri) and not os.path.exists(uri):
         raise InputError(f"{uri} does not exist; name a recipe file or a folder of images.")
     from shardmill.sources import name_for, recognise

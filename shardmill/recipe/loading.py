@@ -55,7 +55,12 @@ _TextLoader.yaml_implicit_resolvers = {
 
 def read_recipe(uri: str, overrides: Sequence[str] = (), store: str | None = None) -> Recipe:
     uri = files.absolute(uri)
-    given = _parse(files.read_text(uri), uri)
+    return parse_recipe(files.read_text(uri), uri, overrides, store)
+
+
+def parse_recipe(text: str, uri: str, overrides: Sequence[str], store: str | None) -> Recipe:
+    """The recipe in the text of the file at an absolute `uri`."""
+    given = _parse(text, uri)
     if not isinstance(given, dict):
         raise InputError(
             f"{uri} is not a recipe, which needs a name and sources; `shardmill init` writes one."

@@ -24,6 +24,7 @@ from shardmill.store.versions import open_version
 from support.pictures import image_folder, picture
 from support.runs import NO_AUDIT, computed, recipe_for, rows_of, shard_hashes
 from support.servers import wait_until
+from support.web import serving
 
 
 def test_a_folder_becomes_balanced_deduplicated_shards(photos, store, model):
@@ -262,6 +263,14 @@ def test_a_json_file_is_a_recipe_only_if_it_has_sources(photos, tmp_path):
     assert [source.kind for source in load_recipe(tmp_path / "list.json").sources] == ["table"]
     (tmp_path / "recipe.json").write_text(json.dumps(recipe_for(photos, tmp_path / "store")))
     assert [source.kind for source in load_recipe(tmp_path / "recipe.json").sources] == ["folder"]
+
+
+def test_a_json_recipe_is_fetched_once(photos, store):
+    from shardmill.flows.starting import load_recipe
+
+    with serving({"/recipe.json": json.dumps(recipe_for(photos, store)).encode()}) as site:
+        assert load_recipe(site.url("/recipe.json")).name == "photos"
+    assert len(site.requests) == 1
 
 
 def test_keep_last_bounds_the_store(photos, store, model):
