@@ -1,11 +1,7 @@
 """`shardmill similar`: the samples that look most like a picture."""
 
-import dataclasses
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
-
-if TYPE_CHECKING:
-    import numpy as np
+from typing import Any
 
 
 def similar(
@@ -29,39 +25,19 @@ def similar(
     import sys
     from json import dumps
 
-    from shardmill.errors import InputError
-    from shardmill.formats import read_kept
-    from shardmill.report.similar import find_similar, write_sheet
+    from shardmill.similar import find_similar, write_sheet
     from shardmill.store.versions import open_version
 
     version = open_version(dataset)
-    found = find_similar(version, query, count, _embed)
-
-    def stored_images(ids: list[str]) -> list[bytes]:
-        try:
-            return list(read_kept(version, ids))
-        except InputError:  # no output has an index, so the sources must serve
-            return []
-
+    found = find_similar(version, query, count)
     if sheet is not None:
-        missing = write_sheet(found, sheet, stored_images)
+        missing = write_sheet(version, found, sheet)
         gaps = f", without {missing} that are neither in an output nor at their source" if missing else ""
         print(f"Drew the pictures in {sheet}{gaps}.", file=sys.stderr)
     if json:
         print(dumps({"version": version.version, "metric": found.metric, "matches": found.matches}))
     else:
         _print_table(found.matches)
-
-
-def _embed(image: bytes, spec: dict[str, Any], resolved: dict[str, Any]) -> "np.ndarray":
-    from shardmill import embed
-    from shardmill.samples.features import FeatureSpec
-
-    settled = embed.Resolved(**resolved)
-    if not embed.can_run(settled, "auto"):
-        # Every precision stays close to fp32, which is close enough for a search.
-        settled = dataclasses.replace(settled, precision="fp32")
-    return embed.load(FeatureSpec(**spec), settled, "auto").embed([image])[0]
 
 
 def _print_table(matches: list[dict[str, Any]]) -> None:

@@ -1,4 +1,4 @@
-"""What people look at: the report, its pictures for Prefect's UI, and the nearest samples to a picture."""
+"""What people look at: the report, its pictures for Prefect's UI, and contact sheets."""
 
 from shardmill.report.inputs import ReportInputs
 from shardmill.report.page import render_report

@@ -2,8 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +11,16 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
+from shardmill import embed
 from shardmill.errors import DamagedError, InputError
+from shardmill.formats import read_kept
 from shardmill.images import ImageError, decode
 from shardmill.knn import search
 from shardmill.knn.files import open_features
 from shardmill.report.columns import pick
 from shardmill.report.sheets import Tile, contact_sheet
 from shardmill.samples.codes import equals, numbers
+from shardmill.samples.features import FeatureSpec
 from shardmill.samples.schema import AVOID
 from shardmill.store import files
 from shardmill.store.locators import Locator, read_locators
@@ -27,9 +29,6 @@ from shardmill.store.versions import NEIGHBORS, Version
 _FIELDS = ["id", "source", "split", "label", "labels", "status", "sha256"]
 _SHEET_COLUMNS = 6
 _SHEET_SIDE = 192
-
-# Gives an image's vector from its bytes and the `spec` and `resolved` that the version records.
-Embed = Callable[[bytes, dict[str, Any], dict[str, Any]], np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Similar:
     matches: list[dict[str, Any]]
 
 
-def find_similar(version: Version, query: str, count: int, embed: Embed) -> Similar:
+def find_similar(version: Version, query: str, count: int) -> Similar:
     """`query` is a sample's id, or the location of an image. Samples that were not kept match too."""
     if count < 1:
         raise InputError(f"The count is {count}; ask for at least 1 match.")
@@ -65,7 +64,7 @@ def find_similar(version: Version, query: str, count: int, embed: Embed) -> Simi
             distances = _stored_distances(file, image)
             if np.isfinite(distances[images[rows]]).sum() < min(count, len(rows)):
                 features = open_features(path, "features")
-                vector = features[image] if data is None or image >= 0 else _embedded(data, file, embed)
+                vector = features[image] if data is None or image >= 0 else _embedded(data, file)
                 unwanted = len(features) - int(np.count_nonzero(np.bincount(images[rows])))
                 k = min(count + unwanted, len(features))
                 found = search(features, k=k, queries=np.asarray(vector)[None], metric=metric)
@@ -83,14 +82,13 @@ def find_similar(version: Version, query: str, count: int, embed: Embed) -> Simi
     return Similar(sample, data, metric, matches)
 
 
-def write_sheet(found: Similar, path: Path, read_kept: Callable[[list[str]], list[bytes]]) -> int:
+def write_sheet(version: Version, found: Similar, path: Path) -> int:
     """Draw the query and its matches, and return how many of their pictures could not be found.
 
-    `read_kept` gives the stored images of kept samples. Any other comes from its source, if still there.
+    A kept sample's picture comes from an output. Any other comes from its source, if still there.
     """
     samples = [found.sample, *found.matches] if found.sample else found.matches
-    kept = [sample["id"] for sample in samples if sample["status"] == "kept"]
-    stored = dict(zip(kept, read_kept(kept), strict=False))
+    stored = _stored_images(version, [sample["id"] for sample in samples if sample["status"] == "kept"])
     tiles = [] if found.image is None else [Tile(_picture(found.image), ["query"])]
     for sample in samples:
         data = stored.get(sample["id"]) or _from_source(sample)
@@ -126,12 +124,23 @@ def _stored_distances(file: h5py.File, image: int) -> np.ndarray:
     return distances
 
 
-def _embedded(data: bytes, file: h5py.File, embed: Embed) -> np.ndarray:
+def _embedded(data: bytes, file: h5py.File) -> np.ndarray:
     if "spec" not in file.attrs:
         raise InputError(
             "This dataset has your own vectors, so no model can embed a new image; search by a sample's id."
         )
-    return embed(data, json.loads(file.attrs["spec"]), json.loads(file.attrs["resolved"]))
+    resolved = embed.Resolved(**json.loads(file.attrs["resolved"]))
+    if not embed.can_run(resolved, "auto"):
+        # Every precision stays close to fp32, which is close enough for a search.
+        resolved = replace(resolved, precision="fp32")
+    return embed.load(FeatureSpec(**json.loads(file.attrs["spec"])), resolved, "auto").embed([data])[0]
+
+
+def _stored_images(version: Version, ids: list[str]) -> dict[str, bytes]:
+    try:
+        return dict(zip(ids, read_kept(version, ids), strict=True))
+    except InputError:  # no output has an index, so the sources must serve
+        return {}
 
 
 def _described(samples: pa.Table, rows: np.ndarray) -> list[dict[str, Any]]:
