@@ -1,10 +1,6 @@
 """Features in, neighbours out: .npy and HDF5 files."""
 
-import os
 import time
-import uuid
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
@@ -17,6 +13,7 @@ from shardmill.errors import InputError
 from shardmill.knn.arrays import as_matrix
 from shardmill.knn.graph import search_named
 from shardmill.knn.job import Neighbors, Progress
+from shardmill.store.files import writing
 from shardmill.store.hdf5 import open_hdf5
 
 
@@ -53,7 +50,7 @@ def search_file(
     out = Path(out) if out is not None else features.with_suffix(".neighbors.h5")
     if out.exists() and any(out.samefile(source) for source in (features, queries) if source is not None):
         raise InputError(f"{out} is also an input; choose another file to write to.")
-    with _replacing(out) as file:
+    with writing(str(out)) as path, path.open("w+b") as file:
         start = time.perf_counter()
         found = search_named(x, str(features), asked, str(queries), k, metric, device, progress)
         seconds = time.perf_counter() - start
@@ -121,22 +118,3 @@ def _choose_dataset(file: h5py.File, path: Path, name: str | None) -> h5py.Datas
         return file[matrices[0]]
     problem = "holds several matrices" if name is None else f"has no dataset {name!r}"
     raise InputError(f"{path} {problem}; choose one of {', '.join(matrices[:20])} with --dataset.")
-
-
-@contextmanager
-def _replacing(path: Path) -> Iterator[BinaryIO]:
-    """A file that becomes `path` on success. It opens at once, so that a bad path fails before the work."""
-    if path.is_dir():
-        raise InputError(f"{path} is a folder; name a file to write the neighbours to.")
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        stream = partial.open("w+b")
-    except OSError as error:
-        raise InputError(f"{path} can't be written ({error.strerror}); choose another with --out.") from error
-    try:
-        with stream:
-            yield stream
-        os.replace(partial, path)
-    finally:
-        partial.unlink(missing_ok=True)
