@@ -5,13 +5,13 @@ import numpy as np
 from shardmill.embed.graph import Graph, Node
 
 
+def is_linear(graph: Graph, node: Node) -> bool:
+    return node.op_type == "MatMul" and np.ndim(graph.constants.get(node.input[1], 0)) == 2
+
+
 def roundable_linears(graph: Graph) -> list[Node]:
     """All but the first MLP's, where rounding erases what tells flat patches apart."""
-    linears = [
-        node
-        for node in graph.nodes
-        if node.op_type == "MatMul" and np.ndim(graph.constants.get(node.input[1], 0)) == 2
-    ]
+    linears = [node for node in graph.nodes if is_linear(graph, node)]
     for place, node in enumerate(linears[1:], 1):
         inputs, outputs = graph.constants[node.input[1]].shape
         if outputs < inputs:  # an MLP's second layer

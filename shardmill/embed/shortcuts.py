@@ -1,9 +1,13 @@
 """Rewrites that spare a vision transformer work and leave its result as it is."""
 
+import math
+
 import numpy as np
 from onnx import helper
 
 from shardmill.embed.graph import Graph, Node, attribute
+from shardmill.embed.linears import is_linear
+from shardmill.embed.sessions import Session
 
 # Operators that treat each token alone, and how many of their first inputs may hold tokens.
 PER_TOKEN = {
@@ -15,6 +19,7 @@ PER_TOKEN = {
     "MatMul": 1,
     "MultiHeadAttention": 1,
 }
+MOVES = ("Reshape", "Transpose", "Split", "Squeeze", "Gather", "Slice")
 HEADS_FIRST = [0, 2, 1, 3]
 HEADS_FIRST_TRANSPOSED = [0, 2, 3, 1]
 
@@ -55,9 +60,40 @@ def _unsplit(graph: Graph, name: str, order: list[int]) -> tuple[str, float]:
     scale = 1.0
     if (product := _producer(graph, name, "Mul")) and np.size(graph.constants.get(product.input[1], ())) == 1:
         name, scale = product.input[0], graph.constants[product.input[1]].item()
-    transpose = _producer(graph, name, "Transpose", order)
-    reshape = transpose and _producer(graph, transpose.input[0], "Reshape")
-    return reshape.input[0] if reshape else "", scale
+    source = name
+    while (node := graph.producers.get(source)) and node.op_type in MOVES:
+        if not all(each in graph.constants for each in node.input[1:]):
+            break
+        source = node.input[0]
+    shape = graph.shapes.get(source, ())
+    if len(shape) != 3 or len(graph.shapes.get(name, ())) != 4:
+        return "", scale
+    # Exporters arrange these moves in many ways, so see where they take each number.
+    places = np.arange(math.prod(shape), dtype=np.float32).reshape(shape)
+    moved = Session(graph.serialize([name], [source]))(places).transpose(np.argsort(order))
+    moved = moved.reshape(*moved.shape[:2], -1)
+    columns = slice(int(moved.flat[0]), int(moved.flat[0]) + moved.shape[-1])
+    if not np.array_equal(moved, places[..., columns]):
+        return "", scale
+    return source if moved.shape == shape else _some_outputs(graph, source, columns), scale
+
+
+def _some_outputs(graph: Graph, name: str, columns: slice) -> str:
+    """Some of a linear layer's outputs, from a layer of their own (or ""). timm joins the three."""
+    node, shape = graph.producers[name], graph.shapes[name]
+    biases = [each for each in node.input if np.shape(graph.constants.get(each, 0)) == shape[-1:]]
+    if is_linear(graph, node):
+        part = graph.add("MatMul", [node.input[0], graph.constants[node.input[1]][:, columns]])
+    elif (
+        node.op_type == "Add"
+        and biases
+        and (product := _some_outputs(graph, node.input[node.input[0] == biases[0]], columns))
+    ):
+        part = graph.add("Add", [product, graph.constants[biases[0]][columns]])
+    else:
+        return ""
+    graph.shapes[part] = (*shape[:-1], columns.stop - columns.start)
+    return part
 
 
 def keep_class_token_only(graph: Graph) -> None:

@@ -1,6 +1,7 @@
 """Each kind of model and preprocessing against a plain fp32 forward pass."""
 
 import argparse
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -108,12 +109,24 @@ def test_dinov2_in_fp32_and_int8_with_its_own_normalisation(tmp_path, photos, in
     assert 0.999 < cosines(rounded, expected.detach().numpy()).mean() < 1 - 1e-6
 
 
-def test_the_export_fuses_attention_and_ends_on_one_token(tmp_path, photos):
+def transformers_vit(folder):
+    save_pretrained(transformers.Dinov2Model(transformers.Dinov2Config(**SMALL_VIT)), folder)
+
+
+def timm_vit(folder, **options):
+    options |= {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2}
+    torch.save(timm.create_model("vit_tiny_patch16_224", **options).state_dict(), folder / "model.pth")
+    config = {"architecture": "vit_tiny_patch16_224", "model_args": options}
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+@pytest.mark.parametrize("save", [transformers_vit, timm_vit, functools.partial(timm_vit, qkv_bias=False)])
+def test_the_export_fuses_attention_and_ends_on_one_token(tmp_path, photos, save):
     from shardmill.embed.export import export
     from shardmill.embed.graph import Graph
     from shardmill.embed.sessions import Session
 
-    save_pretrained(transformers.Dinov2Model(transformers.Dinov2Config(**SMALL_VIT)), tmp_path)
+    save(tmp_path)
     spec = FeatureSpec(str(tmp_path), 32)
     pixels = prepare(photos[0], spec)
     graph = Graph(export(build_network(locate(spec.model, current_revision(spec.model)), spec), pixels))
