@@ -1,7 +1,8 @@
 """Functions written in LLVM IR, for the loops whose vector instructions must be chosen by hand."""
 
+import ctypes
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cache
 from typing import Any
@@ -41,6 +42,10 @@ def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     return np.ndarray(shape, dtype, memory, -memory.ctypes.data % CACHE_LINE)
 
 
+def addresses(*arrays: np.ndarray) -> list[int]:
+    return [array.ctypes.data for array in arrays]
+
+
 def splat(builder: Any, value: Any, count: int) -> Any:
     vector = builder.insert_element(ir.VectorType(value.type, count)(None), value, I32(0))
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, count)(None))
@@ -74,9 +79,26 @@ class Routine(ir.IRBuilder):
         """On x86, int16 `sums` plus the products of two vectors' bytes, added in adjacent pairs."""
         bytes_ = ir.VectorType(I8, 2 * sums.type.count)
         operands = self.bitcast(unsigned, bytes_), self.bitcast(signed, bytes_)
-        total = self.add(sums, self.instruction(_VPMADDUBSW[sums.type.count], sums.type, *operands))
-        # An empty statement pins the sum in a register. Without it LLVM regroups the additions, and spills.
-        return self.asm(ir.FunctionType(sums.type, [sums.type]), "", "=v,0", [total], side_effect=True)
+        return self._pinned(
+            self.add(sums, self.instruction(_VPMADDUBSW[sums.type.count], sums.type, *operands))
+        )
+
+    def add_byte_quads(self, sums: Any, unsigned: Any, signed: Any) -> Any:
+        """With VNNI, int32 `sums` plus the products of two vectors' bytes, added in fours."""
+        operands = self.bitcast(unsigned, sums.type), self.bitcast(signed, sums.type)
+        return self.instruction(
+            f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, *operands
+        )
+
+    def add_word_products(self, sums: Any, left: Any, right: Any) -> Any:
+        """On x86, int32 `sums` plus the products of two vectors' int16s, added in adjacent pairs."""
+        words = ir.VectorType(I16, 2 * sums.type.count)
+        operands = self.bitcast(left, words), self.bitcast(right, words)
+        return self._pinned(self.add(sums, self.instruction(_VPMADDWD[words.count], sums.type, *operands)))
+
+    def _pinned(self, total: Any) -> Any:
+        """An empty statement keeps a sum in a register, or LLVM would regroup the additions, and spill."""
+        return self.asm(ir.FunctionType(total.type, [total.type]), "", "=v,0", [total], side_effect=True)
 
     def pair_totals(self, sums: Any) -> Any:
         """On x86, each two adjacent int16 sums as one int32."""
@@ -118,6 +140,11 @@ class Routine(ir.IRBuilder):
     def _feed(phis: Sequence[Any], values: Sequence[Any], block: Any) -> None:
         for phi, value in zip(phis, values, strict=True):
             phi.add_incoming(value, block)
+
+    def callable(self) -> Callable[..., float]:
+        """End the function and compile it. The call takes addresses and integers, and releases the GIL."""
+        self.ret(F64(0))
+        return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * len(self.function.args))(self.compile())
 
     def compile(self) -> int:
         """The address of this function's machine code for this CPU."""

@@ -10,16 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 from safetensors.numpy import load, save
 
+from shardmill.embed.block_attention import BlockAttention
 from shardmill.embed.block_layer import BlockLayer
 from shardmill.embed.sessions import Session
 from shardmill.machine_code import aligned_empty
 
 Shapes = dict[str, tuple[int, ...]]
+Work = Session | BlockLayer | BlockAttention
 
 
 @dataclass(frozen=True)
 class Step:
-    """`arrays` has the bytes of an ONNX `graph`, or the arguments of a BlockLayer."""
+    """`arrays` has the bytes of an ONNX `graph`, or the arguments of a BlockLayer or a BlockAttention."""
 
     inputs: Shapes
     outputs: Shapes
@@ -38,11 +40,10 @@ class BlockProgram:
 
     def __init__(self, serialized: bytes) -> None:
         stored = load(serialized)
-        self._steps: list[tuple[Shapes, Shapes, Session | BlockLayer]] = []
+        self._steps: list[tuple[Shapes, Shapes, Work]] = []
         for at, (inputs, outputs, names) in enumerate(json.loads(stored["plan"].tobytes())):
             arrays = {name: stored.pop(f"{at} {name}") for name in names}
-            work = Session(arrays["graph"].tobytes()) if "graph" in arrays else BlockLayer(**arrays)
-            self._steps.append((inputs, outputs, work))
+            self._steps.append((inputs, outputs, _work(arrays)))
         (self._input,), (self._output,) = self._steps[0][0].items(), self._steps[-1][1]
         self.batch = self._input[1][0]
         self._thread = threading.local()
@@ -62,7 +63,6 @@ class BlockProgram:
         last_read = {name: at for at, (inputs, _, _) in enumerate(self._steps) for name in inputs}
         del last_read[self._input[0]]
         spare: dict[int, list[np.ndarray]] = defaultdict(list)
-        scratches: dict[int, np.ndarray] = {}
         calls = []
 
         def allocate(outputs: Shapes) -> list[np.ndarray]:
@@ -77,14 +77,21 @@ class BlockProgram:
                     spare[values[name].size].append(values[name])
 
         def scratch(size: int) -> np.ndarray:
-            return scratches.setdefault(size, np.empty(size, np.uint8))
+            # The calls know only its address, so it must live as long as the values do.
+            return values.setdefault(f"scratch {size}", aligned_empty((size,), np.uint8))
 
         for at, (inputs, outputs, work) in enumerate(self._steps):
             operands = [values[name] for name in inputs]
             if isinstance(work, Session):
                 calls.append(work.bind(operands, allocate(outputs)))
                 release(inputs, at)
-            else:  # a layer may write over what it reads
+            else:  # it codes what it reads first, and so may write over it
                 release(inputs, at)
                 calls.append(work.bind(operands, allocate(outputs), scratch))
         return values, calls
+
+
+def _work(arrays: dict[str, np.ndarray]) -> Work:
+    if "graph" in arrays:
+        return Session(arrays["graph"].tobytes())
+    return BlockAttention(**arrays) if "heads" in arrays else BlockLayer(**arrays)

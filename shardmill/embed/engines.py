@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from shardmill.embed.networks import Network
 
 # Raise it when the same spec, revision and precision come to give other vectors.
-VERSION = 3
+VERSION = 4
 
 Item = TypeVar("Item")
 Pixels = np.ndarray | None

@@ -6,12 +6,14 @@ import math
 import numpy as np
 from onnx import helper
 
+from shardmill.embed.block_attention import code_attention, fits_attention
+from shardmill.embed.block_codes import INT8, INT16, Coding
 from shardmill.embed.block_kernels import ACTIVATIONS
 from shardmill.embed.block_layer import code_layer, fits_blocks
 from shardmill.embed.block_program import Step, serialize_steps
 from shardmill.embed.convs import as_one_product, is_dense_conv, roundable_convs_and_sums, tap_sources
-from shardmill.embed.graph import Graph, Node
-from shardmill.embed.linears import absorb_followers, roundable_linears
+from shardmill.embed.graph import Graph, Node, attribute
+from shardmill.embed.linears import absorb_followers, is_linear, roundable_linears
 
 LAYER = "BlockLayer"
 CHANNELS_LAST, CHANNELS_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
@@ -22,12 +24,15 @@ def block_program(graph: Graph) -> bytes:
     if any(node.op_type == "Conv" and not is_dense_conv(graph, node) for node in graph.nodes):
         return b""
     rewriter = _Rewriter(graph)
-    for node in roundable_convs_and_sums(graph):
+    roundable = {node.output[0] for node in (*roundable_convs_and_sums(graph), *roundable_linears(graph))}
+    for node in graph.nodes:
+        coding = INT8 if node.output[0] in roundable else INT16
         if node.op_type == "Conv" and fits_blocks(*graph.constants[node.input[1]].shape[:2]):
-            rewriter.conv(node)
-    for node in roundable_linears(graph):
-        if fits_blocks(*graph.constants[node.input[1]].shape):
-            rewriter.linear(node)
+            rewriter.conv(node, coding)
+        elif is_linear(graph, node) and fits_blocks(*graph.constants[node.input[1]].shape):
+            rewriter.linear(node, coding)
+        elif node.op_type == "MultiHeadAttention":
+            rewriter.attention(node)
     return serialize_steps(steps) if (steps := _steps(graph, rewriter.layers)) else b""
 
 
@@ -40,16 +45,23 @@ class _Rewriter:
         self._place = {name: at for at, node in enumerate(graph.nodes) for name in node.output}
         self._turned: dict[str, str] = {}
 
-    def linear(self, node: Node) -> None:
+    def linear(self, node: Node, coding: Coding) -> None:
         if not (shape := self.graph.shapes.get(node.input[0])):
             return
         weights, bias, result = absorb_followers(self.graph, node)
         residual, activation, result = self._ending(node, result)
         self.graph.add(LAYER, [node.input[0], *residual], output=result)
         sources = np.arange(math.prod(shape[:-1]))[:, None]
-        self.layers[result] = code_layer(weights.T[:, None], bias, sources, activation)
+        self.layers[result] = code_layer(weights.T[:, None], bias, sources, activation, coding)
 
-    def conv(self, node: Node) -> None:
+    def attention(self, node: Node) -> None:
+        keys, heads = self.graph.shapes[node.input[1]], attribute(node, "num_heads")
+        # A step has each of its inputs once.
+        if fits_attention(keys, heads) and len(set(node.input)) == 3:
+            self.graph.add(LAYER, node.input, output=node.output[0])
+            self.layers[node.output[0]] = code_attention(keys[-1], heads, attribute(node, "scale"))
+
+    def conv(self, node: Node, coding: Coding) -> None:
         graph = self.graph
         weights, bias = graph.weights_and_bias(node)
         batch, _, *sides = graph.shapes[node.input[0]]
@@ -62,7 +74,7 @@ class _Rewriter:
         residual, activation, result = self._ending(node, node.output[0])
         layer = graph.add(LAYER, [self._channels_last(name) for name in (node.input[0], *residual)])
         self._note_turned(result, layer)
-        self.layers[layer] = code_layer(weights, bias, sources, activation)
+        self.layers[layer] = code_layer(weights, bias, sources, activation, coding)
         # For any reader that is no layer. The others never reach this node.
         graph.add("Transpose", [layer], [helper.make_attribute("perm", CHANNELS_FIRST)], output=result)
 

@@ -33,10 +33,6 @@ STRIP = 48
 UNROLL = 4
 
 
-def _vpdpbusd(code: Routine, sums: Any, left: Any, right: Any) -> Any:
-    return code.instruction(f"llvm.x86.avx512.vpdpbusd.{32 * sums.type.count}", sums.type, sums, left, right)
-
-
 def _sdot(code: Routine, sums: Any, left: Any, right: Any) -> Any:
     operands = (code.bitcast(operand, ir.VectorType(I8, 16)) for operand in (left, right))
     return code.instruction("llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, *operands)
@@ -68,8 +64,10 @@ class InstructionSet:
 
 # Fastest first. Without VNNI, codes stop at 90, so that vpmaddubsw's 2 × (90 + 90) × 90 can't saturate.
 INSTRUCTION_SETS = (
-    InstructionSet("avx512-vnni", frozenset({"avx512vnni", "avx512bw"}), _vpdpbusd, 16, 3, 8, 128),
-    InstructionSet("avx-vnni", frozenset({"avxvnni"}), _vpdpbusd, 8, 3, 4, 128),
+    InstructionSet(
+        "avx512-vnni", frozenset({"avx512vnni", "avx512bw"}), Routine.add_byte_quads, 16, 3, 8, 128
+    ),
+    InstructionSet("avx-vnni", frozenset({"avxvnni"}), Routine.add_byte_quads, 8, 3, 4, 128),
     InstructionSet(
         "avx512", frozenset({"avx512bw"}), Routine.add_byte_products, 16, 3, 8, 90, 90, 96, narrow=True
     ),
