@@ -1,4 +1,5 @@
 import os
+import signal
 import sys
 import tempfile
 import uuid
@@ -23,6 +24,8 @@ os.environ.update(
     PREFECT_HOME=(_prefect_home := tempfile.TemporaryDirectory(ignore_cleanup_errors=True)).name,
 )
 os.environ.pop("PREFECT_API_URL", None)
+# A suite that a script starts in the background ignores Ctrl-C, and so would the commands that it tests.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile(
     "seeded",

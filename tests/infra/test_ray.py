@@ -142,10 +142,9 @@ def test_a_host_keeps_its_limit_and_a_task_s_error_keeps_its_kind(cluster, tmp_p
 
 
 INTERRUPTED = """
-import signal, sys, time
+import sys, time
 import ray
 from shardmill import flows
-signal.signal(signal.SIGINT, signal.default_int_handler)  # tests run in the background inherit "ignore"
 ray.init(sys.argv[2])
 try:
     flows.run(sys.argv[1])
