@@ -11,7 +11,6 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 # A form of int8 that only `auto` chooses.
 BLOCKS = "int8-blocks"
 CPU_ONLY = ("int8", BLOCKS)
-VNNI_FLAGS = {"avx512_vnni", "avx_vnni"}
 BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
 
 
@@ -47,10 +46,9 @@ def fast_precisions(device: str) -> tuple[str, ...]:
     """The reduced precisions that a concrete device has hardware for, fastest first."""
     if device == "cpu":
         flags = cpu_flags()
-        # ONNX Runtime's int8 is the faster one only with VNNI's instruction for it.
-        int8 = ("int8", BLOCKS) if VNNI_FLAGS & flags else (BLOCKS, "int8")
         return (
-            *(int8 if {"avx2", "fma"} <= flags else ("int8",)),
+            *((BLOCKS,) if {"avx2", "fma"} <= flags else ()),
+            "int8",
             *(("bf16",) if BF16_FLAGS & flags else ()),
         )
     if device == "mps":

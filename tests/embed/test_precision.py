@@ -35,8 +35,8 @@ def test_reduced_precisions_round_and_stay_close(tiny, photos, name):
         ({"avx2"}, {"int8": -1}, "fp32"),
         ({"avx2", "fma"}, {}, "int8-blocks"),
         ({"avx2", "fma"}, {"int8-blocks": None}, "int8"),
-        ({"avx2", "fma", "avx_vnni"}, {}, "int8"),
-        ({"avx2", "fma", "avx512_vnni"}, {"int8": -1}, "int8-blocks"),
+        ({"avx2", "fma", "avx512_vnni"}, {}, "int8-blocks"),
+        ({"avx2", "fma", "avx512_bf16"}, {"int8-blocks": -1, "int8": -1}, "bf16"),
     ],
 )
 def test_auto_takes_the_first_faithful_precision_that_the_cpu_has(
