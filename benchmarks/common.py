@@ -11,6 +11,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from shardmill.machine_code import host_features
+
 os.environ.update(
     DO_NOT_TRACK="1",
     PREFECT_SERVER_ANALYTICS_ENABLED="false",
@@ -18,6 +20,9 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     NO_ALBUMENTATIONS_UPDATE="1",
 )
+if "avx512bw" in host_features():
+    # faiss's own OpenBLAS takes newer CPUs for far older ones, and a shell may pin a slower kernel.
+    os.environ["OPENBLAS_CORETYPE"] = "SkylakeX"
 
 
 def parser(description: str | None, *, data: bool = True) -> argparse.ArgumentParser:

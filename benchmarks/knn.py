@@ -16,7 +16,6 @@ from shardmill.knn import Neighbors, search
 from shardmill.knn.graph import self_search
 from shardmill.knn.incremental import Earlier
 from shardmill.knn.multiply import best_instruction_set
-from shardmill.machine_code import host_features
 
 K = 50
 MIB = 1 << 20
@@ -43,9 +42,6 @@ def widened(x: np.ndarray, width: int) -> np.ndarray:
 
 def faiss_search(x: np.ndarray) -> tuple[float, np.ndarray, str]:
     """Seconds, indices and settings of the flat index, at the fastest of its settings."""
-    if "avx512bw" in host_features():
-        # faiss's own OpenBLAS takes newer CPUs for far older ones.
-        os.environ.setdefault("OPENBLAS_CORETYPE", "SkylakeX")
     import faiss
     from threadpoolctl import threadpool_info
 
