@@ -1,6 +1,7 @@
 """The one batched read: bytes by (URI, offset, length), in order, in few requests and bounded memory."""
 
 import itertools
+import time
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,10 @@ from shardmill.store import s3
 from shardmill.store.files import is_local, local_path, read_remote
 
 _WINDOW_BYTES = 128 << 20
+_LOCAL_WINDOW_BYTES = 32 << 20
+_READERS = 8
+_TIMED_READS = 8
+_SLOW_READ_SECONDS = 6e-5
 _GUESSED_FILE_BYTES = 512 << 10
 # What a locator and its request weigh, however short the range.
 _LEAST_BYTES = 2 << 10
@@ -40,11 +45,24 @@ def read_locators(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
     says nothing against the pack or archive that was read.
     """
     for local, run in itertools.groupby(locators, lambda locator: is_local(locator.uri)):
-        if local:
-            yield from _read_local(run)
-        else:
-            for window in _windows(run):
-                yield from _read_remote(window)
+        for window in _windows(run, _LOCAL_WINDOW_BYTES if local else _WINDOW_BYTES):
+            yield from _read_ahead(window) if local else _read_remote(window)
+
+
+def _read_ahead(window: list[Locator]) -> Iterator[bytes | OSError]:
+    """Several at once where reads wait, as on a cold disk or a network mount. Elsewhere threads only cost."""
+    start = time.perf_counter()
+    first, rest = list(_read_local(window[:_TIMED_READS])), window[_TIMED_READS:]
+    waited = time.perf_counter() - start > _TIMED_READS * _SLOW_READ_SECONDS
+    yield from first
+    if not waited:
+        yield from _read_local(rest)
+        return
+    size = len(rest) // (4 * _READERS) + 1
+    turns = (rest[at : at + size] for at in range(0, len(rest), size))
+    with ThreadPoolExecutor(_READERS) as pool:
+        for found in pool.map(lambda turn: list(_read_local(turn)), turns):
+            yield from found
 
 
 def _read_local(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
@@ -88,12 +106,12 @@ def _read_file(path: str, hint: int | None) -> bytes | OSError:
         return error
 
 
-def _windows(locators: Iterable[Locator]) -> Iterator[list[Locator]]:
+def _windows(locators: Iterable[Locator], limit: int) -> Iterator[list[Locator]]:
     window, size = [], 0
     for locator in locators:
         window.append(locator)
         size += _GUESSED_FILE_BYTES if locator.length is None else max(locator.length, _LEAST_BYTES)
-        if size >= _WINDOW_BYTES:
+        if size >= limit:
             yield window
             window, size = [], 0
     if window:

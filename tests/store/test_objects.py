@@ -1,4 +1,6 @@
 import os
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -7,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from shardmill.errors import DamagedError
-from shardmill.store import files
+from shardmill.store import files, locators
 from shardmill.store.keys import table_key
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.objects import Store
@@ -80,13 +82,30 @@ def test_locators_come_back_in_order_with_their_errors(store):
     store.write("pack", data)
     store.write("whole", b"whole")
     spans = [(3_000_000, 50), (0, 10), (5, 10), (20, 0), (2_000_000, 7)]
-    locators = [
+    wanted = [
         *(Locator(store.uri("pack"), *span) for span in spans),
         *map(Locator, map(store.uri, ["gone", "whole"])),
     ]
-    *ranges, gone, whole = read_locators(locators)
+    *ranges, gone, whole = read_locators(wanted)
     assert ranges == [data[start : start + length] for start, length in spans]
     assert isinstance(gone, FileNotFoundError) and whole == b"whole"
+
+
+def test_a_slow_disk_is_read_by_several_threads_and_still_in_order(tmp_path, monkeypatch):
+    read, readers = locators._read_file, set()
+
+    def slowly(*arguments):
+        readers.add(threading.get_ident())
+        time.sleep(0.002)
+        return read(*arguments)
+
+    monkeypatch.setattr(locators, "_read_file", slowly)
+    contents = [b"%d" % number for number in range(150)]
+    for content in contents:
+        (tmp_path / content.decode()).write_bytes(content)
+    *found, gone = read_locators(Locator(str(tmp_path / str(number))) for number in range(151))
+    assert found == contents and isinstance(gone, FileNotFoundError)
+    assert len(readers) > 2
 
 
 def test_a_pack_that_cannot_be_read_for_now_is_not_taken_for_damaged(tmp_path):
