@@ -51,21 +51,26 @@ def read_locators(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
 
 def _read_ahead(window: list[Locator]) -> Iterator[bytes | OSError]:
     """Several at once where reads wait, as on a cold disk or a network mount. Elsewhere threads only cost."""
-    start = time.perf_counter()
-    first, rest = list(_read_local(window[:_TIMED_READS])), window[_TIMED_READS:]
-    waited = time.perf_counter() - start > _TIMED_READS * _SLOW_READ_SECONDS
-    yield from first
-    if not waited:
+    timed, rest = window[:_TIMED_READS], window[_TIMED_READS:]
+    waited, largest, start = 0.0, 0, time.perf_counter()
+    for data in _read_local(timed):
+        waited += time.perf_counter() - start
+        largest = max(largest, len(data) if isinstance(data, bytes) else 0)
+        yield data
+        start = time.perf_counter()
+    # The window guessed the size of each file that came without one.
+    overfull = largest * sum(locator.length is None for locator in rest) > 2 * _LOCAL_WINDOW_BYTES
+    if overfull or waited < _TIMED_READS * _SLOW_READ_SECONDS:
         yield from _read_local(rest)
         return
     size = len(rest) // (4 * _READERS) + 1
     turns = (rest[at : at + size] for at in range(0, len(rest), size))
     with ThreadPoolExecutor(_READERS) as pool:
-        for found in pool.map(lambda turn: list(_read_local(turn)), turns):
+        for found in pool.map(lambda turn: list(_read_local(turn, most_open=1)), turns):
             yield from found
 
 
-def _read_local(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
+def _read_local(locators: Iterable[Locator], most_open: int = _OPEN_PACKS) -> Iterator[bytes | OSError]:
     """Few system calls, since each hands Python's lock to another thread."""
     packs: dict[str, tuple[FileIO, int]] = {}  # each with its size
     try:
@@ -74,7 +79,7 @@ def _read_local(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
                 yield _read_file(local_path(uri), length)
                 continue
             if uri not in packs:
-                if len(packs) == _OPEN_PACKS:
+                if len(packs) == most_open:
                     packs.pop(next(iter(packs)))[0].close()
                 try:
                     pack = FileIO(local_path(uri))

@@ -1,6 +1,7 @@
 import os
 import threading
 import time
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -106,6 +107,32 @@ def test_a_slow_disk_is_read_by_several_threads_and_still_in_order(tmp_path, mon
     *found, gone = read_locators(Locator(str(tmp_path / str(number))) for number in range(151))
     assert found == contents and isinstance(gone, FileNotFoundError)
     assert len(readers) > 2
+
+
+def test_reading_ahead_holds_few_packs_open(tmp_path, monkeypatch):
+    read, counts = locators._read_range, []
+
+    def slowly(*arguments):
+        counts.append(len(os.listdir("/dev/fd")))
+        time.sleep(0.001)
+        return read(*arguments)
+
+    monkeypatch.setattr(locators, "_read_range", slowly)
+    for number in range(20):
+        (tmp_path / str(number)).write_bytes(b"pack")
+    wanted = [Locator(str(tmp_path / str(number % 20)), 1, 2) for number in range(400)]
+    assert list(read_locators(wanted)) == [b"ac"] * 400
+    assert max(counts) - counts[0] < 24
+
+
+def test_large_files_of_unknown_length_are_not_read_ahead(tmp_path):
+    (tmp_path / "large").write_bytes(bytes(8 << 20))
+    tracemalloc.start()
+    try:
+        assert sum(map(len, read_locators([Locator(str(tmp_path / "large"))] * 40))) == 40 * 8 << 20
+        assert tracemalloc.get_traced_memory()[1] < 32 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_a_pack_that_cannot_be_read_for_now_is_not_taken_for_damaged(tmp_path):
