@@ -21,10 +21,13 @@ _LEAST_DICTIONARY_BYTES = 4096
 @contextmanager
 def open_member(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> Iterator[IO[bytes]]:
     """Gives no more than the member's declared size, and checks its CRC at the end."""
-    if info.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+    if info.compress_type in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
         with archive.open(info) as content:
             yield content
         return
+    if info.compress_type not in (zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA):
+        # A newer zipfile may know the method, and not bound it either.
+        raise NotImplementedError(f"compression method {info.compress_type} is not supported")
     as_packed = copy.copy(info)
     as_packed.compress_type, as_packed.file_size = zipfile.ZIP_STORED, info.compress_size
     del as_packed.CRC  # it is that of the expanded bytes

@@ -129,6 +129,13 @@ def test_a_zip_member_that_is_larger_than_it_claims_fails_alone_in_little_memory
     assert "copy is damaged" in rows(listing, "reason")[0] and contents(listing) == [jpeg(2)]
 
 
+def test_a_zip_of_a_method_that_cannot_be_bounded_is_refused_on_every_python(archive):
+    zstandard = 93
+    struct.pack_into("<H", data := bytearray(PACKED["a.zip"]), data.index(b"PK\x01\x02") + 10, zstandard)
+    with pytest.raises(InputError, match=r"a\.zip.*method 93 is not supported.*pack it again"):
+        archive("a.zip", bytes(data))
+
+
 def test_an_lzma_member_gets_no_larger_a_dictionary_than_it_can_use(archive):
     struct.pack_into("<I", data := bytearray(PACKED["lzma.zip"]), 44, 2**32 - 1)
     listing, peak = with_peak_memory(lambda: archive("a.zip", bytes(data)))
