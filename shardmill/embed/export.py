@@ -2,6 +2,7 @@
 
 import io
 import logging
+from unittest import mock
 
 import numpy as np
 import torch
@@ -27,7 +28,8 @@ def export(network: Network, pixels: np.ndarray) -> bytes:
     example = torch.from_numpy(pixels)[None]
     traced = io.BytesIO()
     try:
-        with quiet("torch.onnx", "transformers"):
+        # torch's own log would print a graph that fails on stdout, and it has no switch that works.
+        with quiet("torch.onnx", "transformers"), mock.patch("torch._C._jit_onnx_log", create=True):
             expected = network(example)[0].numpy()
             # The tracing exporter takes a quarter of the time that torch.export's does.
             torch.onnx.export(

@@ -97,6 +97,14 @@ def test_a_model_that_does_not_export_stays_on_torch(tmp_path, photos, monkeypat
         embedder(model, precision="int8")
 
 
+def test_an_export_that_fails_prints_nothing(tmp_path, photos, capfd):
+    config = transformers.Dinov2WithRegistersConfig(**SMALL_VIT)  # it resizes with antialiasing
+    save_pretrained(transformers.Dinov2WithRegistersModel(config), tmp_path)
+    capfd.readouterr()
+    assert not embedder(tmp_path).resolved.precision.startswith("int8")
+    assert capfd.readouterr() == ("", "")
+
+
 @pytest.mark.parametrize("int8", [IN_BLOCKS, "int8"])
 def test_dinov2_in_fp32_and_int8_with_its_own_normalisation(tmp_path, photos, int8):
     config = transformers.Dinov2Config(**SMALL_VIT, initializer_range=0.1, layerscale_value=0.7)
