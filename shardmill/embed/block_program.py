@@ -1,4 +1,4 @@
-"""A network as a row of steps: layers and attention in coded blocks, and ONNX Runtime for what lies between them."""
+"""A network as a row of steps: layers and attention in coded blocks, and ONNX Runtime for the rest."""
 
 import json
 import math

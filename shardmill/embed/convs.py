@@ -12,7 +12,7 @@ def is_dense_conv(graph: Graph, node: Node) -> bool:
     return (
         node.op_type == "Conv"
         and attribute(node, "group", 1) == 1
-        and attribute(node, "auto_pad", b"NOTSET") == b"NOTSET"
+        and attribute(node, "auto_pad", b"NOTSET") in (b"NOTSET", b"VALID")
         and all(name in graph.constants for name in node.input[1:])
         and all(len(graph.shapes.get(name, ())) == 4 for name in (node.input[0], node.output[0]))
     )

@@ -181,6 +181,7 @@ def exported(network, pictures):
         ((9, 7), {"kernel_size": 3, "padding": 1}),
         ((9, 7), {"kernel_size": (1, 3), "stride": (2, 3), "padding": (0, 2)}),
         ((9, 7), {"kernel_size": 3, "dilation": 2, "padding": 1, "bias": False}),
+        ((9, 7), {"kernel_size": 3, "stride": 2, "padding": "valid"}),
         ((2, 2), {"kernel_size": 3, "padding": 1}),
         ((2, 2), {"kernel_size": 3, "padding": 1, "stride": 2}),
     ],
