@@ -59,16 +59,20 @@ def faiss_search(x: np.ndarray) -> tuple[float, np.ndarray, str]:
         with ThreadPoolExecutor(callers) as pool:
             return np.concatenate(list(pool.map(ask, np.array_split(queries, callers))))
 
-    # One single-threaded caller a core can beat faiss's own threads, so both are tried.
-    choices = product({1, core_count()}, (1024, 4096), ("heap", "reservoir"))
     trial = partial(flat, x[: (1 << 23) // x.shape[1]], x[: 2048 * core_count()])
-    best = min(choices, key=lambda settings: seconds(partial(trial, settings)))
-    answers = []
-    taken = seconds(lambda: answers.append(flat(x, x, best)))
+    timings = []
+    # One single-threaded caller a core can beat faiss's own threads. A short trial misjudges which does.
+    for callers in {1, core_count()}:
+        choices = product([callers], (1024, 4096), ("heap", "reservoir"))
+        choice = min(choices, key=lambda settings: seconds(partial(trial, settings)))
+        start = time.perf_counter()
+        indices = flat(x, x, choice)
+        timings.append((time.perf_counter() - start, choice))
+    taken, best = min(timings)
     blas = [pool for pool in threadpool_info() if pool["user_api"] == "blas" and "faiss" in pool["filepath"]]
     kernels = ", ".join(pool.get("architecture", pool["internal_api"]) for pool in blas)
     settings = f"BLAS {kernels}, {best[0]} callers, blocks of {best[1]}, {best[2]}"
-    return taken, answers[0], f"faiss {faiss.__version__} ({settings})"
+    return taken, indices, f"faiss {faiss.__version__} ({settings})"
 
 
 def traced_search(x: np.ndarray, device: str) -> tuple[Neighbors, float]:
