@@ -51,6 +51,15 @@ def splat(builder: Any, value: Any, count: int) -> Any:
     return builder.shuffle_vector(vector, vector, ir.VectorType(I32, count)(None))
 
 
+def shuffled(builder: Any, vector: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(vector, vector, ir.VectorType(I32, len(lanes))(list(lanes)))
+
+
+def halves(builder: Any, vector: Any) -> list[Any]:
+    count = vector.type.count // 2
+    return [shuffled(builder, vector, range(first, first + count)) for first in (0, count)]
+
+
 class Routine(ir.IRBuilder):
     """One function of LLVM IR under construction. It is compiled as written, and returns a double."""
 

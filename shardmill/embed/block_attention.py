@@ -14,6 +14,7 @@ from llvmlite import ir
 from shardmill.embed.block_codes import INT16, TURN, encoder
 from shardmill.embed.block_kernels import Tile
 from shardmill.embed.block_math import (
+    ROUNDER,
     bits,
     ceiling,
     constant,
@@ -157,7 +158,7 @@ class _Attention(Routine):
 
         def rounded(key: Any) -> list[Any]:
             both = zip(tile.read(self, F32, self.weights, key), inverses, strict=True)
-            return [bits(self, intrinsic(self, "fma", *each, constant(zeros, 2**23))) for each in both]
+            return [bits(self, intrinsic(self, "fma", *each, constant(zeros, ROUNDER))) for each in both]
 
         with self.loop(self.pairs) as pair:
             even = self.add(pair, pair)

@@ -14,8 +14,8 @@ from typing import Any
 
 from llvmlite import ir
 
-from shardmill.embed.block_math import ROUNDER, bits, constant, intrinsic, larger, shuffled
-from shardmill.machine_code import F32, I32, I64, POINTER, Routine, splat
+from shardmill.embed.block_math import ROUNDER, bits, constant, intrinsic, larger
+from shardmill.machine_code import F32, I32, I64, POINTER, Routine, halves, shuffled, splat
 
 WIDEST_BLOCK = 128
 # The channels of one turn of the encoder, and the bytes of one turn of a product.
@@ -80,19 +80,14 @@ def encoder(coding: Coding) -> Callable[..., float]:
 
 def _scale(code: Routine, coding: Coding, squares: Any, peaks: Any) -> Any:
     """Lanes 0 and 1 of every four hold one half of a block, and lanes 2 and 3 the other."""
-
-    def halves(value: Any) -> list[Any]:
-        count = value.type.count // 2
-        return [shuffled(code, value, value, list(range(first, first + count))) for first in (0, count)]
-
     while squares.type.count > 4:
-        squares, peaks = code.fadd(*halves(squares)), larger(code, *halves(peaks))
-    squares = code.fadd(squares, shuffled(code, squares, squares, [1, 0, 3, 2]))
+        squares, peaks = code.fadd(*halves(code, squares)), larger(code, *halves(code, peaks))
+    squares = code.fadd(squares, shuffled(code, squares, [1, 0, 3, 2]))
     bound = larger(
         code,
         code.fmul(peaks, constant(peaks, coding.largest**-2)),
         code.fmul(squares, constant(squares, coding.norm**-2)),
     )
     for order in ([2, 3, 0, 1], [1, 0, 3, 2]):
-        bound = intrinsic(code, "maximum", bound, shuffled(code, bound, bound, order))  # it keeps a NaN
+        bound = intrinsic(code, "maximum", bound, shuffled(code, bound, order))  # it keeps a NaN
     return code.extract_element(intrinsic(code, "sqrt", larger(code, constant(bound, 1e-30), bound)), I32(0))

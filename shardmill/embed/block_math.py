@@ -27,10 +27,6 @@ def bits(code: Routine, value: Any) -> Any:
     return code.bitcast(value, ir.VectorType(I32, value.type.count))
 
 
-def shuffled(code: Routine, first: Any, second: Any, order: list[int]) -> Any:
-    return code.shuffle_vector(first, second, ir.VectorType(I32, len(order))(order))
-
-
 def larger(code: Routine, first: Any, second: Any) -> Any:
     """A NaN in `second` comes through."""
     return code.select(code.fcmp_ordered(">", first, second), first, second)

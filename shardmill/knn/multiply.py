@@ -23,6 +23,7 @@ from shardmill.machine_code import (
     I64,
     POINTER,
     Routine,
+    addresses,
     aligned_empty,
     host_features,
     splat,
@@ -92,7 +93,7 @@ def multiplies_exactly(isa: InstructionSet) -> bool:
     operands[0][...], operands[1][...] = left, right
     out = aligned_empty((STRIP, STRIP), np.int32)
     call = ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * 7)(compiled_product(isa))
-    call(*(each.ctypes.data for each in operands), shape[0], chunks, UNROLL, out.ctypes.data, out.strides[0])
+    call(*addresses(*operands), shape[0], chunks, UNROLL, out.ctypes.data, out.strides[0])
     return np.array_equal(out, np.einsum("pcsrb,qcstb->prqt", left, right).reshape(STRIP, STRIP))
 
 

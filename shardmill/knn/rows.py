@@ -12,7 +12,7 @@ from llvmlite import ir
 from shardmill.knn.jit import call, kernel
 from shardmill.knn.points import LANES, RESCALE, TINY_SUM, Points
 from shardmill.knn.workers import run_all
-from shardmill.machine_code import F32, F64, I32, I64, POINTER, Routine, host_features, splat
+from shardmill.machine_code import F32, F64, I32, I64, POINTER, Routine, halves, host_features, splat
 from shardmill.samples.blocks import row_blocks
 
 _DOUBLES = ir.VectorType(F64, LANES)
@@ -110,9 +110,8 @@ def sum_squares(dtype: np.dtype) -> Routine:
         gaps = code.fmul(code.fsub(code.read(_DOUBLES, place), values), factor)
         sums[0] = code.fadd(sums[0], code.fmul(gaps, gaps))
     lanes = sums[0]
-    while (half := lanes.type.count // 2) > 0:
-        masks = (ir.VectorType(I32, half)(list(range(start, start + half))) for start in (0, half))
-        lanes = code.fadd(*(code.shuffle_vector(lanes, lanes, mask) for mask in masks))
+    while lanes.type.count > 1:
+        lanes = code.fadd(*halves(code, lanes))
     code.ret(code.extract_element(lanes, I32(0)))
     return code
 
