@@ -13,6 +13,7 @@ from shardmill.errors import InputError
 from shardmill.formats.index import indexed_format, read_index
 from shardmill.formats.sharding import copy_numbers
 from shardmill.loaders.reading import Piece, Record
+from shardmill.samples import codes
 from shardmill.store.versions import OBJECTS, Version
 
 Where: TypeAlias = pc.Expression | Mapping[str, Any]
@@ -170,7 +171,7 @@ class Catalog:
         objects = self.version.table(OBJECTS, ["id", "label", "bbox"])
         objects = objects.filter(pc.equal(pc.list_value_length(objects["bbox"]), 4))
         # An oversampled image has several rows; its objects are filed under the first.
-        owners = pc.index_in(objects["id"], self.ids).fill_null(-1).to_numpy()
+        owners = codes.places(objects["id"], self.ids)
         by_owner = np.argsort(owners, kind="stable")
         firsts = pc.index_in(self.ids, self.ids).to_numpy()
         self._box_spans = np.stack(
@@ -178,8 +179,7 @@ class Catalog:
         )
         boxes = pc.list_flatten(objects["bbox"]).to_numpy().reshape(-1, 4)[by_owner]
         self._boxes = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]).astype(np.float32)
-        labels = pc.index_in(objects["label"], pa.array(self.version.classes, pa.string())).fill_null(-1)
-        self._box_labels = labels.to_numpy().astype(np.int64)[by_owner]
+        self._box_labels = codes.places(objects["label"], self.version.classes).astype(np.int64)[by_owner]
         shown = np.stack([table["width"].to_numpy(), table["height"].to_numpy()], axis=1)
         self._box_scales = (self.sizes / shown).astype(np.float32)
 

@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike
 
 from shardmill.extras import require_extra
+from shardmill.samples.codes import places
 from shardmill.samples.schema import USER_PREFIX, with_columns
 
 # A COCO image's licence travels as the user's columns do, and so reaches every output.
@@ -54,7 +55,7 @@ def objects_by_rows(objects: pa.Table, samples: pa.Table) -> Callable[[np.ndarra
     if not len(objects):
         return lambda _: objects
     objects = objects.combine_chunks()
-    owners = np.asarray(pc.index_in(objects["id"], samples["id"]).fill_null(-1))
+    owners = places(objects["id"], samples["id"])
     order = np.argsort(owners, kind="stable")
     bounds = np.searchsorted(owners[order], np.arange(len(samples) + 1))
 

@@ -13,6 +13,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from shardmill.compat.class_folders import in_class_folders
 from shardmill.compat.pictures import FilePictures, Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
+from shardmill.samples.codes import places
 from shardmill.sources.opener import open_tree
 from shardmill.sources.trees import Tree
 from shardmill.store.versions import Version
@@ -74,6 +75,6 @@ def _published(version: Version, split: str) -> LabelledImages:
         raise InputError(f"{version.uri} has no labels; name a dataset whose images have classes.")
     # The listing's order is what makes the seeded splits those of the folder.
     stored = StoredPictures(version, split)
-    labels = pc.index_in(stored.samples["label"], pa.array(version.classes)).fill_null(-1).to_pylist()
+    labels = places(stored.samples["label"], version.classes).tolist()
     samples = list(zip(stored.samples["id"].to_pylist(), labels, strict=True))
     return LabelledImages(samples, version.classes, stored)
