@@ -11,7 +11,6 @@ import numpy as np
 import pyarrow as pa
 from PIL import Image
 
-from shardmill import embed
 from shardmill.errors import DamagedError, InputError
 from shardmill.formats import read_kept
 from shardmill.images import ImageError, decode
@@ -125,6 +124,8 @@ def _stored_distances(file: h5py.File, image: int) -> np.ndarray:
 
 
 def _embedded(data: bytes, file: h5py.File) -> np.ndarray:
+    from shardmill import embed
+
     if "spec" not in file.attrs:
         raise InputError(
             "This dataset has your own vectors, so no model can embed a new image; search by a sample's id."
