@@ -78,21 +78,33 @@ class Api:
         return self.ask("POST", "/events/filter", {"filter": {"event": {"name": [name]}}})["events"]
 
 
+def _without_root():
+    """A command's prefix and its user, for Postgres, which refuses root."""
+    if os.geteuid() != 0:
+        return [], None
+    # In a user namespace, root has another id and still reaches a checkout that is closed to other users.
+    prefix = ["unshare", "--map-user=65534"]
+    if shutil.which("unshare") and not subprocess.call([*prefix, "true"], stderr=subprocess.DEVNULL):
+        return prefix, None
+    # Containers often forbid namespaces.
+    return [], "nobody"
+
+
 @contextlib.contextmanager
 def postgres():
     """The URL of an empty database."""
     initdb, server, is_ready = program("initdb"), program("postgres"), program("pg_isready")
-    # Postgres refuses root, and nobody else may enter pytest's folders.
-    user = "nobody" if os.geteuid() == 0 else None
+    prefix, user = _without_root()
+    # Not one of pytest's folders, which no other user may enter.
     with tempfile.TemporaryDirectory() as folder:
         if user:
             shutil.chown(folder, user)
         data, port = Path(folder, "data"), str(free_port())
         options = {"user": user, "cwd": folder, "stdout": subprocess.DEVNULL}
         subprocess.run(
-            [initdb, data, "-U", "prefect", "-A", "trust", "-E", "UTF8", "-N"], check=True, **options
+            [*prefix, initdb, data, "-U", "prefect", "-A", "trust", "-E", "UTF8", "-N"], check=True, **options
         )
-        command = [server, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
+        command = [*prefix, server, "-D", data, "-h", "127.0.0.1", "-p", port, "-k", "", "-F"]
         with subprocess.Popen(command, **options) as process:
             try:
                 ask = [is_ready, "-q", "-h", "127.0.0.1", "-p", port, "-U", "prefect", "-d", "postgres"]
