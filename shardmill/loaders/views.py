@@ -3,14 +3,12 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
-from PIL import Image
-from torch.nn.functional import interpolate
 
 from shardmill.errors import InputError
 from shardmill.images import decode
 from shardmill.images.containers import START_OF_SCAN, jpeg_segments
 from shardmill.loaders.order import hashed, uniform
+from shardmill.loaders.resizing import crop_and_resize
 
 _TRIES = 10
 _BASELINE_FRAME = 0xC0
@@ -70,22 +68,8 @@ def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> No
     rows = min(size[1], top + height + _ROWS_THAT_BLEND)
     picture = decode(_first_rows(data, rows), at_least=(size[0] // shrink, rows // shrink))
     scale = 1 if picture.width == size[0] else shrink
-    left, top, right, bottom = (
-        (edge + scale // 2) // scale for edge in (left, top, left + width, top + height)
-    )
-    # Pillow keeps four bytes to a pixel, which is also what torch's vectorised uint8 resize works on.
-    # Pasting onto an array's memory crops in one copy, where `crop` and `tobytes` would make four.
-    pixels = np.empty((1, bottom - top, right - left, 4), np.uint8)
-    canvas = Image.frombuffer("RGBX", (right - left, bottom - top), pixels, "raw", "RGBX", 0, 1)
-    canvas.im.paste(picture.im, (-left, -top, picture.width - left, picture.height - top))
-    resized = interpolate(
-        torch.from_numpy(pixels.transpose(0, 3, 1, 2)), out.shape[1:], mode="bilinear", antialias=True
-    )
-    packed = np.ascontiguousarray(resized.numpy().transpose(0, 2, 3, 1)).view("<u4")[0, :, :, 0]
-    if flip:
-        packed = packed[:, ::-1].copy()
-    # Narrowing whole pixels is twice as fast as gathering every fourth byte.
-    out[0], out[1], out[2] = packed, packed >> 8, packed >> 16
+    box = tuple((edge + scale // 2) // scale for edge in (left, top, left + width, top + height))
+    crop_and_resize(picture, box, bool(flip), out)
 
 
 def _first_rows(data: bytes, rows: int) -> bytes:

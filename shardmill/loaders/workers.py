@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset, default_collate
 from shardmill.errors import DamagedError, ShardmillError
 from shardmill.images import ImageError, decode
 from shardmill.loaders.reading import Reader, Record
+from shardmill.loaders.resizing import resize_kernel
 from shardmill.loaders.views import render
 
 Transform = Callable[[Image.Image], Any]
@@ -141,6 +142,8 @@ class Workers:
             yield Decoded(slots[number % ring].numpy() if self._transform is None else None, *result)
 
     def _start(self) -> tuple[DataLoader, _Tasks, torch.Tensor]:
+        if self._transform is None:
+            resize_kernel()  # forked workers inherit it
         tasks, slots = _Tasks(), torch.empty(self._shape, dtype=torch.uint8, device="cpu")
         loader = DataLoader(
             _Decoder(self._reader, self._transform, slots.share_memory_() if self._count else slots),
