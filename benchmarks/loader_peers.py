@@ -110,4 +110,7 @@ def mosaic(uri: str, cache: Path) -> Iterable[Any]:
             return tuned(sample["image"]), sample["label"]
 
     dataset = Photos(remote=uri, local=str(cache), shuffle=True, batch_size=BATCH)
+    # Forked workers would share the connection that fetched the index, and read each other's answers.
+    for stream in dataset.streams:
+        stream._downloader.clean_up()
     return DataLoader(dataset, BATCH, num_workers=WORKERS)
