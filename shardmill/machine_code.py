@@ -35,6 +35,10 @@ def _feature_list() -> str:
         return ""
 
 
+def padded(count: int, multiple: int) -> int:
+    return -(-count // multiple) * multiple
+
+
 def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> np.ndarray:
     """An array that starts on a cache line, since a vector load that straddles two costs double."""
     size = math.prod(shape) * np.dtype(dtype).itemsize

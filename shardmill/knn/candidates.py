@@ -14,7 +14,7 @@ from llvmlite import ir
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numba.extending import intrinsic
 
-from shardmill.knn.codes import Codes, Packing, Screen, padded
+from shardmill.knn.codes import Codes, Packing, Screen, padded_rows
 from shardmill.knn.jit import call, kernel
 from shardmill.knn.multiply import STRIP
 from shardmill.machine_code import F32, I32, splat
@@ -39,7 +39,7 @@ class Lists(NamedTuple):
     @classmethod
     def empty(cls, radii: np.ndarray, room: np.ndarray) -> "Lists":
         """Lists that keep their entries in `room`, which `list_room` makes."""
-        count = padded(len(radii))
+        count = padded_rows(len(radii))
         rounded_up = np.full(count, CLOSED)
         with np.errstate(over="ignore"):
             rounded_up[: len(radii)] = radii * (1 + 2.0**-20) + 1e-30
@@ -51,11 +51,11 @@ class Lists(NamedTuple):
         return cls.empty(np.zeros(count), list_room(count, 1))._replace(radii=np.full(count, CLOSED))
 
     def part(self, rows: slice) -> "Lists":
-        return Lists(*(array[rows.start : padded(rows.stop)] for array in self))
+        return Lists(*(array[rows.start : padded_rows(rows.stop)] for array in self))
 
 
 def list_room(count: int, capacity: int) -> np.ndarray:
-    return np.empty((padded(count), capacity), np.int64)
+    return np.empty((padded_rows(count), capacity), np.int64)
 
 
 class Pruning(NamedTuple):

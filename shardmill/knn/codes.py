@@ -18,7 +18,7 @@ from shardmill.knn.multiply import STRIP, UNROLL, InstructionSet
 from shardmill.knn.points import Points
 from shardmill.knn.rows import Source, load_row, row_buffer, source
 from shardmill.knn.workers import run_all
-from shardmill.machine_code import aligned_empty
+from shardmill.machine_code import aligned_empty, padded
 from shardmill.samples.blocks import blocks
 
 # Codes are padded to a multiple of this many rows: whole strips, and whole words of the scan.
@@ -42,7 +42,7 @@ class Codes(NamedTuple):
     errors: np.ndarray
 
     def part(self, rows: slice) -> "Codes":
-        return Codes(*(array[rows.start : padded(rows.stop)] for array in self))
+        return Codes(*(array[rows.start : padded_rows(rows.stop)] for array in self))
 
 
 class Packing(NamedTuple):
@@ -57,8 +57,8 @@ class Packing(NamedTuple):
     narrow: bool
 
 
-def padded(count: int, multiple: int = ROW_MULTIPLE) -> int:
-    return -(-count // multiple) * multiple
+def padded_rows(count: int) -> int:
+    return padded(count, ROW_MULTIPLE)
 
 
 @dataclass(frozen=True)
@@ -90,7 +90,7 @@ class Screen:
         return _EPSILON * (32 if self.packing else 32 + self.width)
 
     def encode(self, points: Points, rows: np.ndarray, frame: Frame, *, threads: bool = False) -> Codes:
-        count = padded(len(rows))
+        count = padded_rows(len(rows))
         dtype = np.dtype(np.int8 if self.packing else np.float32)
         values = aligned_empty((count, self.row_bytes // dtype.itemsize), dtype)
         values[-ROW_MULTIPLE:] = 0

@@ -8,11 +8,11 @@ import numpy as np
 from shardmill.cores import core_count
 from shardmill.knn import workers
 from shardmill.knn.candidates import Lists, Pruning, Side, list_room, multiply_and_scan, scan
-from shardmill.knn.codes import ROW_MULTIPLE, Screen, padded
+from shardmill.knn.codes import ROW_MULTIPLE, Screen, padded_rows
 from shardmill.knn.job import Frame, Job, Progress
 from shardmill.knn.multiply import STRIP, compiled_product
 from shardmill.knn.rerank import close, close_and_rerank, rerank
-from shardmill.machine_code import aligned_empty
+from shardmill.machine_code import aligned_empty, padded
 from shardmill.samples.blocks import blocks
 
 TILE = 8 * ROW_MULTIPLE
@@ -64,7 +64,7 @@ class CpuIndex:
         locks = [threading.RLock() for _ in tiles]
         seen = np.zeros(len(tiles), np.int64)
         everyone = Side(self.codes, lists, 0, self._pruning(job, 1))
-        proven, lowest = np.zeros(count, bool), np.empty(padded(count), np.int64)
+        proven, lowest = np.zeros(count, bool), np.empty(padded_rows(count), np.int64)
 
         def side(own: int, other: int) -> Side:
             seen[own] += tiles[other].stop - tiles[other].start
@@ -78,7 +78,7 @@ class CpuIndex:
 
         def finish(tile: slice) -> None:
             rows = Side(self.codes.part(tile), lists.part(tile), tile.start, everyone.pruning)
-            lowest[tile.start : padded(tile.stop)] = close(rows, self.codes.errors)
+            lowest[tile.start : padded_rows(tile.stop)] = close(rows, self.codes.errors)
 
         def measure(which: np.ndarray) -> None:
             proven[which] = rerank(job, everyone, self.codes.errors, self.frame.scale, which)

@@ -12,7 +12,7 @@ from llvmlite import ir
 from shardmill.knn.jit import call, kernel
 from shardmill.knn.points import LANES, RESCALE, TINY_SUM, Points
 from shardmill.knn.workers import run_all
-from shardmill.machine_code import F32, F64, I32, I64, POINTER, Routine, halves, host_features, splat
+from shardmill.machine_code import F32, F64, I32, I64, POINTER, Routine, halves, host_features, padded, splat
 from shardmill.samples.blocks import row_blocks
 
 _DOUBLES = ir.VectorType(F64, LANES)
@@ -37,7 +37,7 @@ def source(points: Points) -> Source:
 
 
 def row_buffer(points: Points) -> np.ndarray:
-    return np.zeros(-(-points.width // LANES) * LANES)
+    return np.zeros(padded(points.width, LANES))
 
 
 def measure(left: Points, left_rows: np.ndarray, right: Points, right_rows: np.ndarray) -> np.ndarray:

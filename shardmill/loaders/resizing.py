@@ -11,7 +11,7 @@ import numpy as np
 from llvmlite import ir
 from PIL import Image
 
-from shardmill.machine_code import I8, I16, I32, I64, POINTER, Routine, addresses, splat
+from shardmill.machine_code import I8, I16, I32, I64, POINTER, Routine, addresses, padded, splat
 
 # The side of the square of bytes that is transposed at once.
 _TILE = 16
@@ -27,7 +27,7 @@ def crop_and_resize(picture: Image.Image, box: tuple[int, ...], flip: bool, out:
     """Put a box (left, top, right, bottom) of an RGB picture into `out`: uint8, (3, height, width)."""
     left, top, right, bottom = box
     height, width = out.shape[1:]
-    cropped = np.empty((bottom - top, _padded((right - left) * _PIXEL_BYTES, _RUN)), np.uint8)
+    cropped = np.empty((bottom - top, padded((right - left) * _PIXEL_BYTES, _RUN)), np.uint8)
     # Pasting onto an array's memory crops in one copy, where `crop` and `tobytes` would make four.
     size = cropped.shape[1] // _PIXEL_BYTES, len(cropped)
     canvas = Image.frombuffer("RGBX", size, cropped, "raw", "RGBX", 0, 1)
@@ -36,10 +36,6 @@ def crop_and_resize(picture: Image.Image, box: tuple[int, ...], flip: bool, out:
     across = _filter(right - left, width)
     planes = _blend_and_transpose(by_x.reshape(size[0], -1), across[::-1].copy() if flip else across)
     out[:] = planes.reshape(_PIXEL_BYTES, -1, planes.shape[1])[:3, :height, :width]
-
-
-def _padded(length: int, step: int) -> int:
-    return length + -length % step
 
 
 @functools.lru_cache(1024)
@@ -59,7 +55,7 @@ def _filter(old: int, new: int) -> np.ndarray:
 def _blend_and_transpose(matrix: np.ndarray, filter: np.ndarray) -> np.ndarray:
     """`matrix` has rows of whole runs. The result's rows are padded to whole tiles."""
     columns, (rows, entries) = matrix.shape[1], filter.shape
-    blended = np.empty((_padded(rows, _TILE), columns), np.uint8)
+    blended = np.empty((padded(rows, _TILE), columns), np.uint8)
     target = np.empty(blended.shape[::-1], np.uint8)
     resize_kernel()(*addresses(matrix, filter, blended, target), columns, rows, len(blended), entries)
     return target
