@@ -1,7 +1,6 @@
 """int8 in blocks: shardmill's own layers for x86, and the programs that are cut from a graph."""
 
 import io
-import re
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from shardmill import machine_code
 from shardmill.embed import block_attention
 from shardmill.embed.block_attention import BlockAttention, code_attention
 from shardmill.embed.block_codes import INT8, INT16, encoder
@@ -21,6 +19,7 @@ from shardmill.embed.graph import Graph
 from shardmill.embed.int8_blocks import block_program
 from shardmill.embed.sessions import Session, fold_constants
 from shardmill.embed.small_pictures import flatten_small_convs, take_batches
+from support.cpus import cpu_without
 from support.embedding import needs_blocks
 
 pytestmark = needs_blocks
@@ -131,26 +130,15 @@ def test_a_nan_comes_through_attention(spoiled):
 
 
 @pytest.mark.parametrize("missing", ["vnni", "avx512|avx10", "vnni|avx512|avx10"])
-def test_a_cpu_with_fewer_instructions_gives_the_same_bits(monkeypatch, missing):
-    listed = machine_code._feature_list()
-    fewer = re.sub(rf"\+(?=[^,]*({missing}))", "-", listed)
-    if fewer == listed:
-        pytest.skip(f"needs a CPU with {missing}")
-
+def test_a_cpu_with_fewer_instructions_gives_the_same_bits(missing):
     def results():
-        for compiled in (machine_code.host_features, encoder, multiplier, block_attention._kernel):
-            compiled.cache_clear()
         operands = normal(0, (33, 256), (128, 256), 128)
         layers = [through_layer(*operands, "Gelu", coding=coding) for coding in CODINGS]
         return [*layers, attended(*normal(0, *[(1, 37, 128)] * 3), 2, 0.125)]
 
-    try:
-        monkeypatch.setattr(machine_code, "_feature_list", lambda: fewer)
+    with cpu_without(missing, encoder, multiplier, block_attention._kernel):
         found = results()
-    finally:
-        monkeypatch.undo()
-        expected = results()
-    np.testing.assert_equal(found, expected)
+    np.testing.assert_equal(found, results())
 
 
 class Convs(nn.Module):

@@ -1,13 +1,11 @@
-import re
-
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardmill import machine_code
 from shardmill.loaders.resizing import crop_and_resize, resize_kernel
+from support.cpus import cpu_without
 
 SIDES = st.tuples(st.integers(1, 150), st.integers(1, 150))
 
@@ -57,15 +55,7 @@ def test_a_flat_colour_stays_exact_at_any_reduction(old, new):
 
 
 @pytest.mark.parametrize("missing", ["avx512|avx10", "avx|fma|f16c|ssse3|sse4"])
-def test_a_cpu_with_fewer_instructions_gives_the_same_pixels(monkeypatch, missing):
-    listed = machine_code._feature_list()
-    fewer = re.sub(rf"\+(?=[^,]*({missing}))", "-", listed)
-    if fewer == listed:
-        pytest.skip(f"needs a CPU with {missing}")
+def test_a_cpu_with_fewer_instructions_gives_the_same_pixels(missing):
     expected = resized(noise((301, 45)), (70, 99))
-    monkeypatch.setattr(machine_code, "_feature_list", lambda: fewer)
-    resize_kernel.cache_clear()
-    try:
+    with cpu_without(missing, resize_kernel):
         assert np.array_equal(resized(noise((301, 45)), (70, 99)), expected)
-    finally:
-        resize_kernel.cache_clear()
