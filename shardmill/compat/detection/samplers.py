@@ -11,6 +11,7 @@ from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSam
 from shardmill.errors import InputError
 from shardmill.loaders.options import whole_number
 from shardmill.loaders.ranks import rank_and_world
+from shardmill.machine_code import padded
 
 
 def world() -> tuple[int, int]:
@@ -42,7 +43,7 @@ class DistributedSampler(Sampler[int]):
         self.epoch = epoch
 
     def _block(self) -> np.ndarray:
-        total = self.count + (-self.count % self.num_replicas if self.pad else 0)
+        total = padded(self.count, self.num_replicas) if self.pad else self.count
         return np.array_split(np.arange(total), self.num_replicas)[self.rank] % max(self.count, 1)
 
     def __len__(self) -> int:
