@@ -1,7 +1,6 @@
 """What can be known to be wrong before any heavy work."""
 
 import os
-import uuid
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -11,7 +10,8 @@ from shardmill.extras import require_extra
 from shardmill.flows.outcome import STAGES
 from shardmill.recipe import Recipe
 from shardmill.store import files
-from shardmill.store.objects import SCRATCH, Store, open_store
+from shardmill.store.objects import open_store
+from shardmill.store.probe import check_writable
 from shardmill.tasks.needs import models_of
 
 
@@ -37,7 +37,7 @@ def check_before_work(recipe: Recipe, *, writes: bool = True) -> None:
     for model in sorted(models_of(recipe)):
         embed.check_model(model)
     if writes:
-        _check_store(open_store(recipe.store))
+        check_writable(open_store(recipe.store))
 
 
 def _check_extras(recipe: Recipe) -> None:
@@ -58,17 +58,3 @@ def _check_folder(path: str) -> None:
         raise InputError(f"{path} does not exist; check the path.")
     if os.path.isdir(path) and not any(names for _, _, names in os.walk(path, followlinks=True)):
         raise InputError(f"{path} is empty; put images in it, in one sub-folder a class.")
-
-
-def _check_store(store: Store) -> None:
-    probe = f"{SCRATCH}/probe-{uuid.uuid4().hex}"
-    try:
-        store.write(probe, b"")
-        store.delete(probe)
-    except InputError:
-        raise
-    except Exception as error:  # each file system has errors of its own
-        cause = getattr(error, "strerror", None) or error
-        raise InputError(
-            files.redact(f"The store {store.url} can't be written ({cause}); choose another with --store.")
-        ) from error
