@@ -17,7 +17,8 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.preprocessing import scale
 
 from shardmill.audit import audit
-from shardmill.recipe.curation import Audit, Select
+from shardmill.recipe.audit import Audit
+from shardmill.recipe.select import Select
 from shardmill.samples.features import FeatureSpec
 from shardmill.select import select
 from shardmill.store.files import machine_cache

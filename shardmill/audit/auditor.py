@@ -11,7 +11,7 @@ from shardmill.audit.matches import Matcher
 from shardmill.audit.outliers import FEWEST_IMAGES, OUTLIER, score_outliers
 from shardmill.audit.rows import Rows, read_rows
 from shardmill.audit.verdicts import Verdicts
-from shardmill.recipe.curation import Action, Audit
+from shardmill.recipe.audit import Action, Audit
 from shardmill.samples.codes import Column, equals, sentence, some
 from shardmill.samples.schema import AVOID
 from shardmill.samples.vectors import Space

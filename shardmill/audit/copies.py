@@ -8,7 +8,7 @@ from shardmill.audit.links import Links, Partners, best_of, partners
 from shardmill.audit.matches import Matcher
 from shardmill.audit.previews import Previews
 from shardmill.audit.rows import Rows
-from shardmill.recipe.curation import Audit
+from shardmill.recipe.audit import Audit
 from shardmill.samples.codes import combine, leaders
 
 # Two labels on one picture are a disagreement. From this many on, it shows none of them.

@@ -5,10 +5,11 @@ from typing import Annotated
 
 from pydantic import Field, field_validator
 
+from shardmill.recipe.audit import Audit
 from shardmill.recipe.base import NAME_PATTERN, Location, Options
 from shardmill.recipe.compute import Compute
-from shardmill.recipe.curation import Audit, Select
 from shardmill.recipe.outputs import Output, WebDatasetOutput
+from shardmill.recipe.select import Select
 from shardmill.recipe.sources import Source
 from shardmill.recipe.stages import Download, Embed, Neighbors
 
@@ -40,10 +41,14 @@ class Recipe(Options):
     """The run fails, and publishes nothing, if more than this share of the images fail."""
     max_shrink: float = Field(0.5, ge=0, le=1)
     """The run fails, and publishes nothing, if a source shrank by more than this share."""
+    max_dropped: float = Field(0.5, ge=0, le=1)
+    """The run stops if the audit would drop more than this share of a split, identical files aside."""
     keep_last: int | None = Field(None, ge=1)
     """After each run, delete all but this many versions, and the cache that only they used."""
     keep_days: float = Field(0, ge=0)
     """With keep_last, also keep every version younger than this many days. `shardmill gc` has its own."""
+    keep_downloads_days: float = Field(30, ge=0)
+    """With keep_last, keep a download for this many days after the last version that used it."""
     compute: Compute = Compute()
 
     @property

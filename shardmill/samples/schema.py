@@ -13,7 +13,11 @@ from shardmill.store.segments import SPAN
 TRAIN = "train"
 # The split of the samples that `audit.avoid` lists: compared against, and never written.
 AVOID = "avoid"
-STATUSES = ("kept", "failed", "filtered", "duplicate", "leak", "mislabeled", "outlier", "unselected")
+STATUSES = (
+    *("kept", "failed", "filtered"),
+    *("duplicate", "leak", "mislabeled", "outlier", "lookalike"),
+    "unselected",
+)
 # The user's own columns travel under this prefix, so that no name of theirs can meet one of ours.
 USER_PREFIX = "user."
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.recipe.curation import Select
+from shardmill.recipe.select import Select
 from shardmill.samples.blocks import in_threads
 from shardmill.samples.codes import members
 from shardmill.select import first, quotas, random, representative

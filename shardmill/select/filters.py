@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
-from shardmill.recipe.curation import Filters
+from shardmill.recipe.select import Filters
 from shardmill.samples.codes import Column, sentence
 
 # A blur whose radius is a hundredth of the picture gives about this. Photographs in focus give over 0.9.

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.recipe.curation import Select
+from shardmill.recipe.select import Select
 from shardmill.samples.blocks import copy_rows, in_threads
 from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, numbers, replace, some
 from shardmill.samples.schema import TRAIN, with_columns

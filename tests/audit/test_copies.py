@@ -12,7 +12,7 @@ from shardmill.audit import INPUT_COLUMNS, audit
 from shardmill.audit.copies import find_copies
 from shardmill.audit.links import Links
 from shardmill.audit.rows import read_rows
-from shardmill.recipe.curation import Audit
+from shardmill.recipe.audit import Audit
 from shardmill.samples.schema import AUDITED
 from support.curation import pictured, table
 from support.pictures import encoded, picture

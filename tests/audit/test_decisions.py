@@ -2,7 +2,8 @@ import pytest
 
 from shardmill.audit import apply_decisions, audit, read_decisions
 from shardmill.errors import InputError
-from shardmill.recipe.curation import Audit, Select
+from shardmill.recipe.audit import Audit
+from shardmill.recipe.select import Select
 from shardmill.select import select
 from support.curation import table
 

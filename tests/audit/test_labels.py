@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from shardmill.audit import audit
-from shardmill.recipe.curation import Audit
+from shardmill.recipe.audit import Audit
 from support.curation import evidence, table
 
 

@@ -8,7 +8,8 @@ import pytest
 
 from shardmill.audit import audit
 from shardmill.knn import Neighbors
-from shardmill.recipe.curation import Audit, Select
+from shardmill.recipe.audit import Audit
+from shardmill.recipe.select import Select
 from shardmill.report import render_report
 from shardmill.samples.blocks import copy_rows
 from shardmill.select import select

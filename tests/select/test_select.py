@@ -9,7 +9,7 @@ from threadpoolctl import threadpool_limits
 
 from shardmill.errors import InputError
 from shardmill.images.thumbnails import make_thumbnails
-from shardmill.recipe.curation import Select
+from shardmill.recipe.select import Select
 from shardmill.samples.schema import AUDITED, conform
 from shardmill.select import INPUT_COLUMNS, quotas, select
 from support.curation import evidence, table
