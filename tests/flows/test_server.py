@@ -20,7 +20,7 @@ def test_a_server_named_in_a_settings_file_ends_the_one_started_on_a_guess(prefe
     script = """
 from shardmill.flows import server
 server.start_early()
-(guess,) = server._embedded
+(guess,) = server.lifecycle._embedded
 print(server.embedded(), guess.is_running)
 """
     environment = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}

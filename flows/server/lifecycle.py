@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import InputError, ShardmillError
-from shardmill.flows.reports import ROUTE, STORES_VARIABLE
+from shardmill.flows.server.reports import ROUTE, STORES_VARIABLE
 
 _START_SECONDS = 600
 _DEFAULTS = {
@@ -119,12 +119,12 @@ class Server:
             environment |= _BARE
         # Prefect's password guards only its API, and a report shows the images.
         if stores and not _settings().server.api.auth_string:
-            app, self.reports_url = "shardmill.flows.reports:create_app", f"{self.url}{ROUTE}"
+            app, self.reports_url = "shardmill.flows.server.reports:create_app", f"{self.url}{ROUTE}"
             environment[STORES_VARIABLE] = json.dumps(list(stores))
         self._is_ready = False
         self._log = self.log.open("w+b") if self.log else tempfile.TemporaryFile()  # noqa: SIM115
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardmill.flows.server_process", app, str(port)],
+            [sys.executable, "-P", "-m", "shardmill.flows.server.process", app, str(port)],
             bufsize=0,
             stdin=subprocess.PIPE,
             stdout=self._log,
