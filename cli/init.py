@@ -21,7 +21,7 @@ def init(path: str, /, *, out: Path | None = None, name: str | None = None) -> N
         The dataset's name. By default, the last part of the path.
     """
     from shardmill.sources import name_for, starter_recipe
-    from shardmill.sources.found import counted
+    from shardmill.sources.result import counted
 
     name = name or name_for(path)
     out = out or Path(f"{name}.yaml")

@@ -15,8 +15,8 @@ from torch.utils.data import DataLoader, Dataset
 from shardmill.compat.files import AnyPath, local_file
 from shardmill.errors import InputError
 from shardmill.formats.cifar_bin import SIDE, open_records, to_records
-from shardmill.sources.cifar_batches import parse_cifar_batch
-from shardmill.sources.opener import Opener
+from shardmill.sources.files.opener import Opener
+from shardmill.sources.readers.cifar_batches import parse_cifar_batch
 from shardmill.store import files
 from shardmill.store.objects import Store
 

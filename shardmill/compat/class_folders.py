@@ -4,7 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.sources.trees import Tree
+from shardmill.sources.files.trees import Tree
 
 
 def in_class_folders(tree: Tree, endings: tuple[str, ...]) -> pa.Table:

@@ -8,8 +8,8 @@ import numpy as np
 
 from shardmill.embed.devices import pick_device
 from shardmill.embed.engines import Engine, Model
-from shardmill.embed.pictures import prepare
 from shardmill.embed.precision import Resolved, engine_for
+from shardmill.embed.preprocessing import prepare
 from shardmill.samples.features import FeatureSpec
 
 # A quarter of the pixels of 224, and a whole number of patches of 14 or 16.

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Protocol, TypeVar
 import numpy as np
 
 from shardmill.embed.devices import BLOCKS, CPU_ONLY
-from shardmill.embed.files import locate
 from shardmill.embed.machine_cache import cached
+from shardmill.embed.models.files import locate
+from shardmill.embed.onnx.sessions import Session
 from shardmill.embed.probes import calibration_pixels, trial_pixels
-from shardmill.embed.sessions import Session
 from shardmill.embed.threads import in_batches, map_on_cores
 from shardmill.samples.features import FeatureSpec
 
 if TYPE_CHECKING:
-    from shardmill.embed.networks import Network
+    from shardmill.embed.models.networks import Network
 
 # Raise it when the same spec, revision and precision come to give other vectors.
 VERSION = 4
@@ -76,7 +76,7 @@ class Model:
                 session = Session(graph)
                 return CoreEngine(session, session.batch)
         if precision == BLOCKS and self.spec.preprocessing != "native" and (steps := self._block_program()):
-            from shardmill.embed.block_program import BlockProgram
+            from shardmill.embed.blocks.program import BlockProgram
 
             program = BlockProgram(steps)
             return CoreEngine(program, program.batch)
@@ -90,13 +90,13 @@ class Model:
 
     def _network(self) -> "Network":
         files = locate(self.spec.model, self.revision)
-        from shardmill.embed.networks import build_network
+        from shardmill.embed.models.networks import build_network
 
         return build_network(files, self.spec)
 
     def _float_graph(self) -> bytes:
         def build() -> bytes:
-            from shardmill.embed.export import export
+            from shardmill.embed.onnx.export import export
 
             return export(self._network(), trial_pixels(self.spec, 1)[0])
 
@@ -104,10 +104,10 @@ class Model:
 
     def _int8_graph(self) -> bytes:
         def build() -> bytes:
-            from shardmill.embed.graph import Graph
-            from shardmill.embed.int8_convs import quantize_convs
-            from shardmill.embed.int8_linears import quantize_linears
-            from shardmill.embed.small_pictures import flatten_small_convs, take_batches
+            from shardmill.embed.onnx.graph import Graph
+            from shardmill.embed.onnx.int8_convs import quantize_convs
+            from shardmill.embed.onnx.int8_linears import quantize_linears
+            from shardmill.embed.onnx.small_input_rewrites import flatten_small_convs, take_batches
 
             if not (exported := self._float_graph()):
                 return b""
@@ -122,9 +122,9 @@ class Model:
 
     def _block_program(self) -> bytes:
         def build() -> bytes:
-            from shardmill.embed.graph import Graph
-            from shardmill.embed.int8_blocks import block_program
-            from shardmill.embed.small_pictures import take_batches
+            from shardmill.embed.blocks.from_onnx import block_program
+            from shardmill.embed.onnx.graph import Graph
+            from shardmill.embed.onnx.small_input_rewrites import take_batches
 
             if not (exported := self._float_graph()):
                 return b""

@@ -7,8 +7,8 @@ import numpy as np
 
 from shardmill.embed.devices import PRECISIONS, fast_precisions, pick_device
 from shardmill.embed.engines import Engine, Model, shared_engine
-from shardmill.embed.files import current_revision
 from shardmill.embed.machine_cache import cached
+from shardmill.embed.models.files import current_revision
 from shardmill.embed.probes import trial_pixels
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec

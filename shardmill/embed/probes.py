@@ -5,7 +5,7 @@ import functools
 import numpy as np
 from PIL import Image, ImageDraw
 
-from shardmill.embed.pictures import fit
+from shardmill.embed.preprocessing import fit
 from shardmill.samples.features import FeatureSpec
 
 SIDE = 224

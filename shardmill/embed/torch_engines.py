@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from shardmill.embed.engines import Item, Pixels
-from shardmill.embed.networks import Network
+from shardmill.embed.models.networks import Network
 from shardmill.embed.threads import in_batches, map_ahead, map_on_cores
 from shardmill.errors import ShardmillError
 

@@ -1,7 +1,7 @@
 """The list stage: folders, tables, archives and annotation files as one table of samples."""
 
+from shardmill.sources.detect.kinds import recognise
+from shardmill.sources.detect.starter import name_for, starter_recipe
 from shardmill.sources.listing import Listing, list_recipe
-from shardmill.sources.recognition import recognise
-from shardmill.sources.starter import name_for, starter_recipe
 
 __all__ = ["Listing", "list_recipe", "name_for", "recognise", "starter_recipe"]

@@ -10,8 +10,8 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.samples.schema import with_columns
-from shardmill.sources.found import Found, counted, some
-from shardmill.sources.values import renamed
+from shardmill.sources.result import Found, counted, some
+from shardmill.sources.tables.values import renamed
 
 
 def class_name(label: str) -> str:

@@ -23,13 +23,13 @@ from shardmill.sources.classes import (
     order_classes,
     relabeled,
 )
-from shardmill.sources.entries import ENTRIES, each
-from shardmill.sources.found import Found, counted, some
+from shardmill.sources.files.entries import ENTRIES, each
+from shardmill.sources.files.opener import Opener
 from shardmill.sources.limits import MAX_SPLITS
-from shardmill.sources.opener import Opener
 from shardmill.sources.registry import read_source
+from shardmill.sources.result import Found, counted, some
 from shardmill.sources.splits import carve, is_split_name, split_name
-from shardmill.sources.values import renamed, stack
+from shardmill.sources.tables.values import renamed, stack
 from shardmill.store import files
 from shardmill.store.objects import Store
 

@@ -3,8 +3,8 @@
 from importlib import import_module
 
 from shardmill.recipe.sources import SourceOptions
-from shardmill.sources.found import Found
-from shardmill.sources.opener import Opener
+from shardmill.sources.files.opener import Opener
+from shardmill.sources.result import Found
 
 _READERS = {
     "folder": ("folder", "list_folder"),
@@ -20,5 +20,5 @@ _READERS = {
 
 def read_source(kind: str, source: SourceOptions, opener: Opener) -> Found:
     module, function = _READERS[kind]
-    found: Found = getattr(import_module(f"shardmill.sources.{module}"), function)(source, opener)
+    found: Found = getattr(import_module(f"shardmill.sources.readers.{module}"), function)(source, opener)
     return found

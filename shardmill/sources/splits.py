@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.samples.schema import AVOID, TRAIN
-from shardmill.sources.entries import each
+from shardmill.sources.files.entries import each
 
 FOLDER_SPLITS = (TRAIN, "training", "val", "valid", "validation", "test", "testing")
 _SPELLINGS = {"valid": "val", "validation": "val", "restval": TRAIN, "training": TRAIN, "testing": "test"}

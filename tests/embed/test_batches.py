@@ -8,9 +8,9 @@ import torch
 
 from shardmill import embed
 from shardmill.embed import devices
-from shardmill.embed.files import current_revision, locate
-from shardmill.embed.networks import build_network
-from shardmill.embed.pictures import prepare
+from shardmill.embed.models.files import current_revision, locate
+from shardmill.embed.models.networks import build_network
+from shardmill.embed.preprocessing import prepare
 from shardmill.embed.torch_engines import BatchEngine, Lane
 from shardmill.errors import ShardmillError
 from shardmill.samples.features import FeatureSpec

@@ -9,16 +9,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from shardmill.embed import block_attention
-from shardmill.embed.block_attention import BlockAttention, code_attention
-from shardmill.embed.block_codes import INT8, INT16, encoder
-from shardmill.embed.block_kernels import ACTIVATIONS, multiplier
-from shardmill.embed.block_layer import BlockLayer, code_layer
-from shardmill.embed.block_program import BlockProgram
-from shardmill.embed.graph import Graph
-from shardmill.embed.int8_blocks import block_program
-from shardmill.embed.sessions import Session, fold_constants
-from shardmill.embed.small_pictures import flatten_small_convs, take_batches
+from shardmill.embed.blocks import attention
+from shardmill.embed.blocks.attention import BlockAttention, code_attention
+from shardmill.embed.blocks.codes import INT8, INT16, encoder
+from shardmill.embed.blocks.from_onnx import block_program
+from shardmill.embed.blocks.kernels import ACTIVATIONS, multiplier
+from shardmill.embed.blocks.layer import BlockLayer, code_layer
+from shardmill.embed.blocks.program import BlockProgram
+from shardmill.embed.onnx.graph import Graph
+from shardmill.embed.onnx.sessions import Session, fold_constants
+from shardmill.embed.onnx.small_input_rewrites import flatten_small_convs, take_batches
 from support.cpus import cpu_without
 from support.embedding import needs_blocks
 
@@ -136,7 +136,7 @@ def test_a_cpu_with_fewer_instructions_gives_the_same_bits(missing):
         layers = [through_layer(*operands, "Gelu", coding=coding) for coding in CODINGS]
         return [*layers, attended(*normal(0, *[(1, 37, 128)] * 3), 2, 0.125)]
 
-    with cpu_without(missing, encoder, multiplier, block_attention._kernel):
+    with cpu_without(missing, encoder, multiplier, attention._kernel):
         found = results()
     np.testing.assert_equal(found, results())
 

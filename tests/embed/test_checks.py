@@ -12,7 +12,7 @@ import pytest
 
 from shardmill import embed
 from shardmill.embed import devices
-from shardmill.embed.files import locate
+from shardmill.embed.models.files import locate
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
 from support.embedding import embedder

@@ -16,9 +16,9 @@ from torch.nn import functional
 from torchvision import models, transforms
 
 from shardmill import embed
-from shardmill.embed.files import current_revision, locate
-from shardmill.embed.networks import build_network
-from shardmill.embed.pictures import prepare
+from shardmill.embed.models.files import current_revision, locate
+from shardmill.embed.models.networks import build_network
+from shardmill.embed.preprocessing import prepare
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
 from support.embedding import IN_BLOCKS, assert_same, cosines, embedder, tensors, whole
@@ -130,9 +130,9 @@ def timm_vit(folder, **options):
 
 @pytest.mark.parametrize("save", [transformers_vit, timm_vit, functools.partial(timm_vit, qkv_bias=False)])
 def test_the_export_fuses_attention_and_ends_on_one_token(tmp_path, photos, save):
-    from shardmill.embed.export import export
-    from shardmill.embed.graph import Graph
-    from shardmill.embed.sessions import Session
+    from shardmill.embed.onnx.export import export
+    from shardmill.embed.onnx.graph import Graph
+    from shardmill.embed.onnx.sessions import Session
 
     save(tmp_path)
     spec = FeatureSpec(str(tmp_path), 32)

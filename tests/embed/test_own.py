@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.embed.own import own_vectors
+from shardmill.embed.precomputed.vectors import own_vectors
 from shardmill.errors import InputError
 from shardmill.samples.schema import LISTED, conform, sample_ids
 

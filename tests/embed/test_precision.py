@@ -12,7 +12,7 @@ from PIL import Image
 from shardmill import embed
 from shardmill.embed import devices, engines, precision
 from shardmill.embed.machine_cache import cached
-from shardmill.embed.weights import quantize_weights
+from shardmill.embed.onnx.int8_weights import quantize_weights
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
 from support.embedding import IN_BLOCKS, cosines, embedder

@@ -9,7 +9,8 @@ import zipfile
 import pytest
 
 from shardmill.errors import InputError, ShardmillError
-from shardmill.sources import archives, limits, packs
+from shardmill.sources import limits
+from shardmill.sources.files import archives, unpack_cache
 from shardmill.store import files
 from support.sources import contents, jpeg, listed, rows, tar_bytes, write_files, zip_bytes
 from support.web import Reply, serving
@@ -57,7 +58,7 @@ def test_an_archive_lists_as_its_folder_does(list_, archive, data, name):
 
 
 def test_unpacking_happens_once_and_again_when_a_pack_or_the_index_is_lost(archive, store, monkeypatch):
-    monkeypatch.setattr(packs, "PACK_BYTES", 1)
+    monkeypatch.setattr(unpack_cache, "PACK_BYTES", 1)
     first = archive("a.tar.gz", PACKED["a.tar.gz"])
     (folder,) = (store / used for used in first.uses)
     written = {path: path.stat().st_mtime_ns for path in folder.iterdir()}

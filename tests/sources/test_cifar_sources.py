@@ -7,7 +7,7 @@ import pytest
 from PIL import Image
 
 from shardmill.errors import InputError
-from shardmill.sources.cifar_batches import parse_cifar_batch
+from shardmill.sources.readers.cifar_batches import parse_cifar_batch
 from support.sources import cifar_batch, cifar_pixels, contents, rows, tar_bytes, write_files
 
 

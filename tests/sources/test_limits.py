@@ -10,7 +10,7 @@ from braceexpand import braceexpand
 
 from shardmill.errors import InputError
 from shardmill.sources import limits
-from shardmill.sources.webdataset import _count_names
+from shardmill.sources.readers.webdataset import _count_names
 from support.sources import hub_parquet, rows, write_files
 
 

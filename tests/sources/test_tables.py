@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
-from shardmill.sources.table_files import parse_table
+from shardmill.sources.tables.parsing import parse_table
 from shardmill.store import files
 from support.sources import contents, rows, write_files, zip_bytes
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.compat.files import local_file
 from shardmill.errors import InputError
-from shardmill.sources.values import parse_json
+from shardmill.sources.tables.values import parse_json
 from shardmill.store import files
 
 

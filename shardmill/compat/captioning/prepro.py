@@ -13,7 +13,7 @@ from shardmill.errors import InputError
 from shardmill.formats.captioning_labels import write_labels
 from shardmill.images import ImageError, probe
 from shardmill.samples.schema import LISTED, conform, with_columns
-from shardmill.sources.karpathy import parse_karpathy
+from shardmill.sources.readers.karpathy import parse_karpathy
 from shardmill.store import files
 from shardmill.store.locators import Locator, read_locators
 

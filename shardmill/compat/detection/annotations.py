@@ -12,13 +12,13 @@ from shardmill.formats.coco import coco_annotation, coco_categories
 from shardmill.formats.records import objects_by_id
 from shardmill.samples.objects import objects_of
 from shardmill.samples.schema import OBJECTS
-from shardmill.sources.annotated import Oddities, frame
-from shardmill.sources.coco import parse_coco
-from shardmill.sources.coco_shapes import shapes_of
-from shardmill.sources.entries import from_table, read_entries
-from shardmill.sources.trees import Tree
-from shardmill.sources.values import numbers
-from shardmill.sources.voc import parse_voc
+from shardmill.sources.files.entries import from_table, read_entries
+from shardmill.sources.files.trees import Tree
+from shardmill.sources.readers.annotation_files import Oddities, frame
+from shardmill.sources.readers.coco import parse_coco
+from shardmill.sources.readers.coco_shapes import shapes_of
+from shardmill.sources.readers.voc import parse_voc
+from shardmill.sources.tables.values import numbers
 from shardmill.store import files, versions
 
 _SHAPES = [OBJECTS.field(name) for name in ("bbox", "iscrowd", "difficult", "polygons", "rle", "keypoints")]

@@ -21,7 +21,7 @@ from shardmill.compat.detection.outlines import Keypoints, SegmentationMask, tra
 from shardmill.compat.pictures import Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
 from shardmill.extras import require_extra
-from shardmill.sources.opener import open_tree
+from shardmill.sources.files.opener import open_tree
 from shardmill.store import files
 
 Transforms = Callable[[Image.Image, BoxList], tuple[Any, BoxList]]

@@ -3,8 +3,8 @@
 from PIL import Image
 
 from shardmill.compat.pictures import FilePictures, Picture, Read
-from shardmill.sources.annotated import samples_table, with_images
-from shardmill.sources.trees import Tree
+from shardmill.sources.files.trees import Tree
+from shardmill.sources.readers.annotation_files import samples_table, with_images
 
 # What undoes each EXIF orientation that swaps the axes.
 _BACK_TO_STORED = {

@@ -14,8 +14,8 @@ from shardmill.compat.class_folders import in_class_folders
 from shardmill.compat.pictures import FilePictures, Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
 from shardmill.samples.codes import places
-from shardmill.sources.opener import open_tree
-from shardmill.sources.trees import Tree
+from shardmill.sources.files.opener import open_tree
+from shardmill.sources.files.trees import Tree
 from shardmill.store.versions import Version
 
 

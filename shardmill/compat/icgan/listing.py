@@ -16,9 +16,9 @@ from shardmill.compat.class_folders import in_class_folders
 from shardmill.compat.files import local_file
 from shardmill.errors import InputError
 from shardmill.samples.schema import with_columns
-from shardmill.sources.coco import parse_coco
-from shardmill.sources.opener import open_tree
-from shardmill.sources.pictures import IMAGE_SUFFIXES
+from shardmill.sources.files.images import IMAGE_SUFFIXES
+from shardmill.sources.files.opener import open_tree
+from shardmill.sources.readers.coco import parse_coco
 from shardmill.store import files
 
 COCO_OBJECTS = range(3, 9)

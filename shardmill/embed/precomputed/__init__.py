@@ -1,0 +1,1 @@
+"""The user's own vectors, in place of a model."""

@@ -1,0 +1,1 @@
+"""Folders, buckets, archives and downloads as one kind of tree."""

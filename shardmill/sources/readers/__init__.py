@@ -1,0 +1,1 @@
+"""A module for each kind of source, from its options to its samples."""

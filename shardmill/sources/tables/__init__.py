@@ -1,0 +1,1 @@
+"""CSV, JSON and Parquet files as Arrow columns, and what each column means."""
