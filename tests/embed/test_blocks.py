@@ -9,8 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 
-from shardmill.embed.blocks import attention
-from shardmill.embed.blocks.attention import BlockAttention, code_attention
+from shardmill.embed.blocks.attention import BlockAttention, _kernel, code_attention
 from shardmill.embed.blocks.codes import INT8, INT16, encoder
 from shardmill.embed.blocks.from_onnx import block_program
 from shardmill.embed.blocks.kernels import ACTIVATIONS, multiplier
@@ -136,7 +135,7 @@ def test_a_cpu_with_fewer_instructions_gives_the_same_bits(missing):
         layers = [through_layer(*operands, "Gelu", coding=coding) for coding in CODINGS]
         return [*layers, attended(*normal(0, *[(1, 37, 128)] * 3), 2, 0.125)]
 
-    with cpu_without(missing, encoder, multiplier, attention._kernel):
+    with cpu_without(missing, encoder, multiplier, _kernel):
         found = results()
     np.testing.assert_equal(found, results())
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardmill.embed import hub
+from shardmill.embed.models import hub
 from shardmill.errors import InputError
 
 CONFIG = "config.json"
