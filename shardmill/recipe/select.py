@@ -23,6 +23,8 @@ class Filters(Options):
 class Select(Options):
     """Which of the remaining samples to keep. With no size given, all are kept."""
 
+    where: str | None = Field(default=None, min_length=1)
+    """A SQL condition on the table's columns that samples of every split must meet."""
     per_class: int | None = Field(default=None, ge=1)
     """Samples of each class."""
     total: int | None = Field(default=None, ge=1)
@@ -31,8 +33,10 @@ class Select(Options):
     """A share of what the audit left, in the same proportions."""
     clusters: int | None = Field(default=None, ge=1)
     """For data without labels: how many clusters stand in for classes. By default, as many as lie apart."""
-    strategy: Literal["representative", "random", "first"] = "representative"
+    strategy: Literal["representative", "random", "first", "top"] = "representative"
     """How to choose within a class."""
+    by: str | None = Field(default=None, min_length=1)
+    """For `top`: the column of numbers whose highest values are kept."""
     short: Literal["keep", "oversample", "error"] = "keep"
     """What to do with a class that has too few samples."""
     apply_to: list[str] = ["train"]
@@ -46,6 +50,16 @@ class Select(Options):
     def _one_size(self) -> Self:
         if sum(size is not None for size in (self.per_class, self.total, self.fraction)) > 1:
             raise ValueError("give only one of per_class, total and fraction")
+        return self
+
+    @model_validator(mode="after")
+    def _top_has_a_column(self) -> Self:
+        if self.strategy == "top" and not self.by:
+            raise ValueError("strategy top needs by, the column to rank samples by")
+        if self.by and self.strategy != "top":
+            raise ValueError("by needs strategy: top")
+        if self.strategy == "top" and not self.has_size:
+            raise ValueError("strategy top needs one of per_class, total and fraction")
         return self
 
     @property

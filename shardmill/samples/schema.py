@@ -68,7 +68,7 @@ INGESTED = pa.schema(
     ]
 )
 
-# The audit also sets status, reason and, for a decision to relabel, label.
+# The audit also sets status and reason.
 AUDITED = pa.schema(
     [
         ("flags", _TEXTS),
@@ -80,13 +80,22 @@ AUDITED = pa.schema(
     ]
 )
 
-# Select also sets status and reason.
-SELECTED = pa.schema([("repeat", pa.int32())])  # how often the sample is written: 0 unless kept
+# Select also sets status, reason and, for a decision to relabel, label and labels.
+SELECTED = pa.schema(
+    [
+        ("repeat", pa.int32()),  # how often the sample is written: 0 unless kept
+        ("decision", pa.string()),  # a reviewer's: keep, drop or relabel
+        ("cluster", pa.int32()),  # where clusters stood in for classes
+    ]
+)
 
+COLUMNS = pa.unify_schemas([LISTED, INGESTED, AUDITED, SELECTED])
+
+# `image` stays last: in a samples.parquet of any release, the columns after it are the user's.
 PUBLISHED = (
     *("id", "source", "sha256", "split", "label", "width", "height", "status", "reason"),
     *AUDITED.names,
-    *("source_name", "position", "labels", "captions", "group", "repeat", "image"),
+    *("source_name", "position", "labels", "captions", "group", "repeat", "decision", "cluster", "image"),
 )
 
 OBJECTS = pa.schema(
@@ -154,6 +163,14 @@ def user_columns(table: pa.Table, taken: Iterable[str] = ()) -> dict[str, str]:
 
 
 def published_table(table: pa.Table) -> pa.Table:
-    """The columns of samples.parquet."""
+    """The columns of samples.parquet. Those of a stage that has not run are null."""
     theirs = user_columns(table)
+    table = conform(table, pa.schema(map(COLUMNS.field, PUBLISHED)))
     return table.select([*PUBLISHED, *theirs]).rename_columns([*PUBLISHED, *theirs.values()])
+
+
+def from_published(table: pa.Table) -> pa.Table:
+    """A whole samples.parquet of any release as a sample table, with null for what it lacks."""
+    ours = table.column_names.index("image") + 1
+    theirs = [USER_PREFIX + name for name in table.column_names[ours:]]
+    return conform(table.rename_columns([*table.column_names[:ours], *theirs]), COLUMNS)

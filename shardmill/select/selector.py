@@ -11,7 +11,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.select import Select
 from shardmill.samples.blocks import copy_rows, in_threads
 from shardmill.samples.codes import KEPT_BY_REVIEW, Column, encode, equals, numbers, replace, some
-from shardmill.samples.schema import TRAIN, with_columns
+from shardmill.samples.schema import SELECTED, TRAIN, conform, with_columns
 from shardmill.samples.vectors import Space, unit_rows
 from shardmill.select.balance import balance
 from shardmill.select.classes import Classes
@@ -95,9 +95,8 @@ def select(
             problem = f"select.total is {options.total:,}, but {name} has only {len(rows):,} samples left"
             notes.append(_too_few(problem, "lower select.total", options))
         drop(rows[repeat[rows] == 0], "unselected", _why_unselected(options))
-    return Selection(
-        with_columns(samples, {"status": status, "reason": reason, "repeat": pa.array(repeat)}), notes
-    )
+    samples = with_columns(samples, {"status": status, "reason": reason, "repeat": pa.array(repeat)})
+    return Selection(conform(samples, SELECTED), notes)
 
 
 def _pool(
