@@ -23,7 +23,7 @@ from shardmill.store.results import Result, save_result
 from shardmill.store.segments import PACK, SPAN
 from shardmill.store.versions import SAMPLES
 from shardmill.tasks.neighbors import MATRIX, QUERIES, Graphs
-from shardmill.tasks.samples import VECTORS, Samples
+from shardmill.tasks.support.table import VECTORS, Samples
 
 K = 50
 _COPY_EVERY = 100

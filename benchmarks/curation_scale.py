@@ -17,11 +17,11 @@ from shardmill.report import ReportInputs, render_report
 from shardmill.samples.changes import COMPARED_COLUMNS
 from shardmill.samples.pixels import read_previews
 from shardmill.store.objects import Store
-from shardmill.tasks.base import Run
-from shardmill.tasks.curating import audit_samples, select_samples
-from shardmill.tasks.listing import list_sources
+from shardmill.tasks.audit import audit_samples, select_samples
+from shardmill.tasks.list import list_sources
 from shardmill.tasks.neighbors import Graphs, mapped, mapped_neighbors
-from shardmill.tasks.samples import Samples
+from shardmill.tasks.support.caching import Run
+from shardmill.tasks.support.table import Samples
 
 
 @contextmanager

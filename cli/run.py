@@ -52,7 +52,7 @@ def run(
 
 
 def print_summary(result: "RunResult") -> None:
-    from shardmill.flows.outcome import facts_of
+    from shardmill.outcome import facts_of
 
     print_facts([("Name", result.name), *facts_of(result), ("Report", f"{result.uri}/report.html")])
     _print_notes(result)

@@ -45,7 +45,7 @@ def serve(
         from shardmill.deployments import serving
         from shardmill.deployments.recipes import load_recipes
         from shardmill.deployments.schedules import cron_schedule
-        from shardmill.flows.checks import check_before_work
+        from shardmill.preflight.checks import check_before_work
 
         schedule = cron_schedule(cron, timezone)
         loaded = load_recipes(recipes, overrides or (), store)

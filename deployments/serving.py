@@ -47,7 +47,7 @@ def serve(
             )
         # Imported while the server starts; each takes seconds.
         from shardmill.deployments.definitions import connected, dataset_deployment
-        from shardmill.tasks.artifacts import REPORTS_VARIABLE
+        from shardmill.tasks.support.artifacts import REPORTS_VARIABLE
 
         if embedded:
             stack.enter_context(embedded.in_use())

@@ -2,8 +2,8 @@
 
 import os
 
-from shardmill.flows.outcome import RunResult
 from shardmill.flows.starting import run
+from shardmill.outcome import RunResult
 
 # Prefect, which is not imported yet, reports its use to its makers unless this is set.
 os.environ.setdefault("DO_NOT_TRACK", "1")

@@ -10,18 +10,19 @@ from pydantic import TypeAdapter
 
 from shardmill import embed
 from shardmill.errors import InputError, ShardmillError
-from shardmill.flows.crew import Crew, crew_for
-from shardmill.flows.outcome import Ledger
-from shardmill.flows.progress import Work
 from shardmill.flows.states import fails_with_its_cause, wait_for_child
+from shardmill.outcome import Ledger
 from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.results import Result, find_result, save_result
-from shardmill.tasks import embedding, neighbors
-from shardmill.tasks.base import Run, WouldComputeError
-from shardmill.tasks.mending import mend
+from shardmill.tasks import embed as embedding
+from shardmill.tasks import neighbors
+from shardmill.tasks.execution.executor import Crew, crew_for
+from shardmill.tasks.execution.progress import Work
 from shardmill.tasks.neighbors import Graphs
-from shardmill.tasks.samples import Samples
+from shardmill.tasks.support.caching import Run, WouldComputeError
+from shardmill.tasks.support.recovery import mend
+from shardmill.tasks.support.table import Samples
 
 
 @dataclass(frozen=True)

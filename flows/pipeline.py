@@ -9,13 +9,12 @@ from pydantic import Field
 
 from shardmill.cores import core_count
 from shardmill.errors import InputError, ShardmillError
-from shardmill.flows.checks import check_before_work, checked_stages
-from shardmill.flows.crew import Crew, crew_for
 from shardmill.flows.features import Features, Request, StartAgainError, get_features
 from shardmill.flows.form import AsForm
-from shardmill.flows.outcome import Ledger, RunResult, Stage, facts_of
-from shardmill.flows.progress import Work, say
 from shardmill.flows.states import fails_with_its_cause, skip_missed_runs
+from shardmill.outcome import Ledger, RunResult, Stage, facts_of
+from shardmill.preflight import needs
+from shardmill.preflight.checks import check_before_work, checked_stages
 from shardmill.recipe import Recipe
 from shardmill.recipe.loading import settled
 from shardmill.store import gc
@@ -24,11 +23,18 @@ from shardmill.store.leases import announce_run
 from shardmill.store.objects import open_store
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
-from shardmill.tasks import artifacts, curating, ingesting, listing, naming, needs, publishing, writing
-from shardmill.tasks.base import Run, idle_task
-from shardmill.tasks.mending import mend
-from shardmill.tasks.naming import Named, Selection
-from shardmill.tasks.samples import Samples
+from shardmill.tasks import audit as curating
+from shardmill.tasks import ingest as ingesting
+from shardmill.tasks import list as listing
+from shardmill.tasks import publish as publishing
+from shardmill.tasks import write as writing
+from shardmill.tasks.execution.executor import Crew, crew_for
+from shardmill.tasks.execution.progress import Work, say
+from shardmill.tasks.support import artifacts, naming
+from shardmill.tasks.support.caching import Run, idle_task
+from shardmill.tasks.support.naming import Named, Selection
+from shardmill.tasks.support.recovery import mend
+from shardmill.tasks.support.table import Samples
 
 # Each pass mends all the damage that it meets, but a pass stops at the first stage that meets any.
 _MOST_PASSES = 12

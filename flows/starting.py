@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from shardmill.errors import InputError
-from shardmill.flows.outcome import RunResult
+from shardmill.outcome import RunResult
 
 if TYPE_CHECKING:
     from shardmill.recipe import Recipe
@@ -44,13 +44,13 @@ def run(
     if not dry_run:
         server.start_early()
     with _importing():
-        from shardmill.flows.checks import check_before_work, checked_stages
+        from shardmill.preflight.checks import check_before_work, checked_stages
 
     stages = checked_stages([refresh] if isinstance(refresh, str) else refresh)
     loaded = load_recipe(recipe, overrides, os.fspath(store) if store else None)
     check_before_work(loaded, writes=not dry_run)
     if dry_run:
-        from shardmill.flows.preview import preview
+        from shardmill.tasks.support.dry_runs import preview
 
         return preview(loaded, stages)
     with _on_a_server() as build:
@@ -100,7 +100,7 @@ def _on_a_server() -> Iterator[Any]:
     """The flow, with a server to run on and a clean terminal."""
     with _importing():
         from shardmill.flows import server
-        from shardmill.flows.terminal import progress_on_stderr
+        from shardmill.flows.ui.terminal import progress_on_stderr
 
         embedded = server.embedded()
         # Imported while the server starts; each takes seconds.

@@ -18,9 +18,9 @@ from shardmill.store.history import History
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result, find_result
 from shardmill.store.segments import read_matrix
-from shardmill.tasks.base import Contents, Run, Step, reuse_or_compute, stage_task
-from shardmill.tasks.samples import FAILURE_COLUMNS, VECTORS, Samples, check_failures
-from shardmill.tasks.watching import meter
+from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.support.caching import Contents, Run, Step, reuse_or_compute, stage_task
+from shardmill.tasks.support.table import FAILURE_COLUMNS, VECTORS, Samples, check_failures
 
 VERSION = 2
 MATRIX = "features.npy"

@@ -5,7 +5,7 @@ import pytest
 from shardmill import flows
 from shardmill.store.history import History
 from shardmill.store.objects import Store
-from shardmill.tasks import artifacts
+from shardmill.tasks.support import artifacts
 from support.pictures import picture
 from support.platform import Api, eventually
 from support.runs import recipe_for

@@ -15,9 +15,9 @@ from prefect.client.schemas.sorting import FlowRunSort
 
 from shardmill import flows
 from shardmill.errors import InputError
-from shardmill.flows.outcome import STAGES
 from shardmill.knn import graph, search
 from shardmill.loaders import ShardLoader
+from shardmill.outcome import STAGES
 from shardmill.recipe import Recipe
 from shardmill.store.integrity import verify
 from shardmill.store.versions import open_version

@@ -8,10 +8,10 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 
 import shardmill
 from shardmill.errors import InputError
-from shardmill.flows import cluster
-from shardmill.flows.cluster import heavy_share
-from shardmill.flows.nodes import problem_here
 from shardmill.store.objects import Store
+from shardmill.tasks.execution import cluster
+from shardmill.tasks.execution.cluster import heavy_share
+from shardmill.tasks.execution.nodes import problem_here
 from support.servers import free_port
 
 CPUS, GPUS = {"CPU": 16.0}, {"CPU": 48.0, "GPU": 4.0}

@@ -82,9 +82,9 @@ def test_classes_keep_their_bases():
 
 
 def test_fields(stored, answer, monkeypatch):
-    from shardmill.flows.outcome import Stage
     from shardmill.loaders import ShardDataset, ShardLoader
-    from shardmill.tasks import artifacts
+    from shardmill.outcome import Stage
+    from shardmill.tasks.support import artifacts
 
     np.save(stored.root / "x.npy", np.eye(3))
     checks = [f"--set=audit.{check}=ignore" for check in ("duplicates", "leaks", "labels", "outliers")]

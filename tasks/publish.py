@@ -21,11 +21,11 @@ from shardmill.store.publishing import Entries, describes_version
 from shardmill.store.results import Result
 from shardmill.store.tables import to_parquet
 from shardmill.store.versions import FORMAT_VERSION, MANIFEST, NEIGHBORS, OBJECTS, REPORT, SAMPLES, Version
-from shardmill.tasks.base import Run, Step, stage_task
-from shardmill.tasks.naming import Named, Selection
 from shardmill.tasks.neighbors import Graphs, mapped, mapped_neighbors
-from shardmill.tasks.samples import kept
-from shardmill.tasks.writing import ENTRIES
+from shardmill.tasks.support.caching import Run, Step, stage_task
+from shardmill.tasks.support.naming import Named, Selection
+from shardmill.tasks.support.table import kept
+from shardmill.tasks.write import ENTRIES
 
 _VALUES_AT_ONCE = 1 << 22
 

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
 
-from shardmill.flows.terminal import current_listener
-from shardmill.tasks.watching import Meter, current_meter
+from shardmill.flows.ui.terminal import current_listener
+from shardmill.tasks.execution.meters import Meter, current_meter
 
 _ARTIFACT_SECONDS = 2
 _SLOW_SECONDS = 300

@@ -7,12 +7,12 @@ from pathlib import Path
 from shardmill import embed
 from shardmill.errors import InputError
 from shardmill.extras import require_extra
-from shardmill.flows.outcome import STAGES
+from shardmill.outcome import STAGES
+from shardmill.preflight.needs import models_of
 from shardmill.recipe import Recipe
 from shardmill.store import files
 from shardmill.store.objects import open_store
 from shardmill.store.probe import check_writable
-from shardmill.tasks.needs import models_of
 
 
 def checked_stages(names: Iterable[str]) -> tuple[str, ...]:

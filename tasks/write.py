@@ -11,6 +11,7 @@ from shardmill.errors import DamagedError
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows, Writer
 from shardmill.knn import search
+from shardmill.preflight.needs import output_specs
 from shardmill.recipe.outputs import Output
 from shardmill.samples.objects import objects_by_rows
 from shardmill.samples.pixels import read_images
@@ -18,11 +19,10 @@ from shardmill.samples.schema import with_columns
 from shardmill.store.results import MARKER, Result, find_result, save_result
 from shardmill.store.segments import read_matrix
 from shardmill.store.versions import OBJECTS, SAMPLES
-from shardmill.tasks.base import Run, Step, stage_task
-from shardmill.tasks.naming import Named, Selection
-from shardmill.tasks.needs import output_specs
-from shardmill.tasks.samples import VECTORS, Samples, kept, vector_rows
-from shardmill.tasks.watching import meter
+from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.support.caching import Run, Step, stage_task
+from shardmill.tasks.support.naming import Named, Selection
+from shardmill.tasks.support.table import VECTORS, Samples, kept, vector_rows
 
 ENTRIES = "entries.json"
 _WRITTEN = "written.parquet"

@@ -9,10 +9,10 @@ from prefect.context import SettingsContext, serialize_context
 
 import shardmill
 from shardmill.errors import InputError
+from shardmill.preflight.needs import models_of
 from shardmill.store import files
 from shardmill.store.objects import SCRATCH, Store
-from shardmill.tasks.base import Run
-from shardmill.tasks.needs import models_of
+from shardmill.tasks.support.caching import Run
 
 
 def check_nodes(run: Run, nodes: list[dict[str, Any]]) -> None:

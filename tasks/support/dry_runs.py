@@ -7,8 +7,9 @@ import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError
 from shardmill.flows.features import Request, stored_features
-from shardmill.flows.outcome import STAGES, Ledger, RunResult
 from shardmill.flows.pipeline import selection_of
+from shardmill.outcome import STAGES, Ledger, RunResult
+from shardmill.preflight import needs
 from shardmill.recipe import Recipe
 from shardmill.samples.schema import TRAIN
 from shardmill.store.drafts import draft_of
@@ -16,9 +17,12 @@ from shardmill.store.history import History
 from shardmill.store.objects import open_store
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
-from shardmill.tasks import curating, ingesting, listing, naming, needs
-from shardmill.tasks.base import Run, WouldComputeError
-from shardmill.tasks.samples import Samples, kept
+from shardmill.tasks import audit as curating
+from shardmill.tasks import ingest as ingesting
+from shardmill.tasks import list as listing
+from shardmill.tasks.support import naming
+from shardmill.tasks.support.caching import Run, WouldComputeError
+from shardmill.tasks.support.table import Samples, kept
 
 # What a download is taken to weigh until some have been made.
 _TYPICAL_PHOTO_BYTES = 100_000

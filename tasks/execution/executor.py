@@ -12,11 +12,11 @@ from prefect.client.schemas.objects import TaskRunResult
 from prefect.futures import PrefectFuture
 from prefect.task_runners import ThreadPoolTaskRunner
 
-from shardmill.flows.cluster import Cluster
-from shardmill.flows.outcome import Ledger
-from shardmill.flows.progress import Work, metered
-from shardmill.tasks.base import Run, StageTask, Step
-from shardmill.tasks.watching import Meter
+from shardmill.outcome import Ledger
+from shardmill.tasks.execution.cluster import Cluster
+from shardmill.tasks.execution.meters import Meter
+from shardmill.tasks.execution.progress import Work, metered
+from shardmill.tasks.support.caching import Run, StageTask, Step
 
 T = TypeVar("T")
 Arguments = Mapping[str, Any]

@@ -10,10 +10,10 @@ from shardmill.ingest.planning import host_names
 from shardmill.store.keys import table_key
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
-from shardmill.tasks.base import Run, Step, stage_task, stored
-from shardmill.tasks.parts import Part, folders_of, store_parts
-from shardmill.tasks.samples import check_failures
-from shardmill.tasks.watching import meter
+from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.support.caching import Run, Step, stage_task, stored
+from shardmill.tasks.support.parts import Part, folders_of, store_parts
+from shardmill.tasks.support.table import check_failures
 
 
 @dataclass(frozen=True)

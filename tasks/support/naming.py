@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from shardmill import audit, ingest, select
 from shardmill.errors import InputError
 from shardmill.formats import writer_class
+from shardmill.preflight.needs import needs_main_features
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.objects import displayed_objects
 from shardmill.samples.schema import USER_PREFIX, with_columns, with_whole_labels
@@ -18,10 +19,9 @@ from shardmill.store.keys import key_of, table_key
 from shardmill.store.publishing import Target
 from shardmill.store.results import Result
 from shardmill.store.versions import FORMAT_VERSION, OBJECTS, Version
-from shardmill.tasks.base import Run, Step, stage_task
-from shardmill.tasks.needs import needs_main_features
-from shardmill.tasks.samples import VECTORS, Samples, check_failures, fail_without_vector, vector_rows
-from shardmill.tasks.vectors import spec_identity
+from shardmill.tasks.support.caching import Run, Step, stage_task
+from shardmill.tasks.support.table import VECTORS, Samples, check_failures, fail_without_vector, vector_rows
+from shardmill.tasks.support.vectors import spec_identity
 
 _ANNOTATIONS = ("label", "labels", "captions", "tokens", "group", "source_id", "source_split")
 

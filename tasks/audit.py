@@ -15,9 +15,9 @@ from shardmill.samples.pixels import read_grays, read_previews
 from shardmill.samples.schema import AUDITED, SELECTED
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
-from shardmill.tasks.base import Contents, Run, Step, reuse_or_compute, stage_task
 from shardmill.tasks.neighbors import QUERIES, Graphs, mapped, mapped_neighbors
-from shardmill.tasks.samples import COLUMNS, Samples, first_rows
+from shardmill.tasks.support.caching import Contents, Run, Step, reuse_or_compute, stage_task
+from shardmill.tasks.support.table import COLUMNS, Samples, first_rows
 
 _VERDICT = ["status", "reason", "label"]
 

@@ -14,8 +14,8 @@ from shardmill.store.keys import key_of, table_key
 from shardmill.store.objects import Store
 from shardmill.store.results import Result, find_result, save_result
 from shardmill.store.segments import SPAN, Segments
-from shardmill.tasks.base import Run, stored
-from shardmill.tasks.samples import VECTORS
+from shardmill.tasks.support.caching import Run, stored
+from shardmill.tasks.support.table import VECTORS
 
 _INDEX = pa.schema([("key", pa.string()), ("vector", SPAN), ("usable", pa.bool_())])
 

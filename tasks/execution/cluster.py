@@ -15,8 +15,8 @@ from prefect import Task
 from prefect.futures import PrefectFuture
 
 from shardmill.errors import InputError, ShardmillError
-from shardmill.flows.nodes import check_nodes
-from shardmill.tasks.base import Run
+from shardmill.tasks.execution.nodes import check_nodes
+from shardmill.tasks.support.caching import Run
 
 _CLIENT_PORT = 10001
 _CONNECT_SECONDS = 10

@@ -17,8 +17,8 @@ from shardmill.samples.pixels import read_previews
 from shardmill.store import files
 from shardmill.store.history import History
 from shardmill.store.versions import REPORT
-from shardmill.tasks.base import Run
-from shardmill.tasks.naming import Selection
+from shardmill.tasks.support.caching import Run
+from shardmill.tasks.support.naming import Selection
 
 PUBLISHED_EVENT = "shardmill.version.published"
 # Set by `shardmill serve` to where its server shows reports.

@@ -9,7 +9,7 @@ from shardmill.store.keys import key_of, table_key
 from shardmill.store.objects import Store
 from shardmill.store.results import Result
 from shardmill.store.versions import OBJECTS, SAMPLES
-from shardmill.tasks.base import Run, Step, stage_task, stored
+from shardmill.tasks.support.caching import Run, Step, stage_task, stored
 
 
 @stage_task("list", "list")

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
 
 if TYPE_CHECKING:
-    from shardmill.tasks.base import Step
+    from shardmill.tasks.support.caching import Step
 
 T = TypeVar("T")
 

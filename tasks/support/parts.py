@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
-from shardmill.tasks.base import Run, stored
+from shardmill.tasks.support.caching import Run, stored
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from shardmill.samples.features import FeatureSpec
 from shardmill.samples.pixels import IMAGE_COLUMNS, read_images
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
-from shardmill.tasks import vectors
-from shardmill.tasks.base import Run, Step, stage_task
-from shardmill.tasks.parts import Part, folders_of, store_parts
-from shardmill.tasks.samples import Samples, distinct_images, first_rows
-from shardmill.tasks.watching import meter
+from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.support import vectors
+from shardmill.tasks.support.caching import Run, Step, stage_task
+from shardmill.tasks.support.parts import Part, folders_of, store_parts
+from shardmill.tasks.support.table import Samples, distinct_images, first_rows
 
 # Small jobs get small parts, so that a run that is stopped loses little.
 _SMALLEST_PART = 128

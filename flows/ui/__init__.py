@@ -1,0 +1,1 @@
+"""What people see of a run: the terminal, and the form in Prefect's UI."""

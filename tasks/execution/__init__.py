@@ -1,0 +1,1 @@
+"""Where a stage's work runs, and how its progress is shown."""
