@@ -2,16 +2,13 @@
 
 import io
 import tempfile
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.cores import core_count
 from shardmill.formats.base import Part, Rows, Writer
 from shardmill.formats.captioning_labels import caption_tokens, image_ids, write_labels
 from shardmill.formats.lmdbdict_file import write_lmdbdict
@@ -19,6 +16,7 @@ from shardmill.recipe.research_outputs import CaptioningOutput
 from shardmill.samples.blocks import blocks
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.hdf5 import open_hdf5
+from shardmill.threads import thread_map
 
 _GRID = "grid"
 _IMAGES_A_PART = 2000
@@ -83,19 +81,13 @@ def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterab
             for key, array in zip(keys, arrays, strict=True):
                 file.create_dataset(key, data=array, track_times=False)
         return
-    entries = zip(keys, _on_threads(_to_npy if ext == ".npy" else _to_npz, iter(arrays)), strict=True)
+    entries = zip(keys, thread_map(_to_npy if ext == ".npy" else _to_npz, arrays), strict=True)
     if kind == "lmdb":
         write_lmdbdict(Path(f"{stem}.lmdb"), entries)
         return
     stem.mkdir()
     for key, data in entries:
         (stem / f"{key}{ext}").write_bytes(data)
-
-
-def _on_threads(encode: Callable[[np.ndarray], bytes], arrays: Iterator[np.ndarray]) -> Iterator[bytes]:
-    with ThreadPoolExecutor(core_count()) as pool:
-        while some := list(islice(arrays, _IMAGES_AT_ONCE)):
-            yield from pool.map(encode, some)
 
 
 def _to_npy(array: np.ndarray) -> bytes:

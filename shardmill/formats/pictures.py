@@ -1,8 +1,6 @@
 """The images that an output stores: as they came, unless its options or a reader's limits say otherwise."""
 
-import itertools
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -10,15 +8,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import images
-from shardmill.cores import core_count
 from shardmill.formats.base import Rows
 from shardmill.recipe.outputs import ImageOutput
 from shardmill.samples.objects import scale_objects
+from shardmill.threads import thread_map
 
 EXTENSIONS = {"jpeg": "jpg", "png": "png", "webp": "webp"}
 _PHOTO_FORMATS = ["jpeg", "mpo", "heif", "heic", "avif"]
 _ENCODED_BYTES_PER_PIXEL = {"jpeg": 0.45, "webp": 0.35, "png": 1.7}
-_ENCODED_AT_ONCE = 32
 
 
 def stored_shapes(samples: pa.Table, options: ImageOutput) -> pa.Table:
@@ -59,10 +56,7 @@ def stored_images(rows: Rows, options: ImageOutput) -> Iterator[bytes]:
             return images.reencode(data, size=size, format=shape["format"], quality=options.quality)
         return images.strip_metadata(data) if options.strip_metadata else data
 
-    pending = zip(rows.images(), shapes.to_pylist(), strict=True)
-    with ThreadPoolExecutor(min(8, core_count())) as pool:
-        while batch := list(itertools.islice(pending, _ENCODED_AT_ONCE)):
-            yield from pool.map(lambda pair: convert(*pair), batch)
+    yield from thread_map(lambda pair: convert(*pair), zip(rows.images(), shapes.to_pylist(), strict=True))
 
 
 def stored_objects(rows: Rows, options: ImageOutput) -> pa.Table:
