@@ -1,0 +1,75 @@
+import pyarrow as pa
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardmill.store.urls import identities, identity
+
+SIGNATURES = {
+    "s3-v4": "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=K{0}%2F&X-Amz-Date={0}&X-Amz-Expires={0}"
+    "&X-Amz-SignedHeaders=host&X-Amz-Security-Token=t{0}&X-Amz-Signature=a{0}",
+    "s3-v2": "AWSAccessKeyId=K{0}&Signature=a{0}%3D&x-amz-security-token=t{0}&Expires={0}",
+    "cloudfront": "Expires={0}&Signature=a{0}~_&Key-Pair-Id=K{0}",
+    "cloudfront-policy": "Policy=p{0}&Signature=a{0}&Key-Pair-Id=K{0}",
+    "gcs-v4": "X-Goog-Algorithm=GOOG4&X-Goog-Credential=c{0}&X-Goog-Date={0}&x-goog-signature={0}",
+    "gcs-v2": "GoogleAccessId=me{0}@example.com&Expires={0}&Signature=a{0}",
+    "azure": "sv=202{0}&st={0}&se={0}&sr=b&sp=r&spr=https&skoid={0}&sktid={0}&skt={0}&ske={0}&sks=b&sig=a{0}",
+    "akamai": "hdnts=exp={0}~acl=/*~hmac=a{0}",
+    "oss": "OSSAccessKeyId=K{0}&Expires={0}&Signature=a{0}",
+    "cos": "q-sign-algorithm=sha1&q-ak=K{0}&q-sign-time={0}&q-key-time={0}&q-header-list=&q-signature=a{0}",
+    "swift": "temp_url_sig=a{0}&temp_url_expires={0}",
+    "own": "expires={0}&signature=a{0}",
+}
+
+
+@pytest.mark.parametrize("scheme", SIGNATURES)
+def test_a_signature_is_dropped_and_all_else_is_kept(scheme):
+    signature = SIGNATURES[scheme].format(1)
+    own = "versionId=3&w=200&key=cat&id=7&x-oss-process=crop&snapshot=5&sku=9"
+    urls = [
+        f"https://me:p@ss@h/a?{signature}",
+        f"https://h/a?{own}&{signature}",
+        f"https://h/a?{signature}&{own}",
+    ]
+    assert list(map(identity, urls)) == ["https://h/a", *[f"https://h/a?{own}"] * 2]
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "https://h/get?key=cat.jpg",
+        "https://h/get?token=abc",
+        "https://h/get.php?token=abc&expires=5",
+        "https://h/get.jpg?token=cat.jpg",
+        "https://h/random?sig=1",
+        "https://h/a.jpg?expires=5&se=1&sp=2&policy=crop",
+        "https://h/a@2x.jpg?by=me@h",
+        "https://h/a.jpg?",
+        "https://h/a.jpg#?token=1",
+    ],
+)
+def test_what_may_name_the_image_stays(url):
+    assert identity(url) == url
+
+
+def test_a_token_beside_a_file_name_is_a_credential_unless_the_list_shows_otherwise():
+    urls = ["https://h/a.jpg?alt=media&token=1", "https://h/get?file=b.png&sig=2", None]
+    assert identities(pa.array(urls)).to_pylist() == [
+        "https://h/a.jpg?alt=media",
+        "https://h/get?file=b.png",
+        None,
+    ]
+    urls = ["https://h/image.jpg?token=1", "https://h/image.jpg?token=2"]
+    assert identities(pa.array(urls)).to_pylist() == urls
+
+
+@given(
+    st.sampled_from(["http://h/a", "http://u:p@h/a.jpg"]),
+    st.lists(
+        st.sampled_from([*SIGNATURES.values(), "w=1", "token=1", "md5=1", "oh=1", "oe=1", "API_KEY=1", ""])
+    ),
+)
+def test_a_list_of_one_agrees_with_the_single_url(start, parts):
+    url = f"{start}?{'&'.join(parts)}"
+    assert identities(pa.array([url])).to_pylist() == [identity(url)]
+    assert ("w=1" in identity(url)) == ("w=1" in parts)
