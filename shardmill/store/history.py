@@ -1,7 +1,9 @@
 """A dataset's versions in a store: which is latest, which are pinned, and what each one leans on."""
 
 import json
+import re
 import uuid
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 from typing import NamedTuple
@@ -87,6 +89,9 @@ class History:
         originals = (path for path in earlier.uses if path.startswith(f"{ORIGINALS}/"))
         uses = sorted({*record.uses, *originals})
         record = record._replace(listed_at=max(record.listed_at, earlier.listed_at), uses=uses)
+        self.write_record(version, record)
+
+    def write_record(self, version: str, record: Record) -> None:
         self.store.write(self.record_path(version), json.dumps(record._asdict()).encode())
 
     def advance(self, version: str) -> bool:
@@ -119,6 +124,15 @@ class History:
     def _supersedes(self, version: str | None, other: str) -> bool:
         ours, theirs = self.record(version), self.record(other)
         return bool(ours and theirs and ours.listed_at > theirs.listed_at and self.open(version))
+
+
+def all_records(store: Store) -> Iterator[tuple[History, str, Record]]:
+    """Each readable record of each dataset, with its version."""
+    for path in store.list(RECORDS):
+        if found := re.fullmatch(rf"{RECORDS}/([^/]+)/([0-9a-f]{{16}})\.json", path):
+            history = History(store, found[1])
+            if record := history.record(found[2]):
+                yield history, found[2], record
 
 
 def history_of(version: Version) -> History:

@@ -10,10 +10,10 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
-from shardmill.store import files, s3
+from shardmill.store import disk, files, s3
 from shardmill.store.walking import ObjectInfo, objects_under
 
 SCRATCH = "cache/scratch"
@@ -119,6 +119,12 @@ class Store:
 
         with ThreadPoolExecutor(16) as pool:
             list(pool.map(remove, paths))
+
+    def flush(self, *paths: str) -> None:
+        """Make local files, and their names in each folder up to the store's, survive a power cut."""
+        if self.is_local and paths:
+            folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
+            disk.flush([self.uri(path) for path in (*paths, *folders)])
 
     def remove_empty_folders(self, *folders: str) -> None:
         for folder in folders if self.is_local else ():

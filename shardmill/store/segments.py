@@ -1,6 +1,7 @@
 """Per-image caches: append-only segments, each a pack of records and a Parquet index written last."""
 
 import itertools
+import re
 import time
 import uuid
 from collections.abc import Iterator
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 import deflate
 import numpy as np
@@ -27,6 +28,45 @@ SPAN = pa.struct([("offset", pa.int64()), ("length", pa.int64()), ("crc", pa.uin
 _RECORDS_AT_ONCE = 1 << 16
 _BRIDGED_GAP = 8 << 10
 _RUN_BYTES = 1 << 20
+# The folder, the time of writing, a random part and, once compacted, how often.
+_FILE = re.compile(
+    r"(((?:cache/[^/]+(?:/[^/]+)?|originals/packs/[0-9]+)/([0-9]{20})-[0-9a-f]{8})(?:-[0-9]{6})?)"
+    rf"(?:{re.escape(INDEX)}|{re.escape(PACK)})"
+)
+
+
+class SegmentName(NamedTuple):
+    """`origin` is the name before any compaction, and `written` the time at which its rows were stored."""
+
+    name: str
+    origin: str
+    written: float
+
+
+def parse_segment(path: str) -> SegmentName | None:
+    """The segment that an index or a pack belongs to, or None for any other file."""
+    found = _FILE.fullmatch(path)
+    return SegmentName(found[1], found[2], int(found[3]) / 1e9) if found else None
+
+
+def next_name(name: str) -> str:
+    """The name that compaction gives: it sorts after this one, and before every later segment."""
+    folder, _, last = name.rpartition("/")
+    written, random, *count = last.split("-")
+    return f"{folder}/{written}-{random}-{int(count[0] if count else 0) + 1:06d}"
+
+
+def read_index(store: Store, name: str, pack_bytes: int, schema: pa.Schema | None = None) -> pa.Table | None:
+    """A segment's index, or None if it or the size of its pack is wrong. `schema` picks and types columns."""
+    data = store.read(name + INDEX)
+    try:
+        index = from_parquet(data or b"", schema.names if schema else None)
+        if int((index.schema.metadata or {})[b"pack_bytes"]) == pack_bytes and "key" in index.column_names:
+            index.validate(full=True)
+            return index if schema is None or index.schema == schema else index.cast(schema)
+    except (pa.ArrowException, OSError, ValueError, KeyError):
+        pass
+    return None
 
 
 class SegmentWriter:
@@ -79,16 +119,9 @@ class Segments:
         return known.take(rows).append_column("segment", pa.array(names, pa.string()).take(owners.take(rows)))
 
     def _read_index(self, name: str, pack_bytes: int) -> pa.Table:
-        """A damaged segment is empty, so its rows are computed again. Unknown columns are passed over."""
-        data = self.store.read(name + INDEX)
-        try:
-            index = from_parquet(data or b"", self.schema.names)
-            if int((index.schema.metadata or {})[b"pack_bytes"]) == pack_bytes:
-                index.validate(full=True)
-                return index if index.schema == self.schema else index.cast(self.schema)
-        except (pa.ArrowException, OSError, ValueError, KeyError):
-            pass
-        return self.schema.empty_table()
+        """A corrupt segment is empty, so its rows are computed again."""
+        index = read_index(self.store, name, pack_bytes, self.schema)
+        return self.schema.empty_table() if index is None else index
 
 
 def read_records(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray) -> Iterator[bytes]:
