@@ -14,7 +14,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.formats.sharding import copy_numbers, scramble
+from shardmill.formats.sharding import copy_numbers
+from shardmill.samples.hashing import scramble
 
 # About this many shards are in use at once.
 _STREAMS = 8

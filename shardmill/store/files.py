@@ -19,7 +19,7 @@ _SCHEME = re.compile(r"^[a-zA-Z][a-zA-Z0-9+.-]+://")
 _USER_INFO = r"://[^/?#\s]*@"
 _SECRET_PARAMETER = (
     r"([?&](?:[^=?&#\s]*(?:signature|token|secret|credential|password|(?:api|secret|access)[_-]?key|accesskeyid)"
-    r"|sig|auth|jwt|hmac|key))=[^&#\s]*"
+    r"|sig|sign|temp_url_sig|auth|auth_key|authorization|jwt|hmac|key|hdnts|hdnea|hdntl|__gda__))=[^&#\s]*"
 )
 # Matches a text with a URL that `redact` would change.
 HAS_SECRET = f"(?is){_USER_INFO}|://.*{_SECRET_PARAMETER}"
