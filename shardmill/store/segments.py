@@ -57,13 +57,21 @@ def next_name(name: str) -> str:
 
 
 def read_index(store: Store, name: str, pack_bytes: int, schema: pa.Schema | None = None) -> pa.Table | None:
-    """A segment's index, or None if it or the size of its pack is wrong. `schema` picks and types columns."""
+    """A segment's index, or None if it or the size of its pack is wrong.
+
+    `schema` picks and types the columns. One that an earlier release did not write is null.
+    """
     data = store.read(name + INDEX)
     try:
         index = from_parquet(data or b"", schema.names if schema else None)
         if int((index.schema.metadata or {})[b"pack_bytes"]) == pack_bytes and "key" in index.column_names:
             index.validate(full=True)
-            return index if schema is None or index.schema == schema else index.cast(schema)
+            if schema is None or index.schema == schema:
+                return index
+            columns = dict(zip(index.column_names, index.columns, strict=True))
+            return pa.table({name: columns.get(name, pa.nulls(len(index))) for name in schema.names}).cast(
+                schema
+            )
     except (pa.ArrowException, OSError, ValueError, KeyError):
         pass
     return None
@@ -109,14 +117,24 @@ class Segments:
 
     def lookup(self, keys: pa.Array | pa.ChunkedArray) -> pa.Table:
         """One row a key, from the newest segment that has it, plus that `segment`. A miss is all null."""
+        known, names, owners = self._read_indexes()
+        rows = pc.index_in(keys, value_set=known["key"])
+        return known.take(rows).append_column("segment", names.take(owners.take(rows)))
+
+    def rows(self) -> pa.Table:
+        """Every row, superseded ones too, from the newest segment to the oldest, plus its `segment`."""
+        known, names, owners = self._read_indexes()
+        return known.append_column("segment", names.take(owners))
+
+    def _read_indexes(self) -> tuple[pa.Table, pa.Array, pa.Array]:
+        """All rows, the segments' names, and each row's place among those."""
         sizes = {path: info.size for path, info in self.store.list(self.folder).items()}
         names = sorted((path.removesuffix(INDEX) for path in sizes if path.endswith(INDEX)), reverse=True)
         with ThreadPoolExecutor(1 if self.store.is_local else 16) as pool:
             indexes = list(pool.map(lambda name: self._read_index(name, sizes.get(name + PACK, 0)), names))
         known = pa.concat_tables([self.schema.empty_table(), *indexes])
-        rows = pc.index_in(keys, value_set=known["key"])
         owners = pa.array(np.repeat(np.arange(len(names)), list(map(len, indexes))))
-        return known.take(rows).append_column("segment", pa.array(names, pa.string()).take(owners.take(rows)))
+        return known, pa.array(names, pa.string()), owners
 
     def _read_index(self, name: str, pack_bytes: int) -> pa.Table:
         """A corrupt segment is empty, so its rows are computed again."""

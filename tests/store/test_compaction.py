@@ -104,3 +104,14 @@ def test_a_kill_at_any_step_loses_nothing_and_the_next_call_finishes(tmp_path, m
     assert contents(segments) == {"b": b"bee"} and packed(store) == b"bbee"
     assert history.record(version).uses == [segments.lookup(KEYS)["segment"][1].as_py(), "cache/x"]
     assert store.read(f"{FOLDER}/mine.pack") == b""
+
+
+def test_a_column_that_older_segments_lack_reads_as_null_and_survives_compaction(tmp_path):
+    append(Segments(store := Store(str(tmp_path)), FOLDER, SCHEMA), [("a", b"a"), ("b", b"b")])
+    segments = Segments(
+        store, FOLDER, SCHEMA.append(pa.field("later", SPAN)).append(pa.field("n", pa.int8()))
+    )
+    with segments.append() as writer:
+        writer.commit(pa.Table.from_pylist([{"key": "b", "n": 1}, {"key": "c"}], segments.schema))
+    compact(store, FOLDER, without("c"))
+    assert segments.rows().select(["key", "n"]).to_pydict() == {"key": ["b", "a", "b"], "n": [1, None, None]}
