@@ -4,7 +4,7 @@ from typing import TYPE_CHECKING
 
 from shardmill.embed.devices import check_device
 from shardmill.embed.embedder import Embedder, load, quicker_setting
-from shardmill.embed.engines import VERSION
+from shardmill.embed.engine_factory import VERSION
 from shardmill.embed.models.files import check_model, model_identity
 from shardmill.embed.precision import Resolved, can_run, resolve
 

@@ -2,7 +2,6 @@
 
 import platform
 import re
-from pathlib import Path
 
 from shardmill.cores import cuda_count
 from shardmill.errors import InputError
@@ -11,7 +10,7 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 # A form of int8 that only `auto` chooses.
 BLOCKS = "int8-blocks"
 CPU_ONLY = ("int8", BLOCKS)
-BF16_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}
+BF16_FLAGS = {"avx512bf16", "amx-bf16", "bf16"}
 
 
 def check_device(device: str) -> None:
@@ -66,10 +65,8 @@ def has_mps() -> bool:
     return torch.backends.mps.is_available()
 
 
-def cpu_flags() -> set[str]:
-    """Empty outside Linux, where no CPU path then counts on bf16 or on blocks."""
-    info = Path("/proc/cpuinfo")
-    line = (
-        re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text(), re.MULTILINE) if info.exists() else None
-    )
-    return set(line[1].split()) if line else set()
+def cpu_flags() -> frozenset[str]:
+    """Empty outside Linux, where no CPU path counts on bf16 or on blocks."""
+    from shardmill.machine_code import host_features
+
+    return host_features() if platform.system() == "Linux" else frozenset()

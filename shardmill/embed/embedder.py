@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.embed.devices import pick_device
-from shardmill.embed.engines import Engine, Model
+from shardmill.embed.engine_factory import Model
+from shardmill.embed.engines import Engine
 from shardmill.embed.precision import Resolved, engine_for
 from shardmill.embed.preprocessing import prepare
 from shardmill.samples.features import FeatureSpec

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardmill.embed.devices import PRECISIONS, fast_precisions, pick_device
-from shardmill.embed.engines import Engine, Model, shared_engine
+from shardmill.embed.engine_factory import Model, shared_engine
+from shardmill.embed.engines import Engine
 from shardmill.embed.machine_cache import cached
 from shardmill.embed.models.files import current_revision
 from shardmill.embed.probes import trial_pixels

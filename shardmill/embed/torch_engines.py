@@ -11,10 +11,10 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import torch
 
-from shardmill.embed.engines import Item, Pixels
+from shardmill.embed.engines import Item, Pixels, in_batches
 from shardmill.embed.models.networks import Network
-from shardmill.embed.threads import in_batches, map_ahead, map_on_cores
 from shardmill.errors import ShardmillError
+from shardmill.threads import map_ahead, thread_map
 
 BATCH = 128
 
@@ -74,7 +74,7 @@ class BatchEngine:
             self._idle.put(lane)
 
     def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
-        pictures = map_on_cores(prepare, items)
+        pictures = thread_map(prepare, items)
         batches = in_batches(pictures, self.batch)
         return itertools.chain.from_iterable(map_ahead(self._pool, self._run, batches, self._ahead))
 

@@ -15,7 +15,7 @@ from threadpoolctl import threadpool_limits
 from shardmill.knn import cpu, plain, rows
 from shardmill.knn.codes import WIDEST_INT8, Screen
 from shardmill.knn.copies import without_surplus_copies
-from shardmill.knn.job import Frame, Job, Neighbors, Progress
+from shardmill.knn.job import Frame, Neighbors, Progress, SearchJob
 from shardmill.knn.multiply import best_instruction_set
 from shardmill.samples.blocks import blocks
 
@@ -34,7 +34,7 @@ _one_search = threading.RLock()
 
 
 class Index(Protocol):
-    def search(self, job: Job, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
+    def search(self, job: SearchJob, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
         """Improve the answers from lists of `capacity` candidates, and return which are proven."""
 
 
@@ -43,7 +43,7 @@ class Backend:
     """Screens from coarse to fine, what holds their codes, and how many bytes of them it has room for."""
 
     screens: Sequence[Screen]
-    index: Callable[[Job, Screen, Frame], Index]
+    index: Callable[[SearchJob, Screen, Frame], Index]
     room: float = float("inf")
 
 
@@ -76,7 +76,7 @@ class _Meter:
         return advance
 
 
-def improve(job: Job, on: Backend, progress: Progress) -> None:
+def improve(job: SearchJob, on: Backend, progress: Progress) -> None:
     meter = _Meter(progress)
     with _one_search:
         for screen in on.screens:
@@ -96,7 +96,7 @@ def improve(job: Job, on: Backend, progress: Progress) -> None:
         plain.improve(job, rows.measure, meter.stage(1))
 
 
-def _screen(job: Job, screen: Screen, on: Backend, progress: Progress) -> np.ndarray:
+def _screen(job: SearchJob, screen: Screen, on: Backend, progress: Progress) -> np.ndarray:
     count = len(job.base_rows)
     mutual = job.queries is job.base and np.array_equal(job.query_rows, job.base_rows)
     order = np.random.default_rng(0).permutation(count)
@@ -124,14 +124,14 @@ def _screen(job: Job, screen: Screen, on: Backend, progress: Progress) -> np.nda
     return proven
 
 
-def _pilot(job: Job, index: Index, capacity: int) -> float:
+def _pilot(job: SearchJob, index: Index, capacity: int) -> float:
     sample = job.asking(np.linspace(0, len(job.slots) - 1, _PILOT_QUERIES, dtype=np.int64))
     scratch = Neighbors(*(array[sample.slots] for array in job.found))
     trial = replace(sample, found=scratch, slots=np.arange(_PILOT_QUERIES))
     return float(index.search(trial, capacity, lambda _: None).mean())
 
 
-def _segment_rows(job: Job, screen: Screen, room: float) -> int:
+def _segment_rows(job: SearchJob, screen: Screen, room: float) -> int:
     """How many base rows to search at a time."""
     data = job.base.data
     most = min(CODE_BYTES + len(job.base_rows) * (data.shape[1] + 64), room) // screen.row_bytes

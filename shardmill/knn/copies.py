@@ -2,11 +2,11 @@
 
 import numpy as np
 
-from shardmill.knn.job import Job
+from shardmill.knn.job import SearchJob
 from shardmill.samples.blocks import row_blocks
 
 
-def without_surplus_copies(job: Job) -> Job:
+def without_surplus_copies(job: SearchJob) -> SearchJob:
     """Drop each base row with more than k earlier copies: ties go by index, so it is nobody's neighbour."""
     data, rows = job.base.data, job.base_rows
     mixers = np.random.default_rng(0).integers(0, 1 << 63, data.shape[1], np.uint64) * np.uint64(

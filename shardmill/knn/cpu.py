@@ -9,7 +9,7 @@ from shardmill.cores import core_count
 from shardmill.knn import workers
 from shardmill.knn.candidates import Lists, Pruning, Side, list_room, multiply_and_scan, scan
 from shardmill.knn.codes import ROW_MULTIPLE, Screen, padded_rows
-from shardmill.knn.job import Frame, Job, Progress
+from shardmill.knn.job import Frame, Progress, SearchJob
 from shardmill.knn.multiply import STRIP, compiled_product
 from shardmill.knn.rerank import close, close_and_rerank, rerank
 from shardmill.machine_code import aligned_empty, padded
@@ -24,13 +24,13 @@ LIST_BYTES_A_ROW = 1800
 class CpuIndex:
     """The codes of a job's base rows, which must be in random order."""
 
-    def __init__(self, job: Job, screen: Screen, frame: Frame) -> None:
+    def __init__(self, job: SearchJob, screen: Screen, frame: Frame) -> None:
         self.screen, self.frame = screen, frame
         self.codes = screen.encode(job.base, job.base_rows, frame, threads=True)
         self.tiles = blocks(len(job.base_rows), TILE)
         self.product = compiled_product(screen.isa) if screen.isa else 0
 
-    def search(self, job: Job, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
+    def search(self, job: SearchJob, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
         """Improve the job's answers, and return which of them are proven."""
         count = len(job.slots)
         size = queries_a_piece(count, capacity, TILE)
@@ -55,7 +55,7 @@ class CpuIndex:
         workers.run_all(answer, blocks(count, size), lambda: progress(float(done.mean())))
         return proven
 
-    def search_self(self, job: Job, capacity: int, progress: Progress) -> np.ndarray:
+    def search_self(self, job: SearchJob, capacity: int, progress: Progress) -> np.ndarray:
         """The same when the queries are the base rows, in order: a tile serves its rows and its columns."""
         count, tiles = len(job.slots), self.tiles
         lists = Lists.empty(job.radii(self.frame.scale), list_room(count, capacity))
@@ -89,7 +89,7 @@ class CpuIndex:
         workers.run_all(measure, [order[tile] for tile in tiles], lambda: progress(0.9 + 0.1 * proven.mean()))
         return proven
 
-    def _pruning(self, job: Job, seen: float) -> Pruning:
+    def _pruning(self, job: SearchJob, seen: float) -> Pruning:
         return Pruning.after(seen, job.k + job.skip_self, self.screen)
 
     def _tile(self, rows: Side, columns: Side) -> None:

@@ -15,7 +15,7 @@ from shardmill.knn import workers
 from shardmill.knn.candidates import Lists, Pruning, Side, list_room
 from shardmill.knn.codes import ROW_MULTIPLE, Codes, Screen
 from shardmill.knn.cpu import queries_a_piece
-from shardmill.knn.job import Frame, Job, Progress
+from shardmill.knn.job import Frame, Progress, SearchJob
 from shardmill.knn.rerank import close_and_rerank
 from shardmill.samples.blocks import blocks
 
@@ -54,14 +54,14 @@ class _Tensors(NamedTuple):
 class TorchIndex:
     """The codes of a job's base rows, on each device. Blocks of queries go to whichever device is free."""
 
-    def __init__(self, devices: Sequence[str], job: Job, screen: Screen, frame: Frame) -> None:
+    def __init__(self, devices: Sequence[str], job: SearchJob, screen: Screen, frame: Frame) -> None:
         self.screen, self.frame = screen, frame
         codes = screen.encode(job.base, job.base_rows, frame, threads=True)
         self.errors = codes.errors
         self._idle = [(device, _Tensors.of(codes, device)) for device in devices]
         self._free = threading.Semaphore(len(devices))
 
-    def search(self, job: Job, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
+    def search(self, job: SearchJob, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
         count = len(job.slots)
         proven, done = np.zeros(count, bool), np.zeros(count, bool)
         # A list that is handed over full would be closed.

@@ -6,7 +6,7 @@ import sys
 from shardmill.cores import cuda_count
 from shardmill.errors import InputError
 from shardmill.knn import plain, points
-from shardmill.knn.job import Job, Progress
+from shardmill.knn.job import Progress, SearchJob
 from shardmill.knn.points import Measure
 
 # Roughly what loading the compiled kernels costs, in values that NumPy could measure meanwhile.
@@ -31,7 +31,7 @@ def measure_for(values: int) -> Measure:
     return rows.measure
 
 
-def improve(job: Job, device: str, progress: Progress | None = None) -> None:
+def improve(job: SearchJob, device: str, progress: Progress | None = None) -> None:
     """Make `job.found` exact."""
     report = progress or (lambda _: None)
     askers, rows, width = len(job.query_rows), len(job.base_rows), job.base.width

@@ -9,7 +9,7 @@ from shardmill.errors import InputError
 from shardmill.knn import engine
 from shardmill.knn.arrays import as_matrix
 from shardmill.knn.incremental import Earlier, resumed
-from shardmill.knn.job import Job, Neighbors, Progress, no_neighbors
+from shardmill.knn.job import Neighbors, Progress, SearchJob, no_neighbors
 from shardmill.knn.points import Points, checked_points
 from shardmill.samples.blocks import row_blocks
 
@@ -134,12 +134,12 @@ def _answer(
 ) -> Neighbors:
     slots = np.arange(len(query_rows))
     if carried := earlier and resumed(earlier, query_rows, base_rows, k):
-        job = Job(queries, query_rows, base, base_rows, skip_self, carried.found, slots)
+        job = SearchJob(queries, query_rows, base, base_rows, skip_self, carried.found, slots)
         engine.improve(job.asking(carried.stale), device, progress)
         engine.improve(job.asking(~carried.stale).among(carried.arrived), device)
         return job.found
     found = no_neighbors(len(query_rows), k)
-    engine.improve(Job(queries, query_rows, base, base_rows, skip_self, found, slots), device, progress)
+    engine.improve(SearchJob(queries, query_rows, base, base_rows, skip_self, found, slots), device, progress)
     return found
 
 

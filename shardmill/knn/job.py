@@ -32,7 +32,7 @@ def no_neighbors(count: int, k: int) -> Neighbors:
 
 
 @dataclass(frozen=True)
-class Job:
+class SearchJob:
     """Row `slots[i]` of `found` is to take in whichever of `base_rows` are nearer to `query_rows[i]`.
 
     `found` only ever improves and never lists a row twice, so a search can be done in pieces, repeated
@@ -51,10 +51,10 @@ class Job:
     def k(self) -> int:
         return self.found.indices.shape[1]
 
-    def asking(self, which: np.ndarray | slice) -> "Job":
+    def asking(self, which: np.ndarray | slice) -> "SearchJob":
         return replace(self, query_rows=self.query_rows[which], slots=self.slots[which])
 
-    def among(self, which: np.ndarray | slice) -> "Job":
+    def among(self, which: np.ndarray | slice) -> "SearchJob":
         return replace(self, base_rows=self.base_rows[which])
 
     def radii(self, scale: float) -> np.ndarray:

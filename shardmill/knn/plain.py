@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.knn.job import Frame, Job, Progress
+from shardmill.knn.job import Frame, Progress, SearchJob
 from shardmill.knn.points import Measure, Points
 from shardmill.samples.blocks import blocks
 
@@ -14,7 +14,7 @@ _CLIP = 2.0**400
 _UNDERFLOW = 2.0**-280
 
 
-def improve(job: Job, measure: Measure, progress: Progress) -> None:
+def improve(job: SearchJob, measure: Measure, progress: Progress) -> None:
     """Finish `job`: bound each pair from below in float64, and measure those that the bound leaves open."""
     frame = Frame.around(job.base, job.base_rows)
     most = max(1, _TILE_VALUES // job.base.width)
@@ -42,7 +42,7 @@ def _framed(points: Points, rows: np.ndarray, frame: Frame) -> tuple[np.ndarray,
     return values, np.einsum("ij,ij->i", values, values) * (1 - slack) - _UNDERFLOW
 
 
-def _settle(tile: Job, bounds: np.ndarray, scale: float, measure: Measure) -> None:
+def _settle(tile: SearchJob, bounds: np.ndarray, scale: float, measure: Measure) -> None:
     def within_reach() -> np.ndarray:
         with np.errstate(over="ignore"):
             return bounds <= np.square(tile.radii(scale))[:, None]
@@ -58,7 +58,7 @@ def _settle(tile: Job, bounds: np.ndarray, scale: float, measure: Measure) -> No
     _take_in(tile, pending, measure)
 
 
-def _take_in(tile: Job, pairs: np.ndarray, measure: Measure) -> None:
+def _take_in(tile: SearchJob, pairs: np.ndarray, measure: Measure) -> None:
     asker, column = np.divmod(np.flatnonzero(pairs), pairs.shape[1])
     query_rows, indices, slots = tile.query_rows[asker], tile.base_rows[column], tile.slots[asker]
     distances = measure(tile.queries, query_rows, tile.base, indices)
@@ -70,7 +70,7 @@ def _take_in(tile: Job, pairs: np.ndarray, measure: Measure) -> None:
         _merge(tile, asker[nearer], indices[nearer], distances[nearer])
 
 
-def _merge(tile: Job, asker: np.ndarray, indices: np.ndarray, distances: np.ndarray) -> None:
+def _merge(tile: SearchJob, asker: np.ndarray, indices: np.ndarray, distances: np.ndarray) -> None:
     askers, starts, line, counts = np.unique(
         asker, return_index=True, return_inverse=True, return_counts=True
     )

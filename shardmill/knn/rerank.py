@@ -6,7 +6,7 @@ import numpy as np
 
 from shardmill.knn.candidates import Side, estimate_of, prune
 from shardmill.knn.jit import kernel
-from shardmill.knn.job import Job
+from shardmill.knn.job import SearchJob
 from shardmill.knn.rows import distance_to, load_row, row_buffer, source
 
 _BUCKETS = 256
@@ -20,7 +20,7 @@ def close(side: Side, errors: np.ndarray) -> np.ndarray:
     return lowest
 
 
-def rerank(job: Job, side: Side, errors: np.ndarray, scale: float, which: np.ndarray) -> np.ndarray:
+def rerank(job: SearchJob, side: Side, errors: np.ndarray, scale: float, which: np.ndarray) -> np.ndarray:
     """Improve the answers of the queries `which`, from their closed lists. Returns whether each is proven."""
     _rerank(
         (source(job.queries), job.query_rows, source(job.base), job.base_rows),
@@ -34,7 +34,7 @@ def rerank(job: Job, side: Side, errors: np.ndarray, scale: float, which: np.nda
     return job.asking(which).radii(scale) <= side.lists.radii[which]
 
 
-def close_and_rerank(job: Job, side: Side, errors: np.ndarray, scale: float) -> np.ndarray:
+def close_and_rerank(job: SearchJob, side: Side, errors: np.ndarray, scale: float) -> np.ndarray:
     close(side, errors)
     return rerank(job, side, errors, scale, np.arange(len(job.slots)))
 

@@ -77,4 +77,5 @@ def sentence(*parts: Column | np.ndarray | str) -> Column:
 
 def some(names: Sequence[str], most: int = 8) -> str:
     """Names for a note, cut short when there are many."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+    shown = ", ".join(name[:80] for name in names[:most])
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

@@ -9,8 +9,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
+from shardmill.samples.codes import some
 from shardmill.samples.schema import with_columns
-from shardmill.sources.result import Found, counted, some
+from shardmill.sources.result import Found, counted
 from shardmill.sources.tables.values import renamed
 
 

@@ -12,6 +12,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.sources import Source
 from shardmill.samples import schema
+from shardmill.samples.codes import some
 from shardmill.samples.objects import objects_of
 from shardmill.samples.schema import AVOID, LISTED, OBJECTS, TRAIN, conform, with_columns
 from shardmill.sources.classes import (
@@ -27,7 +28,7 @@ from shardmill.sources.files.entries import ENTRIES, each
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.limits import MAX_SPLITS
 from shardmill.sources.registry import read_source
-from shardmill.sources.result import Found, counted, some
+from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import carve, is_split_name, split_name
 from shardmill.sources.tables.values import renamed, stack
 from shardmill.store import files

@@ -24,9 +24,3 @@ class Found:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}" + ("" if number == 1 else "es" if noun.endswith("s") else "s")
-
-
-def some(names: list[str], most: int = 5) -> str:
-    """The first few names, for a message."""
-    shown = ", ".join(name[:80] for name in names[:most])
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"

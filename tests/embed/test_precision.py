@@ -10,7 +10,7 @@ from hypothesis.extra.numpy import arrays
 from PIL import Image
 
 from shardmill import embed
-from shardmill.embed import devices, engines, precision
+from shardmill.embed import devices, engine_factory, engines, precision
 from shardmill.embed.machine_cache import cached
 from shardmill.embed.onnx.int8_weights import quantize_weights
 from shardmill.errors import InputError
@@ -28,15 +28,15 @@ def test_reduced_precisions_round_and_stay_close(tiny, photos, name):
 @pytest.mark.parametrize(
     ("flags", "faults", "expected"),
     [
-        ({"avx512_bf16"}, {}, "int8"),
-        ({"avx512_bf16"}, {"int8": -1}, "bf16"),
+        ({"avx512bf16"}, {}, "int8"),
+        ({"avx512bf16"}, {"int8": -1}, "bf16"),
         ({"bf16"}, {"int8": None}, "bf16"),
-        ({"amx_bf16"}, {"int8": -1, "bf16": np.inf}, "fp32"),
+        ({"amx-bf16"}, {"int8": -1, "bf16": np.inf}, "fp32"),
         ({"avx2"}, {"int8": -1}, "fp32"),
         ({"avx2", "fma"}, {}, "int8-blocks"),
         ({"avx2", "fma"}, {"int8-blocks": None}, "int8"),
-        ({"avx2", "fma", "avx512_vnni"}, {}, "int8-blocks"),
-        ({"avx2", "fma", "avx512_bf16"}, {"int8-blocks": -1, "int8": -1}, "bf16"),
+        ({"avx2", "fma", "avx512vnni"}, {}, "int8-blocks"),
+        ({"avx2", "fma", "avx512bf16"}, {"int8-blocks": -1, "int8": -1}, "bf16"),
     ],
 )
 def test_auto_takes_the_first_faithful_precision_that_the_cpu_has(
@@ -48,7 +48,7 @@ def test_auto_takes_the_first_faithful_precision_that_the_cpu_has(
 
     monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path))
     monkeypatch.setattr(devices, "cpu_flags", lambda: flags)
-    monkeypatch.setattr(engines.Model, "open", open_engine)
+    monkeypatch.setattr(engine_factory.Model, "open", open_engine)
     monkeypatch.setattr(precision, "shared_engine", open_engine)
     assert embed.resolve(FeatureSpec(tiny, 32), "cpu").precision == expected
 

@@ -10,7 +10,6 @@ import torch
 from shardmill.compat.detection.boxes import BoxList
 from shardmill.compat.detection.outlines import moved
 from shardmill.errors import InputError
-from shardmill.machine_code import padded
 
 Shape = tuple[int, int]  # height, width
 
@@ -59,7 +58,7 @@ class BatchCollator:
         height, width = map(max, zip(*sizes, strict=True))
         if self.shapes is None or not len(self.shapes):
             step = max(self.size_divisible, 1)
-            return len(sizes), 3, padded(height, step), padded(width, step)
+            return len(sizes), 3, height + -height % step, width + -width % step
         fitting = [(high, wide) for high, wide in self.shapes if high >= height and wide >= width]
         if not fitting:
             raise InputError(

@@ -50,10 +50,9 @@ class Buffers:
         place = max(free, key=lambda place: len(self._known[place]), default=None)
         buffer = None if place is None else self._known.pop(place)
         if buffer is None or len(buffer) < size:
-            storage = (
-                torch.UntypedStorage._new_shared(size) if get_worker_info() else torch.UntypedStorage(size)
-            )
-            buffer = torch.empty(0, dtype=torch.uint8).set_(storage)
+            buffer = torch.empty(size, dtype=torch.uint8)
+            if get_worker_info():
+                buffer.share_memory_()
         buffer[0] = 1
         self._known = [*self._known, buffer][-_REMEMBERED:]
         return Loan(buffer, shape, dtype)

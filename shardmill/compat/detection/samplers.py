@@ -11,7 +11,6 @@ from torch.utils.data import BatchSampler, RandomSampler, Sampler, SequentialSam
 from shardmill.errors import InputError
 from shardmill.loaders.options import whole_number
 from shardmill.loaders.ranks import rank_and_world
-from shardmill.machine_code import padded
 
 
 def world() -> tuple[int, int]:
@@ -43,7 +42,7 @@ class DistributedSampler(Sampler[int]):
         self.epoch = epoch
 
     def _block(self) -> np.ndarray:
-        total = padded(self.count, self.num_replicas) if self.pad else self.count
+        total = self.count + (-self.count % self.num_replicas if self.pad else 0)
         return np.array_split(np.arange(total), self.num_replicas)[self.rank] % max(self.count, 1)
 
     def __len__(self) -> int:

@@ -5,7 +5,6 @@ import dataclasses
 import io
 import itertools
 from collections.abc import Callable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
 
@@ -24,6 +23,7 @@ from shardmill.samples.features import FeatureSpec
 from shardmill.samples.pixels import locators
 from shardmill.store import files
 from shardmill.store.locators import read_locators
+from shardmill.threads import thread_map
 
 
 @dataclass(frozen=True)
@@ -68,10 +68,9 @@ def extract(
             name: stack.enter_context(icgan_files.create(path, len(listing), chunking))
             for name, path in paths.items()
         }
-        pool = stack.enter_context(ThreadPoolExecutor(max(1, threads)))
         for start in range(0, len(listing), batch_size):
             batch = listing.slice(start, batch_size)
-            results = list(pool.map(lambda data: _picture(data, names), _read(batch)))
+            results = list(thread_map(lambda data: _picture(data, names), _read(batch), max(1, threads)))
             skipped += [
                 (source, reason)
                 for source, reason in zip(batch["source"].to_pylist(), results, strict=True)

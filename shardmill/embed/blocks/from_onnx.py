@@ -10,7 +10,7 @@ from shardmill.embed.blocks.attention import code_attention, fits_attention
 from shardmill.embed.blocks.codes import INT8, INT16, Coding
 from shardmill.embed.blocks.kernels import ACTIVATIONS
 from shardmill.embed.blocks.layer import code_layer, fits_blocks
-from shardmill.embed.blocks.program import Step, serialize_steps
+from shardmill.embed.blocks.program import ProgramStep, serialize_steps
 from shardmill.embed.onnx.convs import as_one_product, is_dense_conv, roundable_convs_and_sums, tap_sources
 from shardmill.embed.onnx.graph import Graph, Node, attribute
 from shardmill.embed.onnx.linears import absorb_followers, is_linear, roundable_linears
@@ -103,7 +103,7 @@ class _Rewriter:
         self.graph.shapes[turned] = tuple(self.graph.shapes[name][axis] for axis in CHANNELS_LAST)
 
 
-def _steps(graph: Graph, layers: dict[str, dict[str, np.ndarray]]) -> list[Step]:
+def _steps(graph: Graph, layers: dict[str, dict[str, np.ndarray]]) -> list[ProgramStep]:
     """None if there is no layer, or if a value that passes between steps is no array of known shape."""
     nodes = graph.needed([graph.output])
     runs = [
@@ -120,5 +120,5 @@ def _steps(graph: Graph, layers: dict[str, dict[str, np.ndarray]]) -> list[Step]
         wanted.update(inputs)
         arrays = layers.get(made[0]) or {"graph": np.frombuffer(graph.serialize(outputs, inputs), np.uint8)}
         shapes = ({name: graph.shapes.get(name, ()) for name in names} for names in (inputs, outputs))
-        steps.append(Step(next(shapes), next(shapes), arrays))
+        steps.append(ProgramStep(next(shapes), next(shapes), arrays))
     return steps[::-1]

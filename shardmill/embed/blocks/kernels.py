@@ -16,7 +16,7 @@ from shardmill.embed.blocks.vector_math import ceiling, gelu, intrinsic, relu, s
 from shardmill.machine_code import F32, I16, I32, I64, POINTER, Routine, host_features, splat
 
 ACTIVATIONS = ("", "Relu", "Gelu")
-Step = Callable[[Routine, Any, Any, Any], Any]
+ProgramStep = Callable[[Routine, Any, Any, Any], Any]
 
 
 @dataclass(frozen=True)
@@ -26,13 +26,13 @@ class Tile:
     rows: int
     lanes: int
     vectors: int
-    step: Step
+    step: ProgramStep
 
     @classmethod
     def fastest(cls, outputs: int, coding: Coding) -> "Tile":
         features = host_features()
         wide = outputs % 64 == 0 and "avx512bw" in features
-        step: Step
+        step: ProgramStep
         if coding != INT8:
             step = Routine.add_word_products
         elif "avx512vnni" in features or ("avxvnni" in features and not wide):

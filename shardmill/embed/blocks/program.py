@@ -20,7 +20,7 @@ Work = Session | BlockLayer | BlockAttention
 
 
 @dataclass(frozen=True)
-class Step:
+class ProgramStep:
     """`arrays` has the bytes of an ONNX `graph`, or the arguments of a BlockLayer or a BlockAttention."""
 
     inputs: Shapes
@@ -28,7 +28,7 @@ class Step:
     arrays: dict[str, np.ndarray]
 
 
-def serialize_steps(steps: list[Step]) -> bytes:
+def serialize_steps(steps: list[ProgramStep]) -> bytes:
     """The first step must take the pictures, and the last must give the rows."""
     plan = json.dumps([[step.inputs, step.outputs, list(step.arrays)] for step in steps]).encode()
     arrays = {f"{at} {name}": array for at, step in enumerate(steps) for name, array in step.arrays.items()}

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardmill.embed.onnx.graph import Graph
 from shardmill.embed.onnx.sessions import Session
-from shardmill.embed.threads import map_on_cores
+from shardmill.threads import thread_map
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ def observe(
         others = tuple(np.delete(np.arange(values.ndim), axis))
         return np.stack([values.min(others), values.max(others), values.mean(others)])
 
-    by_picture = map_on_cores(lambda pixels: list(map(summary, session.outputs(pixels[None]))), pictures)
+    by_picture = thread_map(lambda pixels: list(map(summary, session.outputs(pixels[None]))), pictures)
     ranges = {}
     for name, summaries in zip(names, zip(*by_picture, strict=True), strict=True):
         low, high, mean = np.stack(summaries, axis=1)

@@ -1,7 +1,5 @@
 """Which column of a table names its images, and which folder holds them."""
 
-import csv
-import itertools
 import re
 from contextlib import suppress
 from posixpath import basename, dirname, splitext
@@ -12,12 +10,13 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
+from shardmill.samples.delimiters import Header, find_header
 from shardmill.sources.files.entries import Entry
 from shardmill.sources.files.images import IMAGE_NAME, find_images
 from shardmill.sources.files.trees import Tree
 from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.columns import PROBLEM, find_roles, texts
-from shardmill.sources.tables.delimited import DELIMITERS, is_location
+from shardmill.sources.tables.delimited import is_location
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 
@@ -125,14 +124,12 @@ def _location_column(table: pa.Table) -> Options:
 
 def _first_rows(entry: Entry) -> pa.Table:
     """The first row that names an image, under the row above it; failing that, the first two rows."""
-    lines = [line[:_LONGEST_LINE] for line in files.to_text(entry.read()).splitlines()[:100] if line.strip()]
-    tables = []
-    for above, line in itertools.pairwise(lines):
-        for delimiter in DELIMITERS:
-            header, cells = (next(csv.reader([text], delimiter=delimiter)) for text in (above, line))
-            if len(header) == len(cells) > 1 and not any(map(is_location, header)):
-                row = {name.strip(): [cell] for name, cell in zip(header, cells, strict=True)}
-                tables.append(pa.table(row))
-                if any(map(is_location, cells)):
-                    return tables[-1]
-    return tables[0] if tables else pa.table({})
+    lines = (line[:_LONGEST_LINE] for line in files.to_text(entry.read()).splitlines())
+    if not (found := find_header(lines, _heads_a_row)):
+        return pa.table({})
+    return pa.table({name.strip(): [cell] for name, cell in zip(found.cells, found.below, strict=True)})
+
+
+def _heads_a_row(header: Header) -> int:
+    fits = len(header.cells) == len(header.below) > 1 and not any(map(is_location, header.cells))
+    return fits + (fits and any(map(is_location, header.below)))

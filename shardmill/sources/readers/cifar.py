@@ -11,13 +11,14 @@ from PIL import Image
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import CifarSource
+from shardmill.samples.codes import some
 from shardmill.samples.schema import TRAIN, with_columns
 from shardmill.sources.files.entries import Entry, stamp_of, to_table
 from shardmill.sources.files.opener import Opener, parent_of
 from shardmill.sources.files.trees import Tree
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.readers.cifar_batches import BATCH_NAME, SIDE, parse_cifar_batch, parse_cifar_names
-from shardmill.sources.result import Found, some
+from shardmill.sources.result import Found
 from shardmill.sources.splits import is_wanted
 from shardmill.store import files
 

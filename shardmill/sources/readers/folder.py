@@ -7,13 +7,14 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import FolderSource
+from shardmill.samples.codes import some
 from shardmill.samples.schema import with_columns
 from shardmill.sources.files.archives import is_archive_name
 from shardmill.sources.files.entries import from_table, shared_folder
 from shardmill.sources.files.images import IMAGE_SUFFIXES, are_images, suffixes
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree, Tree
-from shardmill.sources.result import Found, counted, some
+from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import FOLDER_SPLITS, twin_splits
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 

@@ -15,6 +15,7 @@ import pyarrow.parquet as pq
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import HUB_PREFIX, HuggingFaceSource, TableColumns
+from shardmill.samples.codes import some
 from shardmill.samples.schema import TRAIN, USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.entries import Entry, stamp_of, to_table
@@ -24,7 +25,7 @@ from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.limits import Allowance
 from shardmill.sources.readers.hub_files import hub_files
 from shardmill.sources.readers.republished import restored, version_in
-from shardmill.sources.result import Found, some
+from shardmill.sources.result import Found
 from shardmill.sources.splits import is_wanted, split_in_path, split_name
 from shardmill.sources.tables.columns import checked_roles, described, is_list, lists_of
 from shardmill.sources.tables.parquet import holds_bytes, parquet_errors, read_columns

@@ -10,6 +10,7 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableSource
+from shardmill.samples.codes import some
 from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.disk import FolderTree, local_entry
@@ -17,7 +18,7 @@ from shardmill.sources.files.entries import ENTRIES, ESCAPES, Entry, each, to_ta
 from shardmill.sources.files.images import find_images
 from shardmill.sources.files.opener import Opener, parent_of
 from shardmill.sources.files.trees import ArchiveTree, PrefixTree, Tree, web_entries
-from shardmill.sources.result import Found, counted, some
+from shardmill.sources.result import Found, counted
 from shardmill.sources.tables.columns import (
     PROBLEM,
     checked_roles,

@@ -8,9 +8,9 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
+from shardmill.samples.codes import some
 from shardmill.samples.schema import USER_PREFIX
 from shardmill.sources.files.entries import each
-from shardmill.sources.result import some
 from shardmill.sources.tables.values import as_text, redacted
 from shardmill.store import files
 

@@ -1,25 +1,21 @@
 """CSV, TSV and plain lists, as people save them. Every cell stays text, and no row is lost."""
 
-import csv
 import io
 import itertools
 import re
-from collections import deque
 from collections.abc import Iterable, Iterator
 
 import pyarrow as pa
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
+from shardmill.samples.delimiters import DELIMITERS, HEAD_LINES, find_header, split_rows, unquoted
 from shardmill.sources.files.entries import to_table
 from shardmill.sources.files.images import IMAGE_SUFFIXES
 from shardmill.sources.limits import Blanks, check_columns
 from shardmill.sources.tables.columns import PROBLEM, find_roles, no_location_column
 
-DELIMITERS = ",\t;|"
-_HEAD_LINES = 100
 # So that no file makes reading take time in the square of its size.
-_MOST_QUOTED_LINES = 1000
 _MOST_STRAY_DELIMITERS = 32
 _SUFFIX = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 _has_image_suffix = re.compile(rf"(?i){_SUFFIX}([?#]|$)").search
@@ -30,21 +26,19 @@ _numbered_path = re.compile(rf"(?i)(.*{_SUFFIX})\s+([0-9]+)").fullmatch
 
 def read_delimited(text: str, name: str, wanted: TableColumns) -> pa.Table:
     lines = io.TextIOWrapper(io.BytesIO(text.replace("\0", "").encode()), "utf-8", newline=None)
-    head = list(itertools.islice(filter(str.strip, lines), _HEAD_LINES))
+    head = list(itertools.islice(filter(str.strip, lines), HEAD_LINES))
     lines.seek(0)
     if not head:
         raise InputError(f"{name} is empty; list one image a row.")
     # The header is the first row that holds the most known names. What stands above it is a title.
-    candidates = ((line, delimiter) for line in head for delimiter in DELIMITERS)
-    line, delimiter = max(candidates, key=lambda candidate: _score(candidate[0], candidate[1], wanted))
-    if not _score(line, delimiter, wanted)[0]:
+    if not (found := find_header(head, lambda header: _known_names(header.cells, wanted))):
         return _plain_list(lines, head, name, wanted)
-    rows = _rows(itertools.dropwhile(line.__ne__, lines), delimiter)
+    rows = split_rows(itertools.dropwhile(found.line.__ne__, lines), found.delimiter)
     header = next(rows)
     check_columns(name, len(header))
     if not find_roles(header, wanted).keys() & {"path", "url"}:  # a quote in it ran on into the next line
         raise no_location_column(name, header, wanted)
-    return _table(header, rows, delimiter, wanted, Blanks(name))
+    return _table(header, rows, found.delimiter, wanted, Blanks(name))
 
 
 def is_location(text: str) -> bool:
@@ -55,41 +49,9 @@ def _ends_as_image(text: str) -> bool:
     return any(map(_has_image_suffix, text.rsplit(maxsplit=1)[-1:]))
 
 
-def _score(line: str, delimiter: str, wanted: TableColumns) -> tuple[int, int]:
-    cells = next(_rows([line], delimiter), [])
+def _known_names(cells: list[str], wanted: TableColumns) -> tuple[int, bool] | None:
     roles = find_roles(cells, wanted)
-    return (len(roles), len(cells) > 1) if roles.keys() & {"path", "url"} else (0, 0)
-
-
-def _rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """A line whose quotes don't pair up is split as it stands, so that it can't swallow the next ones."""
-    lines = iter(lines)
-    again: deque[str] = deque()
-    taken: list[str] = []
-
-    def feed() -> Iterator[str]:
-        while line := again.popleft() if again else next(lines, ""):
-            taken.append(line)
-            if len(taken) > _MOST_QUOTED_LINES:
-                raise csv.Error
-            yield line
-
-    while True:
-        try:
-            for row in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
-                taken.clear()
-                yield row
-            return
-        except csv.Error:
-            again.extendleft(reversed(taken[1:]))
-            cells = taken[0].rstrip("\n").split(delimiter)
-            taken.clear()
-            yield list(map(_unquoted, cells))
-
-
-def _unquoted(cell: str) -> str:
-    cell = cell.strip()
-    return cell[1:-1] if len(cell) > 1 and cell[0] == cell[-1] == '"' else cell
+    return (len(roles), len(cells) > 1) if roles.keys() & {"path", "url"} else None
 
 
 def _table(
@@ -165,8 +127,8 @@ def _plain_list(lines: Iterable[str], head: list[str], name: str, wanted: TableC
     unnamed = any(mark in title for title in titles[-1:] for mark in DELIMITERS if mark in located[0])
     stems = not located and not any(mark in item for item in seen for mark in DELIMITERS)
     if wanted.path or wanted.url or not (numbered or stems or (located and not cells and not unnamed)):
-        first = max((next(_rows([head[0]], mark)) for mark in DELIMITERS), key=len)
-        raise no_location_column(name, first, wanted)
+        first = find_header(head[:1], lambda header: len(header.cells))
+        raise no_location_column(name, first.cells if first else [], wanted)
     items = itertools.islice(_items(lines), len(titles), None)
     if not numbered:
         return pa.table({"path": pa.array(items, pa.string())})
@@ -175,4 +137,4 @@ def _plain_list(lines: Iterable[str], head: list[str], name: str, wanted: TableC
 
 
 def _items(lines: Iterable[str]) -> Iterator[str]:
-    return (item for line in lines if (item := _unquoted(line)) and not item.startswith("#"))
+    return (item for line in lines if (item := unquoted(line)) and not item.startswith("#"))
