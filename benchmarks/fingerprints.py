@@ -1,0 +1,100 @@
+"""How many copies a takedown's fingerprint catches, and how many distinct pictures it takes for copies."""
+
+import io
+import itertools
+import random
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from common import parser, show
+from PIL import Image, ImageDraw, ImageFont
+
+from shardmill.images import decode
+from shardmill.images.measures import measure
+from shardmill.store.fingerprints import fingerprint, same_picture
+from shardmill.store.tombstones import Tombstones
+
+
+def saved(picture: Image.Image, scale: float = 1, format: str = "JPEG", **options: Any) -> bytes:
+    data = io.BytesIO()
+    picture.resize((round(picture.width * scale), round(picture.height * scale))).save(
+        data, format, **options
+    )
+    return data.getvalue()
+
+
+COPIES: dict[str, Callable[[Image.Image], bytes]] = {
+    "JPEG 30": lambda picture: saved(picture, quality=30),
+    "WebP": lambda picture: saved(picture, format="WEBP"),
+    "halved, JPEG 55": lambda picture: saved(picture, 0.5, quality=55),
+    "64 px": lambda picture: saved(picture, 64 / min(picture.size), quality=92),
+    "224 px": lambda picture: saved(picture, 224 / min(picture.size), quality=75),
+}
+
+
+def invoice(number: int, changed_lines: int) -> Image.Image:
+    page = Image.new("RGB", (595, 768), "white")
+    pen, font = ImageDraw.Draw(page), ImageFont.load_default(12)
+    pen.rectangle((30, 30, 565, 90), fill="navy")
+    for line in range(12):
+        amount = random.Random(f"{line} {number if line < changed_lines else ''}").uniform(100, 999)
+        pen.line((30, 150 + 30 * line, 565, 150 + 30 * line), fill="gray")
+        pen.text((40, 158 + 30 * line), f"Item {line} of the usual order", "black", font)
+        pen.text((480, 158 + 30 * line), f"{amount:.2f}", "black", font)
+    return decode(saved(page, quality=90))
+
+
+def frame(scene: Image.Image, number: int) -> Image.Image:
+    """A fixed camera's picture, with sensor noise and a figure of 6 by 12 pixels, 60 levels off its ground."""
+    rng, shot = np.random.default_rng(number), scene.resize((640, 480))
+    x, y = rng.integers(0, (630, 460)).tolist()
+    ground = int(np.asarray(shot.convert("L"))[y : y + 12, x : x + 6].mean())
+    ImageDraw.Draw(shot).ellipse((x, y, x + 6, y + 12), fill=(ground + (60 if ground < 128 else -60),) * 3)
+    noisy = np.asarray(shot) + rng.normal(0, 2, (480, 640, 3))
+    return decode(saved(Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), quality=85))
+
+
+def caught(picture: Image.Image) -> list[bool]:
+    tombstones, copies = Tombstones.of(pictures=[picture]), [copy(picture) for copy in COPIES.values()]
+    grays = np.stack([np.frombuffer(row["gray"], np.uint8).reshape(32, 32) for row in measure(copies)])
+    close = tombstones.may_match(grays)
+    return [near and tombstones.matches(decode(data)) for near, data in zip(close, copies, strict=True)]
+
+
+def mistaken(pictures: list[Image.Image]) -> str:
+    pairs = list(itertools.combinations(map(fingerprint, pictures), 2))
+    return f"{sum(itertools.starmap(same_picture, pairs))} of {len(pairs)}"
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--images", type=int, default=40, help="of each kind")
+    options = arguments.parse_args()
+    numbers = range(options.images)
+
+    def photos(pattern: str) -> list[Image.Image]:
+        paths: list[Path] = random.Random(0).sample(sorted(options.data.glob(pattern)), options.images)
+        return [decode(path.read_bytes()) for path in paths]
+
+    flowers = photos("flowers/*/*.jpg")
+    kinds = {
+        "flowers": flowers,
+        "COCO": photos("coco/train2017/*.jpg"),
+        "one chessboard": photos("chess/train/**/*.jpg"),
+        "invoices, 12 amounts differ": [invoice(number, 12) for number in numbers],
+        "invoices, 1 amount differs": [invoice(number, 1) for number in numbers],
+        "fixed camera": [frame(flowers[0], number) for number in numbers],
+    }
+    rows = []
+    for kind, pictures in kinds.items():
+        small = [decode(saved(picture, 224 / min(picture.size), quality=92)) for picture in pictures]
+        counts = np.sum(list(map(caught, pictures)), axis=0).tolist()
+        rows.append([kind, *counts, mistaken(pictures), mistaken(small)])
+    title = f"Copies caught of {options.images}, and distinct pairs taken for copies"
+    show(title, ["pictures", *COPIES, "pairs", "pairs at 224 px"], rows)
+
+
+if __name__ == "__main__":
+    main()
