@@ -10,8 +10,8 @@ from pydantic import Field
 from shardmill.cores import core_count
 from shardmill.errors import InputError, ShardmillError
 from shardmill.flows.features import Features, Request, StartAgainError, get_features
-from shardmill.flows.form import AsForm
 from shardmill.flows.states import fails_with_its_cause, skip_missed_runs
+from shardmill.flows.ui.form import AsForm
 from shardmill.outcome import Ledger, RunResult, Stage, facts_of
 from shardmill.preflight import needs
 from shardmill.preflight.checks import check_before_work, checked_stages
