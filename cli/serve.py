@@ -1,14 +1,18 @@
 """shardmill serve"""
 
+import shlex
 import signal
 import sys
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter, validators
 
 from shardmill.cli.printing import print_facts, print_line
 from shardmill.cli.run import Overrides
 from shardmill.errors import InputError, ShardmillError
+
+if TYPE_CHECKING:
+    from shardmill.flows.server import Server
 
 
 def serve(
@@ -21,7 +25,7 @@ def serve(
 ) -> None:
     """Run recipes on this machine, on a schedule and from Prefect's UI, until stopped.
 
-    Without PREFECT_API_URL, it starts a Prefect server of its own on loopback.
+    Without PREFECT_API_URL, it starts a Prefect server of its own on loopback, and says how to sign in.
 
     Parameters
     ----------
@@ -46,22 +50,37 @@ def serve(
         from shardmill.deployments.recipes import load_recipes
         from shardmill.deployments.schedules import cron_schedule
         from shardmill.preflight.checks import check_before_work
+        from shardmill.recipe.secrets import resolved
 
         schedule = cron_schedule(cron, timezone)
         loaded = load_recipes(recipes, overrides or (), store)
         for recipe in loaded:
             try:
-                check_before_work(recipe)
+                check_before_work(resolved(recipe))
             except ShardmillError as error:  # The images may arrive before the first run.
                 print(f"shardmill: a run of {recipe.name} would fail now. {error}", file=sys.stderr)
 
-        def announce(ui: str | None) -> None:
+        def announce(ui: str | None, embedded: "Server | None") -> None:
             when = f"{schedule.cron} ({schedule.timezone})" if schedule else "none"
             facts = [("Deployment", f"shardmill/{recipe.name}") for recipe in loaded]
-            print_facts([*facts, ("Schedule", when), *([("UI", ui)] if ui else [])])
+            facts += [("Schedule", when), *([("UI", ui)] if ui else [])]
+            print_facts([*facts, *(_how_to_sign_in(embedded) if embedded else [])])
             print_line("Waiting for runs. Ctrl-C stops.")
             sys.stdout.flush()
 
         serving.serve(loaded, schedule, port, announce)
     except KeyboardInterrupt:
         return
+
+
+def _how_to_sign_in(server: "Server") -> list[tuple[str, str]]:
+    """Never the password itself, since this may be written to a log that others read."""
+    if server.password_file:
+        show = f"cat {shlex.quote(str(server.password_file))}"
+        where, value = f"the line that `{show}` prints", f"$({show})"
+    else:
+        where, value = "your PREFECT_SERVER_API_AUTH_STRING", "$PREFECT_SERVER_API_AUTH_STRING"
+    return [
+        ("Sign in", f"with {where}"),
+        ("Other shells", f'export PREFECT_API_URL={server.api_url} PREFECT_API_AUTH_STRING="{value}"'),
+    ]

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 import signal
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from shardmill.deployments.schedules import set_schedule
 from shardmill.errors import InputError, ShardmillError
 from shardmill.flows import server
 from shardmill.recipe import Recipe
+from shardmill.recipe.secrets import exported
 
 _USUAL_PORT = 4200
 _POLL_SECONDS = 2
@@ -31,9 +31,9 @@ def serve(
     recipes: Sequence[Recipe],
     schedule: CronSchedule | None,
     port: int | None,
-    on_ready: Callable[[str | None], None],
+    on_ready: Callable[[str | None, server.Server | None], None],
 ) -> None:
-    """Run the recipes' deployments until SIGTERM or Ctrl-C. `on_ready` is given the UI's address."""
+    """Run the deployments until SIGTERM or Ctrl-C. `on_ready` gets the UI's address and the server."""
     with contextlib.ExitStack() as stack:
         embedded = None
         if not server.is_configured():
@@ -47,12 +47,10 @@ def serve(
             )
         # Imported while the server starts; each takes seconds.
         from shardmill.deployments.definitions import connected, dataset_deployment
-        from shardmill.tasks.support.artifacts import REPORTS_VARIABLE
 
         if embedded:
             stack.enter_context(embedded.in_use())
-            os.environ[REPORTS_VARIABLE] = embedded.reports_url or ""
-        # A run that asks for its dataset's turn takes a slot for a moment, and must not keep others out.
+        # A run that waits for its concurrency slot is started now and then, and must not keep others out.
         runner = Runner(
             "shardmill",
             query_seconds=_POLL_SECONDS,
@@ -62,13 +60,13 @@ def serve(
         )
         with connected() as client:
             for recipe in recipes:
-                deployment = dataset_deployment(client, recipe)
+                deployment = dataset_deployment(client, exported(recipe))
                 deployment.work_pool_name = None
                 deployment_id: UUID = runner.add_deployment(deployment)  # type: ignore[assignment]
                 set_schedule(client, deployment_id, schedule)
                 if embedded:
                     end_abandoned_runs(client, deployment_id)
-        on_ready(embedded.url if embedded else get_current_settings().ui_url)
+        on_ready(embedded.url if embedded else get_current_settings().ui_url, embedded)
         asyncio.run(_run(runner, embedded))
 
 
@@ -91,7 +89,7 @@ def _start_server(port: int | None, recipes: Sequence[Recipe]) -> server.Server:
 
 
 def end_abandoned_runs(client: SyncPrefectClient, deployment_id: UUID) -> None:
-    """A server keeps its leases in memory, so a run that was killed with it would hold its turn for ever."""
+    """A server keeps its leases in memory, so a run that was killed with it would hold its slot for ever."""
     unfinished = FlowRunFilter.model_validate(
         {
             "deployment_id": {"any_": [deployment_id]},

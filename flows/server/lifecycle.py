@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import hmac
 import json
 import os
 import socket
@@ -14,9 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import InputError, ShardmillError
+from shardmill.flows.server import credentials
 from shardmill.flows.server.reports import ROUTE, STORES_VARIABLE
 
 _START_SECONDS = 600
+_PASSWORD_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 _DEFAULTS = {
     "DO_NOT_TRACK": "1",
     "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
@@ -26,7 +29,7 @@ _DEFAULTS = {
     # Prefect rounds this down to whole seconds, and spins at zero.
     "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
     "PREFECT_SERVER_SERVICES_EVENT_PERSISTER_FLUSH_INTERVAL": "1",
-    # The servers of two runs share one SQLite file, and wait their turn.
+    # The servers of two runs share one SQLite file, and wait for each other.
     "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
     # A recipe is a parameter, and one that lists ten thousand classes is over Prefect's usual limit.
     "PREFECT_SERVER_API_MAX_PARAMETER_SIZE": "0",
@@ -51,7 +54,7 @@ def _settings() -> Any:
 
 
 def _home() -> Path:
-    (home := Path(_settings().home)).mkdir(parents=True, exist_ok=True)
+    (home := Path(_settings().home)).mkdir(0o700, parents=True, exist_ok=True)
     return home
 
 
@@ -81,6 +84,8 @@ def answering() -> Iterator[None]:
         answer, problem = error.response, error.response.text
         if answer.status_code in (401, 403):
             problem = "check PREFECT_API_AUTH_STRING or PREFECT_API_KEY"
+            if (stored := _home() / credentials.PASSWORD_FILE).exists():
+                problem += f"; the auth string of `shardmill serve` is in {stored}"
         elif answer.status_code == 422 and "parameters must be less than" in problem.lower():
             problem = "the recipe is too large for it; raise its PREFECT_SERVER_API_MAX_PARAMETER_SIZE"
         raise ShardmillError(
@@ -88,51 +93,70 @@ def answering() -> Iterator[None]:
         ) from error
 
 
+def _environment(full: bool) -> dict[str, str]:
+    environment = _DEFAULTS | dict(os.environ)
+    # Until Prefect is imported, the child finds the same settings by itself.
+    if full or "prefect.settings" in sys.modules:
+        environment |= _settings().to_environment_variables(exclude_unset=True)
+    if not full:
+        return environment | _BARE
+    # Prefect would unpack its UI into its own install, which may be read-only.
+    return _FULL_DEFAULTS | {"PREFECT_UI_STATIC_DIRECTORY": str(_home() / "ui")} | environment
+
+
 class Server:
     """Loads at once. It opens its database, and then is ready, in `wait`.
 
     Only a `full` one has the UI, runs schedules and shows the reports that lie in `stores`.
+    Its `password` is the user's PREFECT_SERVER_API_AUTH_STRING, else in `password_file`, else for it alone.
     """
 
     def __init__(self, *, full: bool, port: int = 0, stores: Sequence[str] = ()) -> None:
-        with socket.socket() as probe:
-            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            try:
-                probe.bind(("127.0.0.1", port))
-            except OSError as error:
-                raise InputError(f"Port {port} can't be used ({error.strerror}); choose another.") from error
-            port = probe.getsockname()[1]
-        self.url = f"http://127.0.0.1:{port}"
-        self.api_url = f"{self.url}/api"
-        self.log: Path | None = None
-        self.reports_url: str | None = None
-        app, environment = "prefect.server.api.server:create_app", _DEFAULTS | dict(os.environ)
-        # Until Prefect is imported, the child finds the same settings by itself.
-        if full or "prefect.settings" in sys.modules:
-            environment |= _settings().to_environment_variables(exclude_unset=True)
-        environment |= {"PREFECT_UI_API_URL": self.api_url}
-        if full:
-            self.log = _home() / f"shardmill-server-{port}.log"
-            # Prefect would unpack its UI into its own install, which may be read-only.
-            environment = _FULL_DEFAULTS | {"PREFECT_UI_STATIC_DIRECTORY": str(_home() / "ui")} | environment
-        else:
-            environment |= _BARE
-        # Prefect's password guards only its API, and a report shows the images.
-        if stores and not _settings().server.api.auth_string:
-            app, self.reports_url = "shardmill.flows.server.reports:create_app", f"{self.url}{ROUTE}"
-            environment[STORES_VARIABLE] = json.dumps(list(stores))
-        self._is_ready = False
-        self._log = self.log.open("w+b") if self.log else tempfile.TemporaryFile()  # noqa: SIM115
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardmill.flows.server.process", app, str(port)],
-            bufsize=0,
-            stdin=subprocess.PIPE,
-            stdout=self._log,
-            stderr=self._log,
-            env=environment,
-            process_group=0,  # Ctrl-C must leave it up, to record how the run ended
-        )
+        try:
+            # Held from here on, so that no other program can take the port and be sent the password.
+            listener = socket.create_server(("127.0.0.1", port))
+        except OSError as error:
+            reason = os.strerror(error.errno or 0)
+            raise InputError(f"Port {port} can't be used ({reason}); choose another.") from error
+        with listener:
+            port = listener.getsockname()[1]
+            self.url = f"http://127.0.0.1:{port}"
+            self.api_url = f"{self.url}/api"
+            self.log = credentials.private(_home() / f"shardmill-server-{port}.log") if full else None
+            environment = _environment(full) | {"PREFECT_UI_API_URL": self.api_url}
+            self.password, self.password_file = environment.get(_PASSWORD_VARIABLE, ""), None
+            if full and not self.password:
+                self.password = credentials.stored_password(_home())
+                self.password_file = _home() / credentials.PASSWORD_FILE
+            self.password = environment[_PASSWORD_VARIABLE] = self.password or credentials.new_password()
+            app, self.variables_for_runs = "prefect.server.api.server:create_app", {}
+            if stores:
+                app, self.variables_for_runs = (
+                    "shardmill.flows.server.reports:create_app",
+                    self._report_variables(),
+                )
+                environment |= self.variables_for_runs | {STORES_VARIABLE: json.dumps(list(stores))}
+            self._is_ready = False
+            self._log = self.log.open("w+b") if self.log else tempfile.TemporaryFile()  # noqa: SIM115
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "shardmill.flows.server.process", app, str(listener.fileno())],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=self._log,
+                stderr=self._log,
+                env=environment,
+                pass_fds=[listener.fileno()],
+                umask=0o077,
+                process_group=0,  # Ctrl-C must leave it up, to record how the run ended
+            )
         atexit.register(self.stop)
+
+    def _report_variables(self) -> dict[str, str]:
+        from shardmill.store.report_links import KEY_VARIABLE, URL_VARIABLE
+
+        # Never made from the user's own password, which a link would let someone guess offline.
+        key = hmac.new(credentials.stored_password(_home()).encode(), b"reports", "sha256").hexdigest()
+        return {URL_VARIABLE: f"{self.url}{ROUTE}", KEY_VARIABLE: key}
 
     def wait(self) -> None:
         import httpx
@@ -142,6 +166,7 @@ class Server:
             return
         # Two servers must not migrate one database at once.
         with FileLock(_home() / "shardmill-server.lock"), httpx.Client(trust_env=False) as client:
+            credentials.protect_database(_settings().server.database.connection_url.get_secret_value())
             with contextlib.suppress(BrokenPipeError):
                 self._process.stdin.write(b"\n")  # type: ignore[union-attr]
             deadline = time.monotonic() + _START_SECONDS
@@ -174,7 +199,7 @@ class Server:
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
         """Point Prefect's client, in this process and its children, at the server."""
-        from prefect.settings import PREFECT_API_URL, temporary_settings
+        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
         self.wait()
         direct = os.environ.get("no_proxy", os.environ.get("NO_PROXY", ""))
@@ -182,8 +207,24 @@ class Server:
             name.lower() in ("http_proxy", "all_proxy") for name in os.environ
         ):
             os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
-        with temporary_settings({PREFECT_API_URL: self.api_url}):
+        settings = {PREFECT_API_URL: self.api_url, PREFECT_API_AUTH_STRING: self.password}
+        variables = self.variables_for_runs | {"PREFECT_API_AUTH_STRING": self.password}
+        with temporary_settings(settings), _in_environment(variables):
             yield
+
+
+@contextlib.contextmanager
+def _in_environment(variables: dict[str, str]) -> Iterator[None]:
+    before = {name: os.environ.get(name) for name in variables}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
 
 
 _embedded: list[Server] = []

@@ -1,7 +1,8 @@
-"""The embedded server's process. Its arguments are the app's factory and the port."""
+"""The embedded server's process. Its arguments are the app's factory and a listening socket."""
 
 import gc
 import os
+import socket
 import sys
 import threading
 
@@ -13,7 +14,7 @@ def _follow_the_parent(may_start: threading.Event) -> None:
     os._exit(0)
 
 
-def main(app: str, port: str) -> None:
+def main(app: str, descriptor: str) -> None:
     may_start = threading.Event()
     threading.Thread(target=_follow_the_parent, args=[may_start], daemon=True).start()
     # Loading makes a million objects that all live on, and collecting among them is a quarter of its time.
@@ -23,7 +24,9 @@ def main(app: str, port: str) -> None:
 
     gc.freeze()
     may_start.wait()
-    uvicorn.run(app, factory=True, host="127.0.0.1", port=int(port), log_level="warning")
+    # asyncio turns off Nagle's 40 ms delay only for a socket that names its protocol.
+    listener = socket.socket(socket.AF_INET, socket.SOCK_STREAM, socket.IPPROTO_TCP, int(descriptor))
+    uvicorn.Server(uvicorn.Config(app, factory=True, log_level="warning")).run([listener])
 
 
 if __name__ == "__main__":

@@ -13,6 +13,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.base import Anchor
 from shardmill.recipe.messages import explain, shortened
 from shardmill.recipe.model import Recipe
+from shardmill.recipe.secrets import resolved
 from shardmill.store import files
 from shardmill.store.objects import open_store
 from shardmill.store.shapes import is_text
@@ -105,8 +106,8 @@ def make_recipe(
 
 
 def settled(recipe: Recipe) -> Recipe:
-    """A recipe that was built in Python or in the UI, with its paths made absolute and its store chosen."""
-    return make_recipe(recipe.model_dump())
+    """A recipe that is about to run: its references resolved, its paths absolute and its store chosen."""
+    return make_recipe(resolved(recipe).model_dump())
 
 
 def _parse(text: str, origin: str) -> Any:

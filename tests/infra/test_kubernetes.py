@@ -18,7 +18,6 @@ from support.servers import running, wait_until
 MANIFESTS = Path(__file__).parents[2] / "infra" / "kubernetes"
 TEMPLATE = MANIFESTS / "worker" / "job-template.json"
 WORKER = "system:serviceaccount:shardmill:shardmill-worker"
-PASSWORD = "admin:not-to-be-seen"
 
 pytestmark = pytest.mark.platform
 
@@ -91,7 +90,8 @@ def worker(api, prefect_server, tmp_path_factory):
     token = api.kubectl("create", "token", "shardmill-worker").strip()
     env = {name: value for name, value in os.environ.items() if not name.startswith("KUBERNETES_")}
     env |= {each["name"]: each.get("value", "shardmill") for each in container["env"]}
-    env |= {"KUBECONFIG": str(api.config("worker", token)), "PREFECT_API_AUTH_STRING": PASSWORD}
+    env |= {"PREFECT_API_AUTH_STRING": os.environ["PREFECT_API_AUTH_STRING"]}
+    env |= {"KUBECONFIG": str(api.config("worker", token))}
     env |= {"PREFECT_WORKER_QUERY_SECONDS": "2"}
     log = tmp_path_factory.mktemp("worker") / "log"
     with running([sys.executable, "-m", *arguments], log, env=env) as process:
@@ -125,7 +125,7 @@ def test_prefects_worker_starts_a_job_that_asks_for_a_gpu_only_for_the_gpu_stage
         assert "tolerations" not in cpu["spec"]
         assert [each["key"] for each in gpu["spec"]["tolerations"]] == ["nvidia.com/gpu"]
         assert gpu["spec"]["serviceAccountName"] == "shardmill-job"
-        assert PASSWORD not in json.dumps(jobs)
+        assert os.environ["PREFECT_API_AUTH_STRING"] not in json.dumps(jobs)
         assert "PREFECT_API_AUTH_STRING" in json.dumps(gpu)
         # Pod Security judges pods, which the job controller would make.
         pod = {

@@ -33,9 +33,11 @@ def own_environment(home, **variables):
 
 
 class Api:
-    def __init__(self, url):
+    def __init__(self, url, password=None):
         self.url = url
-        self._client = httpx.Client(base_url=url, timeout=PATIENCE, trust_env=False)
+        password = password or os.environ.get("PREFECT_API_AUTH_STRING")
+        auth = tuple(password.split(":", 1)) if password else None
+        self._client = httpx.Client(base_url=url, auth=auth, timeout=PATIENCE, trust_env=False)
 
     def ask(self, method, path, body=None):
         def answered():  # A busy SQLite is a 503, which Prefect's own client also tries again.
