@@ -15,7 +15,7 @@ from prefect.deployments.runner import RunnerDeployment
 from shardmill.deployments.definitions import connected, dataset_deployment, gpu_deployment
 from shardmill.deployments.jobs import Job
 from shardmill.deployments.pools import Pool, find_pool
-from shardmill.deployments.recipes import texts_of
+from shardmill.deployments.recipes import refuse_secrets, texts_of
 from shardmill.deployments.schedules import set_schedule
 from shardmill.deployments.templates import PoolType
 from shardmill.errors import InputError
@@ -64,6 +64,8 @@ def deploy(
         raise InputError(
             "Work pools need a Prefect server; set PREFECT_API_URL, or use `shardmill serve` on one machine."
         )
+    for recipe in recipes:
+        refuse_secrets(recipe)
     with connected() as client:
         main_pool = find_pool(client, main.pool, main.type, "process")
         placed = [(main_pool, main.job)]

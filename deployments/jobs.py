@@ -10,6 +10,7 @@ from pydantic import ByteSize, TypeAdapter
 
 from shardmill.deployments.templates import GPU, PoolType
 from shardmill.errors import InputError
+from shardmill.recipe.secrets import PREFIX
 from shardmill.store.files import redact
 
 _MEMORY = re.compile(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B?", re.IGNORECASE)
@@ -37,7 +38,7 @@ class Job:
         if self.memory is not None:
             _quantity(self.memory)
         for name, value in self.env.items():
-            is_credential = _CREDENTIAL.search(name) or redact(value) != value
+            is_credential = _CREDENTIAL.search(name) or name.startswith(PREFIX) or redact(value) != value
             if is_credential and not _BLOCK.fullmatch(value):
                 raise InputError(
                     f"--env {name} holds a credential, which anyone who opens the UI could read; keep it in "

@@ -6,6 +6,7 @@ from typing import Any
 from shardmill.errors import InputError
 from shardmill.flows.starting import load_recipe
 from shardmill.recipe import Recipe
+from shardmill.recipe.secrets import SCHEME, has_secret, variable_for
 from shardmill.store.files import redact
 
 
@@ -21,13 +22,19 @@ def load_recipes(given: Sequence[str], overrides: Sequence[str], store: str | No
         origins[recipe.name] = origin
         if recipe.name.endswith(".py"):
             raise InputError(f"{origin}: Prefect cuts .py off a deployment's name; choose another name.")
-        for key, text in texts_of(recipe):
-            if redact(text) != text:
-                raise InputError(
-                    f"{origin}: {key} holds a password or a signature, which anyone who opens the UI could "
-                    "read; take it out, and give credentials through the environment or a role."
-                )
     return recipes
+
+
+def refuse_secrets(recipe: Recipe) -> None:
+    """For a recipe that will run on other machines, whose environment this one can't set."""
+    for key, text in texts_of(recipe):
+        if has_secret(text):
+            variable = variable_for(recipe.name, key)
+            raise InputError(
+                f"{recipe.name}: {key} holds a password or a signature, which anyone who opens the UI could "
+                f"read; write {SCHEME}{variable} in its place, and set {variable} to the URL in the "
+                "worker's environment, or in a Kubernetes secret that --secret names."
+            )
 
 
 def texts_of(recipe: Recipe) -> Iterator[tuple[str, str]]:

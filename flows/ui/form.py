@@ -4,15 +4,30 @@ from typing import Any
 
 from pydantic import GetJsonSchemaHandler
 
+from shardmill.recipe.secrets import PREFIX, SCHEME
+from shardmill.store.files import HAS_SECRET
+
 Schema = dict[str, Any]
+
+# The server checks a run's parameters before it stores them, and quotes the pattern that refused one.
+_ADVICE = (
+    f"Prefect would store this secret. Write {SCHEME}{PREFIX}NAME, and set that variable to the URL."
+)
+_NO_SECRET = {
+    "$dynamicAnchor": "no-secret",
+    "pattern": f"(?is)(?#{_ADVICE})^(?!.*(?:{HAS_SECRET.removeprefix('(?is)')}))",
+    "items": {"$dynamicRef": "#no-secret"},
+    "additionalProperties": {"$dynamicRef": "#no-secret"},
+}
 
 
 class AsForm:
-    """Annotates a flow's parameter. It changes how the parameter is shown, never how it is read."""
+    """Annotates a flow's parameter. It changes what the server shows and takes, never how it is read."""
 
     def __get_pydantic_json_schema__(self, core_schema: Any, handler: GetJsonSchemaHandler) -> Schema:
         schema = handler(core_schema)
         _reshape(schema, handler)
+        handler.resolve_ref_schema(schema).update({"if": {}, "then": _NO_SECRET})  # The UI ignores these.
         return schema
 
 
