@@ -22,7 +22,7 @@ class _Flow(Flow):
         return redact_within(super().serialize_parameters(parameters))  # type: ignore[no-any-return]
 
 
-def shardmill_flow(name: str, run_name: str) -> Callable[[Callable[P, T]], Flow[P, T]]:
+def shardmill_flow(name: str, run_name: str | None = None) -> Callable[[Callable[P, T]], Flow[P, T]]:
     """A flow that tells the server no secret, sends heartbeats, and fails with its cause as the message."""
 
     def decorate(function: Callable[P, T]) -> Flow[P, T]:
