@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, Dataset
 from shardmill.compat.files import AnyPath, local_file
 from shardmill.errors import InputError
 from shardmill.formats.cifar_bin import SIDE, open_records, to_records
+from shardmill.loaders.transforms import apply_transform
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.readers.cifar_batches import parse_cifar_batch
 from shardmill.store import files
@@ -58,7 +59,8 @@ class _Records(Dataset[tuple[Any, int]]):
     def __getitem__(self, index: int) -> tuple[Any, int]:
         record = self._records[index]
         image = Image.fromarray(record["planes"].transpose(1, 2, 0))
-        return self.transform(image) if self.transform else image, int(record["label"])
+        item = apply_transform(self.transform, image, sample=index) if self.transform else image
+        return item, int(record["label"])
 
 
 class BalancedCIFARDataset(_Records):

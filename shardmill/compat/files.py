@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from pathlib import Path
 
 from filelock import FileLock
@@ -11,6 +10,7 @@ from shardmill.errors import InputError
 from shardmill.store import files
 
 AnyPath = str | os.PathLike[str]
+_DIGITS = 32
 
 
 def local_file(uri: str, fix: str = "check the path") -> Path:
@@ -33,11 +33,12 @@ def local_file(uri: str, fix: str = "check the path") -> Path:
     # The ranks and workers of one machine share one download.
     with FileLock(folder.with_suffix(".lock")):
         if not copy.exists():
-            shutil.rmtree(folder, ignore_errors=True)
+            for earlier in folder.glob("[0-9a-f]" * _DIGITS):
+                earlier.unlink()
             with files.writing(str(copy)) as partial:
                 fs.get_file(path, str(partial))
     return copy
 
 
 def _digest(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:32]
+    return hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest()[:_DIGITS]

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardmill.embed.devices import pick_device
 from shardmill.embed.engine_factory import Model
-from shardmill.embed.engines import Engine
+from shardmill.embed.engines import CoreEngine, Engine
 from shardmill.embed.precision import Resolved, engine_for
 from shardmill.embed.preprocessing import prepare
 from shardmill.samples.features import FeatureSpec
@@ -24,6 +24,7 @@ class Embedder:
     spec: FeatureSpec
     resolved: Resolved
     engine: Engine
+    notes: tuple[str, ...] = ()  # sentences for the run's summary
 
     def embed(self, images: Iterable[bytes], progress: Callable[[int], None] | None = None) -> np.ndarray:
         """float32 (n, dim) in order, with a row of NaN for an image that doesn't decode.
@@ -44,9 +45,16 @@ class Embedder:
 def load(spec: FeatureSpec, resolved: Resolved, device: str) -> Embedder:
     """The model loads once a process, and specs that differ only in `flip` share it."""
     model = Model.of(spec, resolved.revision)
-    return Embedder(
-        spec, resolved, engine_for(model, resolved.precision, pick_device(device, resolved.precision))
-    )
+    engine = engine_for(model, resolved.precision, pick_device(device, resolved.precision))
+    on_torch = isinstance(engine, CoreEngine) and engine.in_torch
+    by_choice = spec.preprocessing == "native" or spec.precision not in ("auto", "fp32")
+    if on_torch and not by_choice and (reason := model.export_failure()):
+        note = (
+            f"The model {spec.model} could not be exported to ONNX ({reason}), so it runs in torch without "
+            "int8, which is much slower on a CPU; for speed, choose another model or use a GPU."
+        )
+        return Embedder(spec, resolved, engine, (note,))
+    return Embedder(spec, resolved, engine)
 
 
 def quicker_setting(spec: FeatureSpec) -> str | None:

@@ -11,7 +11,7 @@ from shardmill.embed.devices import BLOCKS, CPU_ONLY
 from shardmill.embed.engines import CoreEngine, Engine
 from shardmill.embed.machine_cache import cached
 from shardmill.embed.models.files import locate
-from shardmill.embed.onnx.sessions import Session
+from shardmill.embed.onnx.sessions import ExportError, Session
 from shardmill.embed.probes import calibration_pixels, trial_pixels
 from shardmill.samples.features import FeatureSpec
 
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Raise it when the same spec, revision and precision come to give other vectors.
 VERSION = 4
+_FAILED = b"failed: "
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,8 @@ class Model:
 
         if device != "cpu":
             return gpu_engine(self._network(), device, precision)
-        return CoreEngine(functools.partial(infer_on_this_core, self._network().place(device, precision)))
+        network = self._network().place(device, precision)
+        return CoreEngine(functools.partial(infer_on_this_core, network), in_torch=True)
 
     def _network(self) -> "Network":
         files = locate(self.spec.model, self.revision)
@@ -64,13 +66,25 @@ class Model:
 
         return build_network(files, self.spec)
 
+    def export_failure(self) -> str | None:
+        exported = self._exported()
+        return exported.removeprefix(_FAILED).decode() if exported.startswith(_FAILED) else None
+
     def _float_graph(self) -> bytes:
+        return b"" if (exported := self._exported()).startswith(_FAILED) else exported
+
+    def _exported(self) -> bytes:
+        """The graph, or the reason why there is none."""
+
         def build() -> bytes:
             from shardmill.embed.onnx.export import export
 
-            return export(self._network(), trial_pixels(self.spec, 1)[0])
+            try:
+                return export(self._network(), trial_pixels(self.spec, 1)[0])
+            except ExportError as error:
+                return _FAILED + str(error).encode(errors="replace")
 
-        return cached("onnx", self.key("fp32"), build)
+        return cached("onnx", self.key("exported"), build)
 
     def _int8_graph(self) -> bytes:
         def build() -> bytes:

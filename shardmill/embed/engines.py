@@ -24,6 +24,7 @@ class CoreEngine:
 
     infer: Callable[[np.ndarray], np.ndarray]
     batch: int = 1
+    in_torch: bool = False
 
     def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
         def run(batch: list[Item]) -> list[np.ndarray | None]:

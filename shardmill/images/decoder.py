@@ -112,6 +112,7 @@ def _read(data: bytes, format: str) -> tuple[Image.Image, Probe]:
         picture, _ = _read(bare, format)
         return picture, _displayed(format, picture.size, _png_orientation(data))._replace(plain=False)
     # The same pixels without the file, so that no metadata can be applied or saved again.
+    # `copy`, the public way, adds 6% to the decoding of a PNG photo and 50% to a TIFF's.
     picture = picture._new(picture.im)
     picture.info = {}
     return picture, found._replace(plain=found.plain and plain)

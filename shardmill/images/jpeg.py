@@ -1,4 +1,4 @@
-"""JPEG, straight through Pillow's codec. Its reader's parsing costs as much as decoding a small picture."""
+"""JPEG, straight through Pillow's codec. `Image.open` takes half as long again for a picture of 32 px."""
 
 import struct
 from typing import NamedTuple

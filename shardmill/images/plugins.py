@@ -3,13 +3,13 @@
 import importlib
 import io
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from PIL import Image, ImageFile
 
 from shardmill.images.limits import ImageError, check_file_bytes, check_pixels
-from shardmill.images.quiet import no_libtiff_messages, no_warnings
 
 # Each format's first bytes, and its reader. Naming the class leaves Pillow's registry as it is.
 _FORMATS = {
@@ -27,6 +27,7 @@ _FORMATS = {
 _SIGNATURES = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), start) for name, (start, _) in _FORMATS.items()), re.DOTALL
 )
+_PILLOW = r"PIL\.|pillow_heif"
 _MARKUP = re.compile(rb"(?:\xef\xbb\xbf)?\s*<")
 
 
@@ -43,16 +44,22 @@ def identify(data: bytes) -> str:
     raise ImageError("does not decode: it is not an image in a supported format")
 
 
+def _ignore_pillow_warnings() -> None:
+    """`catch_warnings` is unsafe on threads. The filter goes first, or `-W error` would fail odd files."""
+    if not warnings.filters or getattr(warnings.filters[0][3], "pattern", None) != _PILLOW:
+        warnings.filterwarnings("ignore", module=_PILLOW)
+
+
 @contextmanager
 def opened(data: bytes, format: str) -> Iterator[ImageFile.ImageFile]:
-    """The image, not yet loaded. Inside the block, warnings are silent and any failure is an ImageError."""
+    """The image, not yet loaded. Inside the block, any failure is an ImageError."""
     module, name = _FORMATS[format][1].rsplit(".", 1)
     reader = getattr(importlib.import_module(module), name)
+    _ignore_pillow_warnings()
     try:
-        with no_warnings(), no_libtiff_messages() if format == "tiff" else nullcontext():
-            image = reader(io.BytesIO(data))
-            check_pixels(*image.size)
-            yield image
+        image = reader(io.BytesIO(data))
+        check_pixels(*image.size)
+        yield image
     except (ImageError, MemoryError):
         raise
     except Image.DecompressionBombError as error:

@@ -92,6 +92,9 @@ def test_a_model_that_does_not_export_stays_on_torch(tmp_path, photos, monkeypat
     model = tiny_model(tmp_path, seed=1)
     found = embedder(model)
     assert not found.resolved.precision.startswith("int8")
+    for loaded in (found, embedder(model, precision="fp32")):
+        (note,) = loaded.notes
+        assert "could not be exported to ONNX (unsupported operator)" in note
     assert cosines(found.embed(photos), through_torch(model, photos)).min() > 0.98
     with pytest.raises(InputError, match="has no int8 form"):
         embedder(model, precision="int8")
@@ -101,7 +104,8 @@ def test_an_export_that_fails_prints_nothing(tmp_path, photos, capfd):
     config = transformers.Dinov2WithRegistersConfig(**SMALL_VIT)  # it resizes with antialiasing
     save_pretrained(transformers.Dinov2WithRegistersModel(config), tmp_path)
     capfd.readouterr()
-    assert not embedder(tmp_path).resolved.precision.startswith("int8")
+    found = embedder(tmp_path)
+    assert not found.resolved.precision.startswith("int8") and "bicubic" in found.notes[0]
     assert capfd.readouterr() == ("", "")
 
 
@@ -113,6 +117,7 @@ def test_dinov2_in_fp32_and_int8_with_its_own_normalisation(tmp_path, photos, in
         parameter.data += 0.1 * torch.randn_like(parameter) * (parameter.ndim == 1)
     expected = save_pretrained(model, tmp_path)(whole(photos, normalisation=HALVES)).pooler_output
     assert_same(embedder(tmp_path, precision="fp32").embed(photos), expected)
+    assert not embedder(tmp_path).notes
     rounded = embedder(tmp_path, precision=int8).embed(photos)
     assert 0.999 < cosines(rounded, expected.detach().numpy()).mean() < 1 - 1e-6
 

@@ -21,6 +21,7 @@ from shardmill.compat.detection.outlines import Keypoints, SegmentationMask, tra
 from shardmill.compat.pictures import Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
 from shardmill.extras import require_extra
+from shardmill.loaders.transforms import apply_transform
 from shardmill.sources.files.opener import open_tree
 from shardmill.store import files
 
@@ -79,7 +80,7 @@ class _Annotated(data.Dataset):
     def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
         ((image, target),) = self.load([range(len(self))[index]])
         if self.transforms is not None:
-            return *self.transforms(image, target), index
+            return *apply_transform(self.transforms, image, target, sample=index), index
         return image, target, index
 
 

@@ -13,6 +13,7 @@ from torchvision.datasets.folder import IMG_EXTENSIONS
 from shardmill.compat.class_folders import in_class_folders
 from shardmill.compat.pictures import FilePictures, Read, StoredPictures, evaluation_split, published_version
 from shardmill.errors import InputError
+from shardmill.loaders.transforms import apply_transform
 from shardmill.samples.codes import places
 from shardmill.sources.files.opener import open_tree
 from shardmill.sources.files.trees import Tree
@@ -45,8 +46,13 @@ class LabelledImages(Dataset):
     def __getitems__(self, indices: Sequence[int]) -> list[tuple[Any, int]]:
         """A batch is asked for at once, so that S3 serves its images side by side."""
         names, labels = zip(*(self.samples[index] for index in indices), strict=True)
-        images = (picture.image for picture in self._read(names))
-        return list(zip(map(self.transform, images) if self.transform else images, labels, strict=True))
+        return [
+            (
+                apply_transform(self.transform, each.image, sample=name) if self.transform else each.image,
+                label,
+            )
+            for each, name, label in zip(self._read(names), names, labels, strict=True)
+        ]
 
 
 def train_and_test(uri: str) -> tuple[LabelledImages, LabelledImages | None]:

@@ -10,6 +10,10 @@ from typing import Any
 import numpy as np
 
 
+class ExportError(Exception):
+    """Why a network has no ONNX graph."""
+
+
 class Session:
     def __init__(self, graph: bytes) -> None:
         self._session = _open(graph, _options())
