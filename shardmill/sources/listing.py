@@ -1,6 +1,7 @@
 """The list stage: every source of a recipe as one table of samples, with ids, splits and classes."""
 
 from collections import Counter
+from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -29,11 +30,15 @@ from shardmill.sources.files.opener import Opener
 from shardmill.sources.limits import MAX_SPLITS
 from shardmill.sources.registry import read_source
 from shardmill.sources.result import Found, counted
+from shardmill.sources.secrets import without_secrets
 from shardmill.sources.splits import carve, is_split_name, split_name
 from shardmill.sources.tables.values import renamed, stack
+from shardmill.sources.url_keys import image_keys
 from shardmill.store import files
 from shardmill.store.objects import Store
 
+# Ingest needs `uri` as it is. The readers redact `source`.
+_NOT_REDACTED = {"uri", "source", "stamp"}
 _SPLIT_RULE = f"use a word of letters, digits, dots and dashes other than {AVOID}, such as train, val or test"
 
 
@@ -50,7 +55,11 @@ class Listing:
 
 def list_recipe(recipe: Recipe, store: Store, *, previous_classes: list[str]) -> Listing:
     """List a recipe's sources, then those that its audit avoids. No image is read, except to unpack it."""
-    opener = Opener(store, recipe.download)
+    with closing(Opener(store, recipe.download)) as opener:
+        return _list(recipe, opener, previous_classes)
+
+
+def _list(recipe: Recipe, opener: Opener, previous_classes: list[str]) -> Listing:
     found = [_read(source, _id_space(source), opener) for source in recipe.sources]
     found = [name_numbers(part, recipe.classes or []) for part in found]
     tables = [part.samples for part in found]
@@ -121,6 +130,8 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
             f"{files.redact(source.uri)} lists no images; check the path and its kind ({source.kind})."
         )
     ids = schema.sample_ids(id_space, each(_distinct_keys(table["key"])))
+    table = with_columns(table, {"group": image_keys(table["group"].combine_chunks())})
+    table = without_secrets(table, set(table.column_names) - _NOT_REDACTED)
     if pc.count_distinct(table["split"]).as_py() > MAX_SPLITS:
         raise InputError(
             f"{files.redact(source.uri)} passes the limit of {MAX_SPLITS:,} splits; rename its split column."

@@ -4,7 +4,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from posixpath import dirname
 
 import pyarrow.parquet as pq
@@ -36,8 +36,7 @@ def recognise(path: str, store: Store | None = None) -> list[Options]:
         return [{"kind": "huggingface", "uri": uri}]
     if re.search(r"\{.*\}.*\.(tar|tgz|tar\.gz)($|\?)", uri):
         return [{"kind": "webdataset", "uri": uri}]
-    with working_store(uri, store) as working:
-        opener = Opener(working)
+    with working_store(uri, store) as working, closing(Opener(working)) as opener:
         opened = opener.open(uri)
         return _file(uri, opened, opener) if isinstance(opened, Entry) else _tree(uri, opened, opener)
 

@@ -1,6 +1,5 @@
 """The members of a zip or tar. Those stored plainly are read in place; the others are unpacked once."""
 
-import bz2
 import gzip
 import lzma
 import math
@@ -17,27 +16,25 @@ from posixpath import dirname
 from typing import IO, Any, NamedTuple
 
 from shardmill.errors import InputError
+from shardmill.sources.files.compression import decompressed, is_compressed
 from shardmill.sources.files.entries import ESCAPES, MISSING, Entry, inside, printable, stamp_of, to_table
 from shardmill.sources.files.images import IMAGE_NAME
-from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.files.zip_members import is_bad_bzip2, open_member
 from shardmill.sources.limits import MAX_HEADER_BYTES, MAX_MEMBERS, Allowance
 from shardmill.sources.result import Found, counted
 
 ARCHIVE_SUFFIX = r"\.(zip|tar|tgz|tbz2?|txz|tar\.(gz|bz2|xz))"
 is_archive_name = re.compile(f"{ARCHIVE_SUFFIX}$", re.IGNORECASE).search
+is_image_name = re.compile(IMAGE_NAME, re.IGNORECASE).search
+# Keeps a member's content, given its name, and returns its pack, offset and length.
+Unpack = Callable[[str, IO[bytes]], tuple[str, int, int]]
 
-_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
-    b"\x1f\x8b": gzip.open,
-    b"BZh": bz2.open,
-    b"\xfd7zXZ": lzma.open,
-}
 _ZIP_STARTS = (b"PK\x03\x04", b"PK\x05\x06")
 _ZIP_HEADER = struct.Struct("<4s22xHH")
 _ZIP_ENCRYPTED, _ZIP_UTF8 = 0x1, 0x800
 _ZERO_BLOCK = bytes(tarfile.BLOCKSIZE)
 _MOST_LINKS = 8
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError)
+_CORRUPTION = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, gzip.BadGzipFile, EOFError)
 _BAD_HEADER = (struct.error, ValueError, IndexError, OverflowError, NotImplementedError, RecursionError)
 
 
@@ -59,17 +56,18 @@ def is_archive(entry: Entry) -> bool:
         return False
     with entry.open() as file:
         head = file.read(262)
-    return head.startswith((*_ZIP_STARTS, *_DECOMPRESSORS)) or head[257:] == b"ustar"
+    return head.startswith(_ZIP_STARTS) or is_compressed(head) or head[257:] == b"ustar"
 
 
-def decompressed(file: IO[bytes]) -> IO[bytes]:
-    """The file itself, unless it is compressed with gzip, bzip2 or xz."""
-    head = file.read(6)
+def holds_a_tar(file: IO[bytes]) -> bool:
     file.seek(0)
-    return next((opener(file) for start, opener in _DECOMPRESSORS.items() if head.startswith(start)), file)
+    try:
+        return decompressed(file).read(262)[257:] == b"ustar"
+    except (OSError, *_CORRUPTION):
+        return False
 
 
-def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
+def index_archive(entry: Entry, unpack: Unpack, allowance: Allowance) -> Found:
     """Entries without `source`. One that has an offset and no `uri` lies in the archive itself."""
     members: dict[str, _Member] = {}
     notes: list[str] = []
@@ -78,7 +76,7 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
         with entry.open() as file:
             read = _zip_members if file.read(4) in _ZIP_STARTS else partial(_tar_members, notes=notes)
             file.seek(0)
-            for count, member in enumerate(read(file, entry, packer, allowance)):
+            for count, member in enumerate(read(file, entry, unpack, allowance)):
                 if count >= MAX_MEMBERS:
                     raise InputError(f"{entry.source} passes the limit of {MAX_MEMBERS:,} members; split it.")
                 name = printable(member.name)
@@ -91,11 +89,11 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
                 members[key or name] = member if key else _Member(name, reason=ESCAPES)
     except InputError:
         raise
-    except (*_DAMAGE, *_BAD_HEADER) as error:
-        raise _damaged(entry, error) from error
+    except (*_CORRUPTION, *_BAD_HEADER) as error:
+        raise _corrupt(entry, error) from error
     except OSError as error:
         if is_bad_bzip2(error):
-            raise _damaged(entry, error) from error
+            raise _corrupt(entry, error) from error
         raise
     if replaced:
         notes.append(
@@ -107,7 +105,7 @@ def index_archive(entry: Entry, packer: Packer, allowance: Allowance) -> Found:
     )
 
 
-def _damaged(entry: Entry, problem: object) -> InputError:
+def _corrupt(entry: Entry, problem: object) -> InputError:
     return InputError(f"{entry.source} is not a whole zip or tar ({problem}); fetch or pack it again.")
 
 
@@ -156,7 +154,7 @@ class _Headers:
 
 
 def _tar_members(
-    file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance, notes: list[str]
+    file: IO[bytes], entry: Entry, unpack: Unpack, allowance: Allowance, notes: list[str]
 ) -> Iterator[_Member]:
     stream = decompressed(file)
     in_place = stream is file
@@ -171,7 +169,7 @@ def _tar_members(
                 continue
             tar.members.clear()  # type: ignore[attr-defined]
             if info.size < 0 or tar.offset <= start:
-                raise _damaged(entry, f"{printable(info.name)} has a bad size")
+                raise _corrupt(entry, f"{printable(info.name)} has a bad size")
             if not in_place or info.issparse():
                 allowance.spend(max(info.size, tar.offset - start))
             start, zeros = tar.offset, 0
@@ -182,11 +180,11 @@ def _tar_members(
             elif info.isreg() and in_place and not info.issparse():
                 yield _Member(info.name, None, info.offset_data, info.size)
             elif info.isreg() and (content := tar.extractfile(info)):
-                yield _Member(info.name, *packer.add(content))
+                yield _Member(info.name, *unpack(info.name, content))
         # tarfile stops without a word at a damaged or cut-off header, and the members after it would vanish.
         if headers.last.strip(b"\0"):
             if zeros < 2:
-                raise _damaged(entry, f"the header at byte {start:,} is damaged")
+                raise _corrupt(entry, f"the header at byte {start:,} is damaged")
             notes.append(
                 f"Passed over what follows the end marker at byte {start:,} of {entry.source}: it is no tar."
             )
@@ -200,7 +198,7 @@ def _linked(name: str, target: str) -> _Member:
     return _Member(name, link=target if target.startswith("/") else f"{dirname(name) or '.'}/{target}")
 
 
-def _zip_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allowance) -> Iterator[_Member]:
+def _zip_members(file: IO[bytes], entry: Entry, unpack: Unpack, allowance: Allowance) -> Iterator[_Member]:
     with zipfile.ZipFile(file) as archive:
         infos = sorted(archive.infolist(), key=lambda info: info.header_offset)
         allowance.spend(sum(info.file_size for info in infos if not _is_swollen_image(info)))
@@ -211,7 +209,7 @@ def _zip_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allow
             if info.flag_bits & _ZIP_ENCRYPTED:
                 raise InputError(f"{entry.source} needs a password; unpack it and name the folder.")
             if not 0 <= info.header_offset < (entry.length or 0):
-                raise _damaged(entry, f"{name} lies outside it")
+                raise _corrupt(entry, f"{name} lies outside it")
             try:
                 if _is_swollen_image(info):
                     reason = f"expands to {info.file_size:,} bytes, past the limit on expansion"
@@ -223,15 +221,15 @@ def _zip_members(file: IO[bytes], entry: Entry, packer: Packer, allowance: Allow
                     yield _Member(name, None, _data_offset(file, info, entry.length or 0), info.file_size)
                 else:
                     with open_member(archive, info) as content:
-                        yield _Member(name, *packer.add(content))
-            except _DAMAGE as error:
+                        yield _Member(name, *unpack(name, content))
+            except _CORRUPTION as error:
                 yield _Member(name, reason=f"the archive's copy is damaged ({error})")
 
 
 def _is_swollen_image(info: zipfile.ZipInfo) -> bool:
     """Whether it passes the limit by itself. Any other file may stand for many samples, and stops the run."""
     passes = info.file_size > Allowance.of(info.filename, info.compress_size).left
-    return passes and bool(re.search(IMAGE_NAME, info.filename, re.IGNORECASE))
+    return passes and bool(is_image_name(info.filename))
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:

@@ -3,6 +3,7 @@
 import json
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 import httpx
@@ -12,15 +13,17 @@ from filelock import FileLock
 from shardmill import __version__
 from shardmill.errors import InputError, ShardmillError
 from shardmill.recipe.stages import Download
+from shardmill.sources.files.archives import holds_a_tar
+from shardmill.sources.secrets import HEAD_BYTES, can_hold_urls, file_holds_a_secret
 from shardmill.store import files
 from shardmill.store.objects import Store, file_sha256
-from shardmill.store.results import Result, find_result, save_result
+from shardmill.store.results import MARKER, Result, find_result, save_result
 
 FILE = "file"
 
 
 class _Interrupted(Exception):
-    """A failure that another try may mend."""
+    """A transient failure."""
 
 
 def fetch(
@@ -31,11 +34,15 @@ def fetch(
     *,
     sha256: str | None = None,
     headers: Mapping[str, str] | None = None,
-    revalidate: bool = False,
-) -> Result:
-    """The stored copy of a URL. With `revalidate`, the server is asked whether the file has changed."""
+    private: Path | None = None,
+) -> Result | Path:
+    """The stored copy of a URL.
+
+    With `private`, the server is asked whether the file has changed, and a table that holds a password or a
+    signature is put at that path in place of the store.
+    """
     stored = find_result(store, folder)
-    if stored and not revalidate:
+    if stored and not private:
         return stored
     partial = files.machine_cache() / "downloads" / folder.rsplit("/", 1)[-1]
     partial.parent.mkdir(parents=True, exist_ok=True)
@@ -43,16 +50,29 @@ def fetch(
         if not stored and (stored := find_result(store, folder)):
             return stored  # another run fetched it while this one waited
         download = _Download(url, partial, options, dict(headers or {}), pinned=sha256 is not None)
-        if stored and (validator := stored.summary["validator"]):
+        if stored and stored.summary.get("checked") and (validator := stored.summary["validator"]):
             download.headers["If-None-Match" if validator.endswith('"') else "If-Modified-Since"] = validator
         if not download.run() and stored:
             return stored
         if sha256 and (actual := file_sha256(download.file)) != sha256.lower():
-            shutil.rmtree(partial)
+            download.remove()
             raise wrong_hash(files.redact(url), actual, sha256)
-        result = save_result(store, folder, {FILE: download.file}, {"validator": download.validator})
-        shutil.rmtree(partial)
+        result: Result | Path
+        if private and _is_a_table_with_secrets(download.file):
+            result = shutil.move(download.file, private)
+            if stored:
+                store.delete(f"{folder}/{MARKER}", stored.path(FILE))
+        else:
+            summary = {"validator": download.validator, "checked": bool(private)}
+            result = save_result(store, folder, {FILE: download.file}, summary)
+        download.remove()
     return result
+
+
+def _is_a_table_with_secrets(path: Path) -> bool:
+    """An archive is kept, since its images are read where they lie."""
+    with path.open("rb") as file:
+        return can_hold_urls(file.read(HEAD_BYTES)) and not holds_a_tar(file) and file_holds_a_secret(file)
 
 
 def wrong_hash(source: str, actual: str, wanted: str) -> InputError:
@@ -80,6 +100,12 @@ class _Download:
             return str(json.loads(self._state.read_bytes())) or None
         except (OSError, ValueError):
             return None
+
+    def remove(self) -> None:
+        self.file.unlink(missing_ok=True)
+        self._state.unlink(missing_ok=True)
+        with suppress(OSError):  # it holds something else
+            self.file.parent.rmdir()
 
     def run(self) -> bool:
         """Complete the file. False if the server says that the stored copy is current."""

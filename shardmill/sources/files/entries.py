@@ -5,7 +5,7 @@ import io
 import itertools
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO, NamedTuple
 
@@ -30,6 +30,8 @@ ENTRIES = pa.schema(
 )
 MISSING = "the file is missing"
 ESCAPES = "its path leaves the source's root"
+# For each folder whose files are made only if one is read, the call that makes them.
+ON_DEMAND: dict[str, Callable[[], object]] = {}
 
 _ROWS_AT_ONCE = 1 << 16
 # So few that rows are freed before the garbage collector walks them, which would double the time.
@@ -57,6 +59,8 @@ class Entry(NamedTuple):
     def locator(self) -> Locator:
         if self.uri is None:
             raise _absent(self)
+        if ON_DEMAND and (make := ON_DEMAND.pop(posixpath.dirname(self.uri), None)):
+            make()
         return Locator(self.uri, self.offset, self.length)
 
     def read(self) -> bytes:

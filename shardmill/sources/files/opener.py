@@ -1,11 +1,15 @@
 """From a location in a recipe to a file or a tree, downloading and unpacking on the way."""
 
+import atexit
 import hashlib
 import os
 import re
+import tempfile
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
+from functools import cached_property, partial
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -13,9 +17,10 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.recipe.stages import Download
 from shardmill.samples.schema import with_columns
-from shardmill.sources.files.archives import ARCHIVE_SUFFIX, index_archive, is_archive
+from shardmill.sources.files.archives import ARCHIVE_SUFFIX, is_archive
 from shardmill.sources.files.disk import FolderTree, local_entry
-from shardmill.sources.files.entries import Entry, printable, stamp_of
+from shardmill.sources.files.entries import ON_DEMAND, Entry, printable, stamp_of
+from shardmill.sources.files.private_packs import PRIVATE, unpack
 from shardmill.sources.files.trees import (
     ArchiveTree,
     PrefixTree,
@@ -26,11 +31,12 @@ from shardmill.sources.files.trees import (
 from shardmill.sources.files.unpack_cache import Packer, folder_for, remembered
 from shardmill.sources.limits import MAX_NESTING, Allowance
 from shardmill.sources.result import Found
-from shardmill.sources.tables.values import unsigned
+from shardmill.sources.url_keys import file_key
 from shardmill.store import files
 from shardmill.store.keys import key_of
-from shardmill.store.objects import Store
+from shardmill.store.objects import Store, file_sha256
 from shardmill.store.results import MARKER, find_result, save_result
+from shardmill.store.urls import identity
 from shardmill.store.walking import object_info, objects_under
 
 _ARCHIVE_IN_PATH = re.compile(f"{ARCHIVE_SUFFIX}(?=/|$)", re.IGNORECASE)
@@ -45,6 +51,17 @@ class Opener:
     uses: set[str] = field(default_factory=set)
     notes: list[str] = field(default_factory=list)
     _archives: dict[str | None, ArchiveTree] = field(default_factory=dict)
+    _unnamed: dict[str, str] = field(default_factory=dict)
+    _cleanup: ExitStack = field(default_factory=ExitStack)
+
+    def close(self) -> None:
+        """Delete the files that hold secrets. The entries of all other files can still be read."""
+        self._cleanup.close()
+
+    @cached_property
+    def _private_folder(self) -> Path:
+        atexit.register(self._cleanup.close)  # a tree may outlive its opener
+        return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardmill-")))
 
     def open(self, uri: str, sha256: str | None = None, *, revalidate: bool = False) -> Tree | Entry:
         """A folder or an archive as a tree, and any other file as an entry."""
@@ -94,15 +111,22 @@ class Opener:
                 f"{entry.source} passes the limit on nesting ({MAX_NESTING} archives, one inside another); "
                 "unpack the outer ones."
             )
+        private = self._private_folder / str(entry.stamp)
         found = self.remember(
-            ["archive", entry.stamp], lambda packer: index_archive(entry, packer, allowance)
+            ["archive", entry.stamp], partial(unpack, entry, allowance, private_folder=private)
         )
         members = found.samples
+        uris, is_private = members["uri"], pc.starts_with(members["uri"], PRIVATE)
+        if pc.any(is_private).as_py():
+            uris = pc.if_else(is_private, pc.binary_join_element_wise(str(private), uris, "/"), uris)
+            if not private.exists():  # the index is from the cache
+                ON_DEMAND[str(private)] = partial(unpack, entry, allowance, None, private)
+                self._cleanup.callback(ON_DEMAND.pop, str(private), None)
         self.notes += found.notes
         in_place = pc.and_(members["uri"].is_null(), members["offset"].is_valid())
         columns = {
             "source": pc.binary_join_element_wise(entry.source, members["key"], "/"),
-            "uri": pc.if_else(in_place, pa.scalar(entry.uri, pa.string()), members["uri"]),
+            "uri": pc.if_else(in_place, pa.scalar(entry.uri, pa.string()), uris),
             "offset": pc.add(members["offset"], pc.if_else(in_place, entry.offset or 0, 0)),
         }
         self._archives[entry.stamp] = ArchiveTree(
@@ -126,14 +150,29 @@ class Opener:
     ) -> Entry:
         from shardmill.sources.files.downloads import FILE, fetch
 
-        folder = _download_folder(url, sha256)
+        folder = download_folder(url, sha256)
         self.uses.add(folder)
+        if not (sha256 or names_archive(url) or revalidate):
+            self._check_distinct(folder, url)
+        # Only a table is revalidated, and so only a table can be fetched again in every run.
+        private = self._private_folder / folder.rsplit("/", 1)[-1] if revalidate else None
+        name, shown = url.partition("?")[0].rsplit("/", 1)[-1], files.redact(url)
         stored = fetch(
-            url, self.store, folder, self.download, sha256=sha256, headers=headers, revalidate=revalidate
+            url, self.store, folder, self.download, sha256=sha256, headers=headers, private=private
         )
+        if isinstance(stored, Path):
+            self.uses.discard(folder)
+            return Entry(name, shown, str(stored), None, stored.stat().st_size, stamp_of(file_sha256(stored)))
         size = self.store.list(folder)[stored.path(FILE)].size
-        name = url.partition("?")[0].rsplit("/", 1)[-1]
-        return Entry(name, files.redact(url), stored.uri(FILE), None, size, stamp_of(stored.path(FILE)))
+        return Entry(name, shown, stored.uri(FILE), None, size, stamp_of(stored.path(FILE)))
+
+    def _check_distinct(self, folder: str, url: str) -> None:
+        """In `/get?token=…`, the token may be a password or the file's name."""
+        if self._unnamed.setdefault(folder, identity(url)) != identity(url):
+            raise InputError(
+                f"Two URLs differ only in the hidden part of {files.redact(url)}, and so would be one "
+                "download; give each source its sha256."
+            )
 
     def _archive_at(self, uri: str, entry: Entry) -> ArchiveTree:
         try:
@@ -197,8 +236,8 @@ def below(uri: str, key: str) -> str:
     return files.join(path, key) + query if key else uri
 
 
-def _download_folder(url: str, sha256: str | None) -> str:
-    return f"originals/files/{key_of(sha256.lower() if sha256 else unsigned(url))}"
+def download_folder(url: str, sha256: str | None) -> str:
+    return f"originals/files/{key_of(sha256.lower() if sha256 else file_key(url))}"
 
 
 def _without_query(uri: str) -> tuple[str, str]:

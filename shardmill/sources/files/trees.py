@@ -24,7 +24,8 @@ from shardmill.sources.files.entries import (
 )
 from shardmill.sources.limits import Allowance
 from shardmill.sources.splits import FOLDER_SPLITS
-from shardmill.sources.tables.values import redacted, rewrite, unsigned
+from shardmill.sources.tables.values import redacted, rewrite
+from shardmill.sources.url_keys import image_keys
 from shardmill.store import files
 from shardmill.store.walking import ObjectInfo, objects_under
 
@@ -186,9 +187,7 @@ class WebTree(Tree):
 
 
 def web_entries(urls: pa.Array) -> pa.Table:
-    shown = redacted(urls)
-    keys = rewrite(urls, files.HAS_SECRET, unsigned)
-    return conform(pa.table({"key": keys, "source": shown, "uri": urls}), ENTRIES)
+    return conform(pa.table({"key": image_keys(urls), "source": redacted(urls), "uri": urls}), ENTRIES)
 
 
 def take_keys(table: pa.Table, keys: pa.Array) -> pa.Table:

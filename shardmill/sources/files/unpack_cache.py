@@ -12,33 +12,37 @@ import pyarrow.compute as pc
 from shardmill.errors import DamagedError
 from shardmill.samples.schema import with_columns
 from shardmill.sources.result import Found
+from shardmill.sources.secrets import without_secrets
+from shardmill.store import files
 from shardmill.store.keys import key_of
 from shardmill.store.objects import Store
 from shardmill.store.results import Result, find_result, save_result
 
-VERSION = 3
+VERSION = 4
 PACK_BYTES = 256 << 20
 
 
 class Packer:
     """Appends files to packs. Put the pack's name in the `uri` column: it becomes the stored pack's URI."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, prefix: str = "") -> None:
         self.packs: dict[str, Path] = {}
-        self._folder = folder
+        self._folder, self._prefix = folder, prefix
         self._file: IO[bytes] | None = None
 
-    def add(self, content: bytes | IO[bytes]) -> tuple[str, int, int]:
-        """The pack's name, and the content's offset and length."""
+    def add(self, *pieces: bytes | IO[bytes]) -> tuple[str, int, int]:
+        """Append one file's content. Returns the pack's name, and the offset and length."""
         if self._file is None or self._file.tell() >= PACK_BYTES:
             self.close()
-            path = self._folder / f"{len(self.packs):05d}.pack"
+            self._folder.mkdir(exist_ok=True)
+            path = self._folder / f"{self._prefix}{len(self.packs):05d}.pack"
             self.packs[path.name], self._file = path, path.open("wb")
         start = self._file.tell()
-        if isinstance(content, bytes):
-            self._file.write(content)
-        else:
-            shutil.copyfileobj(content, self._file)
+        for piece in pieces:
+            if isinstance(piece, bytes):
+                self._file.write(piece)
+            else:
+                shutil.copyfileobj(piece, self._file)
         return next(reversed(self.packs)), start, self._file.tell() - start
 
     def close(self) -> None:
@@ -51,24 +55,26 @@ def folder_for(inputs: Sequence[object]) -> str:
 
 
 def remembered(store: Store, folder: str, build: Callable[[Packer], Found]) -> Found:
-    """What `build` gives, from the store if it is whole there."""
+    """What `build` gives, without secrets, and from the store if it is intact there."""
     if result := find_result(store, folder):
         with contextlib.suppress(DamagedError):
             return _load(result)
     with store.scratch() as scratch:
         with contextlib.closing(Packer(scratch)) as packer:
             found = build(packer)
-        tables = {"samples.parquet": found.samples}
+        tables = {
+            "samples.parquet": without_secrets(found.samples, set(found.samples.column_names) - {"uri"})
+        }
         if found.objects is not None:
             tables["objects.parquet"] = found.objects
         summary = {"classes": found.classes, "categories": found.categories, "notes": found.notes}
-        return _load(save_result(store, folder, {**packer.packs, **tables}, summary))
+        return _load(save_result(store, folder, {**packer.packs, **tables}, files.redact_within(summary)))
 
 
 def _load(result: Result) -> Found:
     samples = result.table("samples.parquet")
     if packs := [name for name in result.hashes if name.endswith(".pack")]:
         uris = pa.array(map(result.uri, packs)).take(pc.index_in(samples["uri"], pa.array(packs)))
-        samples = with_columns(samples, {"uri": uris})
+        samples = with_columns(samples, {"uri": pc.coalesce(uris, samples["uri"])})
     objects = result.table("objects.parquet") if "objects.parquet" in result.hashes else None
     return Found(samples, objects, *(result.summary[name] for name in ("classes", "categories", "notes")))

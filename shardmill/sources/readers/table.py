@@ -28,7 +28,7 @@ from shardmill.sources.tables.columns import (
     texts,
 )
 from shardmill.sources.tables.parsing import TABLE_SUFFIX, read_table
-from shardmill.sources.tables.values import renamed, rewrite, stack
+from shardmill.sources.tables.values import redacted, renamed, rewrite, stack
 from shardmill.store import files
 
 # Other schemes would let a row choose any of fsspec's protocols, and so reach any host.
@@ -150,7 +150,7 @@ def _locate(paths: pa.Array, root: Tree, opener: Opener, *, roaming: bool) -> pa
             lambda uris: _failed(uris, "only http, https and object stores can be read"),
         ),
         (r"^/|^\.\.[/\\]|^~/", lambda others: _outside(others, root, roaming=roaming)),
-        ("", lambda keys: find_images(root, keys)),
+        ("", lambda keys: find_images(root, redacted(keys))),
     ]
     parts, rows, left = [], [], np.arange(len(paths))
     for pattern, read in readers:

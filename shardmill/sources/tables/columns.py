@@ -11,14 +11,12 @@ from shardmill.recipe.sources import TableColumns
 from shardmill.samples.codes import some
 from shardmill.samples.schema import USER_PREFIX
 from shardmill.sources.files.entries import each
-from shardmill.sources.tables.values import as_text, redacted
-from shardmill.store import files
+from shardmill.sources.tables.values import as_text
 
 # The column in which a reader says what is wrong with a row. No table's own name holds this character.
 PROBLEM = "\0problem"
 
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
-_LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)  # a map is a list too
 _NAMES = {
     "path": ("path", "imagepath", "imgpath", "filepath", "s3key"),
     "url": ("url", "imageurl", "imgurl"),
@@ -132,21 +130,7 @@ def described(
     return columns
 
 
-def _travelling(column: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+def _travelling(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    if column.type in _TEXT_TYPES:
-        return redacted(column.cast(pa.string()))
-    if any(map(_holds_a_secret, column.chunks)):
-        return pa.array(map(files.redact_within, each(column)), column.type)
-    return column
-
-
-def _holds_a_secret(values: pa.Array) -> bool:
-    if values.type in _TEXT_TYPES:
-        return bool(pc.match_substring_regex(values.cast(pa.string()), files.HAS_SECRET).true_count)
-    if pa.types.is_struct(values.type):
-        return any(map(_holds_a_secret, values.flatten()))
-    if pa.types.is_dictionary(values.type):
-        return _holds_a_secret(values.dictionary)
-    return isinstance(values, _LISTS) and _holds_a_secret(values.values)
+    return column.cast(pa.string()) if column.type in _TEXT_TYPES else column

@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
-from shardmill.sources.files.archives import decompressed
+from shardmill.sources.files.compression import decompressed
 from shardmill.sources.files.entries import Entry
 from shardmill.sources.limits import Allowance
 from shardmill.sources.tables.columns import PROBLEM

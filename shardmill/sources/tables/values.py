@@ -12,16 +12,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.sources.files.entries import each, stamp_of
+from shardmill.sources.files.entries import each
 from shardmill.sources.limits import Blanks, check_columns
 from shardmill.store import files
 
 _ESCAPED_SURROGATE = re.compile(r"\\u[dD][89a-fA-F]")
 _ESCAPES = re.compile(r"(?i)\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f]..)")
-# The parts of S3's, Google's, CloudFront's and Azure's signed URLs.
-_is_signing_part = re.compile(
-    r"(?i)(x-(amz|goog)-[\w-]+|signature|expires|policy|key-pair-id|(awsaccesskey|googleaccess)id|sig|s[etvpr]|spr|sk\w+)="
-).match
 _MAX_DEPTH = 16
 _MAX_NESTED_FIELDS = 128
 # Python's own NaN and Infinity are no JSON, and stand for a blank.
@@ -151,18 +147,6 @@ def renamed(
     """Apply a rule to each distinct text."""
     values = pc.unique(column).drop_null()
     return pa.array(map(rule, values.to_pylist()), pa.string()).take(pc.index_in(column, values))
-
-
-def unsigned(url: str) -> str:
-    """What names the file in a URL, without the secrets and dates that change each time it is signed."""
-    start, _, query = files.redact(url).partition("?")
-    parts = query.split("&")
-    if re.search(r"(?i)(^|&)([\w-]*signature|sig)=", query):
-        parts = [part for part in parts if not _is_signing_part(part)]
-    # `key` is a password to some servers, and the name of the file to others.
-    if named := re.findall(r"(?i)[?&]key=([^&#]*)", url):
-        parts.append(stamp_of("&".join(named)))
-    return f"{start}?{kept}" if (kept := "&".join(parts)) else start
 
 
 def redacted(column: pa.Array | pa.ChunkedArray) -> pa.Array:
