@@ -1,0 +1,1 @@
+"""Steps: functions of the user's that add columns to the table."""
