@@ -21,6 +21,8 @@ def run(
     overrides: Overrides = None,
     refresh: list[str] | None = None,
     dry_run: bool = False,
+    until: str | None = None,
+    accept_loss: bool = False,
     json: bool = False,
 ) -> None:
     """Build a dataset from a recipe, or from a folder of images.
@@ -37,12 +39,24 @@ def run(
         Compute a stage again, whatever the cache holds.
     dry_run
         Only say what would be reused, computed and written.
+    until
+        Stop after this stage, publish nothing, and say where the table is.
+    accept_loss
+        Publish this once, although the sources lost much of the latest version.
     json
         Print the result as one JSON object.
     """
     from shardmill import flows
 
-    result = flows.run(recipe, store=store, overrides=overrides or (), refresh=refresh or (), dry_run=dry_run)
+    result = flows.run(
+        recipe,
+        store=store,
+        overrides=overrides or (),
+        refresh=refresh or (),
+        dry_run=dry_run,
+        accept_loss=accept_loss,
+        until=until,
+    )
     if json:
         print_json(dataclasses.asdict(result))
     elif dry_run:
@@ -54,7 +68,8 @@ def run(
 def print_summary(result: "RunResult") -> None:
     from shardmill.outcome import facts_of
 
-    print_facts([("Name", result.name), *facts_of(result), ("Report", f"{result.uri}/report.html")])
+    report = [("Report", f"{result.uri}/report.html")] if result.uri else []
+    print_facts([("Name", result.name), *facts_of(result), *report])
     _print_notes(result)
 
 

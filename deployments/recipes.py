@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from shardmill.errors import InputError
-from shardmill.flows.starting import load_recipe
+from shardmill.preflight.recipes import load_recipe
 from shardmill.recipe import Recipe
 from shardmill.recipe.secrets import SCHEME, has_secret, variable_for
 from shardmill.store.files import redact

@@ -6,16 +6,19 @@ import os
 from pathlib import Path
 from typing import Any, Literal
 
-from prefect import flow, task
+from prefect import task
 from prefect.cache_policies import NO_CACHE
 
 from shardmill.errors import InputError
+from shardmill.flows.decorator import shardmill_flow
 from shardmill.knn.files import search_file
 from shardmill.store import files
 from shardmill.store.objects import Store
+from shardmill.tasks.execution.redaction import redacts_errors
 
 
 @task(name="search", cache_policy=NO_CACHE, persist_result=False)
+@redacts_errors
 def _search(
     features: str, out: str, k: int, metric: str, queries: str | None, dataset: str | None, device: str
 ) -> dict[str, Any]:
@@ -33,7 +36,7 @@ def _search(
     return dataclasses.asdict(done) | {"out": out}
 
 
-@flow(name="shardmill-knn", persist_result=False)
+@shardmill_flow("shardmill-knn")
 def knn(
     features: str,
     out: str | None = None,

@@ -2,12 +2,11 @@
 
 import contextlib
 import gc
+import inspect
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from shardmill.errors import InputError
 from shardmill.outcome import RunResult
 
 if TYPE_CHECKING:
@@ -23,6 +22,8 @@ def run(
     overrides: Sequence[str] = (),
     refresh: str | Sequence[str] = (),
     dry_run: bool = False,
+    accept_loss: bool = False,
+    until: str | None = None,
 ) -> RunResult:
     """Build a dataset, on the Prefect server that is configured or else on an embedded one.
 
@@ -38,6 +39,10 @@ def run(
         Stages to compute again, whatever the cache holds.
     dry_run
         Only say what would be reused and computed.
+    accept_loss
+        Publish although the sources lost much of the latest version.
+    until
+        Stop after this stage, and publish nothing.
     """
     from shardmill.flows import server
 
@@ -45,42 +50,28 @@ def run(
         server.start_early()
     with _importing():
         from shardmill.preflight.checks import check_before_work, checked_stages
+        from shardmill.preflight.recipes import load_recipe
+        from shardmill.recipe.secrets import resolved
 
-    stages = checked_stages([refresh] if isinstance(refresh, str) else refresh)
-    loaded = load_recipe(recipe, overrides, os.fspath(store) if store else None)
+    stages = list(checked_stages(refresh))
+    checked_stages(until or (), "--until")
+    loaded = resolved(load_recipe(recipe, overrides, store))
     check_before_work(loaded, writes=not dry_run)
-    if dry_run:
-        from shardmill.tasks.support.dry_runs import preview
-
-        return preview(loaded, stages)
-    with _on_a_server() as build:
-        result: RunResult = build(loaded, list(stages))
+    with _without_prefect(loaded) if dry_run else _on_a_server() as build:
+        result: RunResult = build(loaded, stages, accept_loss, until)
     return result
 
 
-def load_recipe(given: Any, overrides: Sequence[str] = (), store: str | None = None) -> "Recipe":
-    from shardmill.recipe import Recipe
-    from shardmill.recipe.loading import make_recipe, parse_recipe, read_recipe
-    from shardmill.store import files
+@contextlib.contextmanager
+def _without_prefect(recipe: "Recipe") -> Iterator[Any]:
+    """The flow's function, for a dry run."""
+    with _importing():
+        from shardmill.flows.pipeline import build
+        from shardmill.store.objects import open_store
+        from shardmill.tasks.support.dry_runs import dry_run
 
-    if isinstance(given, Recipe):
-        return make_recipe(given.model_dump(), overrides, store)
-    if isinstance(given, Mapping):
-        return make_recipe(given, overrides, store)
-    uri = files.absolute(given)
-    if uri.lower().endswith((".yaml", ".yml")):
-        return read_recipe(uri, overrides, store)
-    is_json = uri.lower().endswith(".json") and not os.path.isdir(uri)
-    if is_json and re.search(r'"sources"\s*:', text := files.read_text(uri)):
-        return parse_recipe(text, uri, overrides, store)
-    if files.is_local(uri) and not os.path.exists(uri):
-        raise InputError(f"{uri} does not exist; name a recipe file or a folder of images.")
-    from shardmill.sources import name_for, recognise
-    from shardmill.store.objects import open_store
-
-    return make_recipe(
-        {"name": name_for(uri), "sources": recognise(uri, open_store(store))}, overrides, store
-    )
+    with dry_run(open_store(recipe.store)):
+        yield inspect.unwrap(build.fn)
 
 
 @contextlib.contextmanager
@@ -100,11 +91,11 @@ def _on_a_server() -> Iterator[Any]:
     """The flow, with a server to run on and a clean terminal."""
     with _importing():
         from shardmill.flows import server
-        from shardmill.flows.ui.terminal import progress_on_stderr
 
         embedded = server.embedded()
         # Imported while the server starts; each takes seconds.
         from shardmill.flows.pipeline import build
+        from shardmill.flows.ui.terminal import progress_on_stderr
 
     with embedded.in_use() if embedded else server.answering(), progress_on_stderr():
         try:

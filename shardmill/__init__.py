@@ -1,15 +1,23 @@
 """Raw images in; curated, balanced, versioned training shards out."""
 
 import importlib
-from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.dataset import open_dataset
+    from shardmill.steps.marking import step
 
 __version__ = "0.1.0"
+__all__ = ["open_dataset", "step"]
 
-_PUBLIC_MODULES = ("compat", "errors", "flows", "knn", "loaders", "recipe")
+_PUBLIC_MODULES = ("compat", "errors", "flows", "knn", "loaders", "recipe", "tasks")
+_HOMES = {"open_dataset": "dataset", "step": "steps.marking"}
 
 
-def __getattr__(name: str) -> ModuleType:
-    # Imported on first use, because these pull in Prefect or torch.
+def __getattr__(name: str) -> Any:
+    # Imported on first use, because these pull in Prefect, torch or Arrow.
     if name in _PUBLIC_MODULES:
         return importlib.import_module(f"{__name__}.{name}")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,15 +1,11 @@
 """What a run did."""
 
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, get_args
+from typing import Any, Literal, get_args
 
-if TYPE_CHECKING:
-    from shardmill.tasks.support.caching import Step
-
-T = TypeVar("T")
-
-Stage = Literal["list", "ingest", "embed", "neighbors", "audit", "select", "write", "publish"]
+Stage = Literal["list", "ingest", "embed", "neighbors", "audit", "steps", "select", "write", "publish"]
 STAGES: tuple[str, ...] = get_args(Stage)
+Tally = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -20,49 +16,52 @@ class RunResult:
     version: str | None
     uri: str | None
     counts: dict[str, int]
-    stages: dict[str, dict[str, Any]]
+    stages: Tally
     splits: dict[str, int] = field(default_factory=dict)
     label_agreement: float | None = None
     notes: list[str] = field(default_factory=list)
     published: bool = False
     bytes_to_write: int | None = None
+    table: str | None = None
+
+
+def _empty_tally() -> Tally:
+    return {stage: {"computed": 0, "reused": 0, "seconds": 0.0} for stage in STAGES}
 
 
 @dataclass
 class Ledger:
-    """The running account of a flow's tasks."""
+    """The running account of a run: each stage's work, what gc must keep, and notes for the summary."""
 
-    stages: dict[str, dict[str, Any]] = field(
-        default_factory=lambda: {stage: {"computed": 0, "reused": 0, "seconds": 0.0} for stage in STAGES}
-    )
+    tally: Tally = field(default_factory=_empty_tally)
     uses: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # Work that was stored on the way, by an attempt that was given up or on another machine.
+    earlier: Tally = field(default_factory=_empty_tally)
 
     def count(self, stage: str, computed: int = 0, reused: int = 0, seconds: float = 0.0) -> None:
-        entry = self.stages[stage]
-        entry["computed"] += computed
-        entry["reused"] += reused
-        entry["seconds"] = round(entry["seconds"] + seconds, 3)
+        _add(self.tally[stage], computed=computed, reused=reused, seconds=seconds)
 
-    def take(self, stage: str, step: "Step[T]") -> T:
-        self.count(stage, step.computed, step.reused)
-        self._remember(step.uses, step.notes)
-        return step.value
-
-    def _remember(self, uses: list[str], notes: list[str]) -> None:
+    def remember(self, uses: list[str], notes: list[str]) -> None:
         self.uses += uses
         self.notes = list(dict.fromkeys([*self.notes, *notes]))
 
-    def absorb(self, other: "Ledger") -> None:
-        for stage, entry in other.stages.items():
-            self.count(stage, **entry)
-        self._remember(other.uses, other.notes)
+    def credit(self, earlier: Tally) -> None:
+        for stage, entry in earlier.items():
+            _add(self.earlier[stage], computed=entry["computed"], seconds=entry["seconds"])
 
-    def after(self, abandoned: "Ledger") -> None:
-        """Take in an earlier pass: what it computed, and this pass reused, was computed by this run."""
-        for stage, entry in abandoned.stages.items():
-            moved = min(entry["computed"], self.stages[stage]["reused"])
-            self.count(stage, moved, -moved, entry["seconds"])
+    def totals(self) -> Tally:
+        """What was computed earlier in this run, and then found in the store, counts as computed."""
+        totals = {stage: dict(entry) for stage, entry in self.tally.items()}
+        for stage, entry in self.earlier.items():
+            moved = min(entry["computed"], totals[stage]["reused"])
+            _add(totals[stage], computed=moved, reused=-moved, seconds=entry["seconds"])
+        return totals
+
+
+def _add(entry: dict[str, Any], **amounts: float) -> None:
+    for name, amount in amounts.items():
+        entry[name] = round(entry[name] + amount, 3)
 
 
 def facts_of(result: RunResult) -> list[tuple[str, str]]:
@@ -74,13 +73,13 @@ def facts_of(result: RunResult) -> list[tuple[str, str]]:
         for stage, entry in result.stages.items()
         if entry["computed"] or entry["reused"]
     )
-    agreement = result.label_agreement
+    agreement, change = result.label_agreement, "published" if result.published else "unchanged"
     facts = [
-        ("Version", f"{result.version} ({'published' if result.published else 'unchanged'})"),
+        ("Version", f"{result.version} ({change})" if result.version else "none: nothing was published"),
         ("Kept", f"{result.counts.get('kept', 0):,} of {sum(result.counts.values()):,} ({splits})"),
         ("Left out", dropped),
         ("Neighbours", "" if agreement is None else f"{agreement:.0%} share their image's label"),
         ("Stages", stages),
-        ("Dataset", str(result.uri)),
+        ("Dataset", result.uri) if result.uri else ("Table", str(result.table)),
     ]
     return [(title, value) for title, value in facts if value]

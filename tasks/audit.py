@@ -1,52 +1,70 @@
-"""The audit and select stages."""
+"""The audit stage."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill import audit, ingest, select
+from shardmill import audit as auditing
+from shardmill import ingest
 from shardmill.images import thumbnails
 from shardmill.knn.graph import label_agreement
 from shardmill.samples.codes import encode
 from shardmill.samples.pixels import read_grays, read_previews
-from shardmill.samples.schema import AUDITED, SELECTED
+from shardmill.samples.schema import AUDITED
 from shardmill.store.keys import key_of, table_key
-from shardmill.store.results import Result
-from shardmill.tasks.neighbors import QUERIES, Graphs, mapped, mapped_neighbors
-from shardmill.tasks.support.caching import Contents, Run, Step, reuse_or_compute, stage_task
-from shardmill.tasks.support.table import COLUMNS, Samples, first_rows
+from shardmill.tasks.execution.executor import Executor
+from shardmill.tasks.support.arrays import QUERIES, mapped, mapped_neighbors
+from shardmill.tasks.support.caching import (
+    Contents,
+    reuse_or_compute,
+)
+from shardmill.tasks.support.public import advance, stage_task
+from shardmill.tasks.support.samples import Samples
+from shardmill.tasks.support.stages import stage
+from shardmill.tasks.support.state import Graphs, Run, RunState
+from shardmill.tasks.support.table import COLUMNS, StoredTable, first_rows
 
 _VERDICT = ["status", "reason", "label"]
 
 
-@stage_task("audit", "audit")
-def audit_samples(run: Run, samples: Samples, graphs: Graphs | None) -> Step[Result]:
-    table, options = samples.load(*audit.INPUT_COLUMNS), run.recipe.audit
+@stage_task("audit")
+def audit(samples: Samples) -> Samples:
+    """Find duplicates, leaks, wrong labels and outliers, and drop or flag them."""
+    return Samples(advance("audit", samples))
+
+
+@stage("audit")
+def _audit(state: RunState, executor: Executor) -> RunState:
+    run, samples, graphs, options = state.run, state.table, state.graphs, state.run.recipe.audit
+    state.require("neighbors" if options.needs_features else "ingest", "tasks.audit")
+    table = samples.load(*auditing.INPUT_COLUMNS)
 
     def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with ExitStack() as stack:
             evidence = _evidence(run, samples, graphs, stack) if graphs else None
-            findings = audit.audit(table, evidence, options)
+            findings = auditing.audit(table, evidence, options)
             agreement = _label_agreement(table, evidence.graph.indices) if evidence else None
         columns = findings.samples.select([*_VERDICT, *AUDITED.names])
         return {COLUMNS: columns}, {"notes": findings.notes, "label_agreement": agreement}
 
     key = key_of(
-        (audit.VERSION, ingest.VERSION, thumbnails.VERSION),
+        (auditing.VERSION, ingest.VERSION, thumbnails.VERSION),
         table_key(table),
         graphs and (graphs.graph.key, graphs.to_train.key),
         options.model_dump(exclude={"decisions", "avoid"}),
     )
-    return reuse_or_compute(run, "audit", key, len(table), compute)
+    result = executor.take(reuse_or_compute(run, "audit", key, len(table), compute))
+    return replace(state, table=samples.under(result), label_agreement=result.summary["label_agreement"])
 
 
-def _evidence(run: Run, samples: Samples, graphs: Graphs, stack: ExitStack) -> audit.Evidence:
+def _evidence(run: Run, samples: StoredTable, graphs: Graphs, stack: ExitStack) -> auditing.Evidence:
     table = samples.load("image", "segment", "gray", "preview")
     images = table.take(first_rows(table)).combine_chunks()
-    return audit.Evidence(
+    return auditing.Evidence(
         features=stack.enter_context(mapped(graphs.matrix)),
         graph=stack.enter_context(mapped_neighbors(graphs.graph)),
         metric=run.recipe.neighbors.metric,
@@ -59,23 +77,3 @@ def _evidence(run: Run, samples: Samples, graphs: Graphs, stack: ExitStack) -> a
 
 def _label_agreement(table: pa.Table, indices: np.ndarray) -> float | None:
     return label_agreement(indices, encode(table["label"])[0][first_rows(table)])
-
-
-@stage_task("select", "select")
-def select_samples(run: Run, samples: Samples, graphs: Graphs | None, classes: list[str]) -> Step[Result]:
-    table, options, notes = samples.load(*select.INPUT_COLUMNS), run.recipe.select, []
-    if decisions := run.recipe.audit.decisions:
-        reviewed = audit.apply_decisions(table, audit.read_decisions(decisions), classes)
-        table, notes = reviewed.samples, reviewed.notes
-
-    def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        with ExitStack() as stack:
-            features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
-            graph = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
-            selection = select.select(table, features, graph, classes, options)
-        columns = selection.samples.select([*_VERDICT, "labels", *SELECTED.names])
-        return {COLUMNS: columns}, {"notes": [*notes, *selection.notes]}
-
-    inputs = table_key(table)
-    key = key_of(select.VERSION, inputs, graphs and graphs.graph.key, classes, options.model_dump(), notes)
-    return reuse_or_compute(run, "select", key, len(table), compute)

@@ -3,46 +3,130 @@
 import dataclasses
 import hashlib
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill import embed
+from shardmill import embed as embedding
+from shardmill.guard import FAILURE_COLUMNS, check_failures, check_something_is_left
+from shardmill.preflight.needs import needs_main_features
 from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.pixels import IMAGE_COLUMNS, read_images
+from shardmill.samples.schema import with_columns
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
+from shardmill.tasks.execution.executor import Executor
+from shardmill.tasks.execution.gpu_pool import Reply, Request, if_stored, on_gpu_pool
 from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.execution.progress import Work
+from shardmill.tasks.execution.retries import part_task
 from shardmill.tasks.support import vectors
-from shardmill.tasks.support.caching import Run, Step, stage_task
-from shardmill.tasks.support.parts import Part, folders_of, store_parts
-from shardmill.tasks.support.table import Samples, distinct_images, first_rows
+from shardmill.tasks.support.caching import Outcome, WouldComputeError, save_layer
+from shardmill.tasks.support.parts import Part, cut_into_parts, folders_of
+from shardmill.tasks.support.public import advance, stage_task
+from shardmill.tasks.support.samples import Samples
+from shardmill.tasks.support.stages import stage
+from shardmill.tasks.support.state import Run, RunState
+from shardmill.tasks.support.table import (
+    VECTORS,
+    StoredTable,
+    distinct_images,
+    fail_without_vector,
+    first_rows,
+    vector_rows,
+)
 
-# Small jobs get small parts, so that a run that is stopped loses little.
-_SMALLEST_PART = 128
 _PART_BYTES = 256 << 20
+
+
+@stage_task("embed")
+def embed(samples: Samples) -> Samples:
+    """Give each distinct image a vector, if anything in the recipe needs one."""
+    return Samples(advance("embed", samples))
+
+
+@stage("embed")
+def _embed(state: RunState, executor: Executor) -> RunState:
+    state.require("ingest", "tasks.embed")
+    recipe = state.run.recipe
+    if state.vectors or not needs_main_features(recipe):
+        return state
+    if not state.unread:
+        check_something_is_left(state.table.load("split", "status", "reason"))
+    found, reply = get_vectors(executor, state.table, recipe.embedding.spec, main=True)
+    if state.unread:
+        raise WouldComputeError
+    table = with_vectors(executor, state.table, found)
+    check_failures(table.load(*FAILURE_COLUMNS), state.listing.summary["sources"], recipe)
+    return replace(state, table=table, vectors=found, graphs_from_pool=reply and reply.graphs)
+
+
+def get_vectors(
+    executor: Executor, table: StoredTable, spec: FeatureSpec, *, main: bool = False
+) -> tuple[Result, Reply | None]:
+    """The vectors of the kept samples, from the store, this machine, the cluster or the GPU pool."""
+    run = executor.run
+    if not run.dry and (run.recipe.compute.gpu_deployment or executor.cluster):
+        if found := if_stored(executor, lambda trial: compute_vectors(trial, table, spec, main=main)):
+            return found, None
+        if run.recipe.compute.gpu_deployment:
+            reply = on_gpu_pool(executor, Request(run, table, spec, main))
+            assert reply.vectors
+            return reply.vectors, reply
+    return compute_vectors(executor, table, spec, main=main), None
+
+
+def compute_vectors(executor: Executor, table: StoredTable, spec: FeatureSpec, *, main: bool) -> Result:
+    run = executor.run
+    if main and (own := run.recipe.embedding.own_features):
+        return executor.take(_match_own_vectors(run, table, own))
+    # The plan settles `auto`, so it runs on the kind of worker that will embed.
+    plan: EmbedPlan = executor.on_gpu(plan_embedding, table=table, spec=spec)
+    missing = sum(part.size for part in plan.parts)
+    if plan.resolved is None or (run.dry and missing):
+        executor.take(Outcome(None, computed=missing))
+        raise WouldComputeError
+    quicker = embedding.quicker_setting(spec) if main and missing else None
+    work = Work(
+        "embed", missing, f"Ctrl-C keeps the parts that are done; {quicker or 'a GPU'} would be quicker."
+    )
+    parts = [{"part": part, "spec": spec, "resolved": plan.resolved} for part in plan.parts]
+    # One part already fills every core; from S3, a second one reads meanwhile.
+    executor.map(embed_part, parts, 1 if run.store.is_local else 2, work, gpu=True)
+    attributes = {"spec": dataclasses.asdict(spec), "resolved": dataclasses.asdict(plan.resolved)}
+    segments = vectors.model_segments(run.store, spec, plan.resolved)
+    hashes = distinct_images(table, "sha256")["sha256"]
+    return executor.take(vectors.index_vectors(run, segments, hashes, attributes))
+
+
+def with_vectors(executor: Executor, table: StoredTable, found: Result) -> StoredTable:
+    """From here on, the `image` column counts the rows of the vectors."""
+    samples = table.load("sha256", "status", "reason")
+    image = vector_rows(samples, found.table(VECTORS, ["sha256"]))
+    columns = with_columns(fail_without_vector(samples, image).drop_columns("sha256"), {"image": image})
+    return table.under(executor.take(save_layer(executor.run, columns)))
 
 
 @dataclass(frozen=True)
 class EmbedPlan:
     """`resolved` is None only in a dry run that would have had to load the model to learn it."""
 
-    resolved: embed.Resolved | None
+    resolved: embedding.Resolved | None
     parts: list[Part]
 
 
-@stage_task("embed", "embed: find new images")
-def plan_embedding(run: Run, samples: Samples, spec: FeatureSpec) -> Step[EmbedPlan]:
-    images = misses = distinct_images(samples, *IMAGE_COLUMNS)
+@part_task("embed: find new images")
+def plan_embedding(run: Run, table: StoredTable, spec: FeatureSpec) -> Outcome[EmbedPlan]:
+    images = misses = distinct_images(table, *IMAGE_COLUMNS)
     resolved = None if "embed" in run.refresh else vectors.stored_resolution(run.store, spec)
     if resolved:
         misses = _misses(run, images, spec, resolved)
     start, notes, device = time.perf_counter(), [], run.recipe.embedding.device
-    if len(misses) and not run.dry and not (resolved and embed.can_run(resolved, device)):
-        earlier, resolved = resolved, embed.resolve(spec, device)
+    if len(misses) and not run.dry and not (resolved and embedding.can_run(resolved, device)):
+        earlier, resolved = resolved, embedding.resolve(spec, device)
         vectors.save_resolution(run.store, spec, resolved)
         if earlier:
             notes.append(
@@ -50,51 +134,34 @@ def plan_embedding(run: Run, samples: Samples, spec: FeatureSpec) -> Step[EmbedP
             )
         misses = images if "embed" in run.refresh else _misses(run, images, spec, resolved)
     setup_seconds = time.perf_counter() - start
-    size = min(run.recipe.compute.part_size, max(_SMALLEST_PART, len(misses) // 16))
-    size = max(1, min(size, _PART_BYTES // (4 * resolved.dim))) if resolved else size
-    parts = store_parts(run, [misses.slice(start, size) for start in range(0, len(misses), size)])
+    parts = cut_into_parts(run, misses, max(1, _PART_BYTES // (4 * resolved.dim)) if resolved else None)
     uses = [vectors.resolution_folder(spec), *folders_of(parts)]
-    return Step(
+    return Outcome(
         EmbedPlan(resolved, parts), not parts, 0, len(images) - len(misses), setup_seconds, uses, notes
     )
 
 
-def _misses(run: Run, images: pa.Table, spec: FeatureSpec, resolved: embed.Resolved) -> pa.Table:
+def _misses(run: Run, images: pa.Table, spec: FeatureSpec, resolved: embedding.Resolved) -> pa.Table:
     found = vectors.model_segments(run.store, spec, resolved).lookup(images["sha256"])
     return images.filter(pc.is_null(found["key"]))
 
 
-@stage_task("embed", "embed: {part}")
-def embed_part(run: Run, part: Part, spec: FeatureSpec, resolved: embed.Resolved) -> Step[None]:
+@part_task("embed: {part}")
+def embed_part(run: Run, part: Part, spec: FeatureSpec, resolved: embedding.Resolved) -> Outcome[None]:
     start = time.perf_counter()
-    embedder = embed.load(spec, resolved, run.recipe.embedding.device)
+    embedder = embedding.load(spec, resolved, run.recipe.embedding.device)
     setup_seconds = time.perf_counter() - start
     images = part.table()
     matrix = embedder.embed(read_images(images), meter().counter(str(part)))
     vectors.append_vectors(vectors.model_segments(run.store, spec, resolved), images["sha256"], matrix)
-    return Step(None, computed=part.size, setup_seconds=setup_seconds)
+    return Outcome(None, computed=part.size, setup_seconds=setup_seconds, notes=list(embedder.notes))
 
 
-@stage_task("embed", "embed: join")
-def join_vectors(run: Run, samples: Samples, spec: FeatureSpec, resolved: embed.Resolved) -> Step[Result]:
-    hashes = distinct_images(samples, "sha256")["sha256"]
-    attributes: dict[str, object] = {
-        "spec": dataclasses.asdict(spec),
-        "resolved": dataclasses.asdict(resolved),
-    }
-    result, cached, uses = vectors.index_vectors(
-        run, vectors.model_segments(run.store, spec, resolved), hashes, attributes
-    )
-    return Step(result, cached, uses=[result.folder, *uses])
-
-
-@stage_task("embed", "embed: match your own vectors")
-def match_own_vectors(run: Run, samples: Samples, own: OwnFeatures) -> Step[Result]:
-    from shardmill.embed.own import own_vectors
-
-    table = samples.load()
-    matrix, rows = own_vectors(table, uri=own.uri, column=own.column, keys=own.key)
-    has_vector = np.flatnonzero((rows >= 0) & pc.equal(table["status"], "kept").to_numpy())
+def _match_own_vectors(run: Run, stored: StoredTable, own: OwnFeatures) -> Outcome[Result]:
+    table = stored.so_far()
+    matrix, rows = embedding.own_vectors(table, uri=own.uri, column=own.column, keys=own.key)
+    is_kept = pc.equal(table["status"], "kept").to_numpy()
+    has_vector = np.flatnonzero((rows >= 0) & is_kept)
     chosen = has_vector[first_rows(table.select(["image"]).take(has_vector))]
     hashes, rows = table["sha256"].take(chosen), rows[chosen]
     step = max(1, _PART_BYTES // (4 * matrix.shape[1]))
@@ -107,5 +174,4 @@ def match_own_vectors(run: Run, samples: Samples, own: OwnFeatures) -> Step[Resu
     new = "embed" in run.refresh or segments.lookup(hashes)["key"].null_count > 0
     for block in blocks if new else ():
         vectors.append_vectors(segments, hashes[block], matrix[rows[block]])
-    result, _, uses = vectors.index_vectors(run, segments, hashes, {})
-    return Step(result, not new, reused=len(rows), uses=[result.folder, *uses])
+    return replace(vectors.index_vectors(run, segments, hashes, {}), cached=not new, reused=len(rows))

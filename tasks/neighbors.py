@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,48 +13,73 @@ import pyarrow.compute as pc
 
 from shardmill.knn import Neighbors, graph
 from shardmill.knn.incremental import Earlier
+from shardmill.preflight.needs import needs_main_features
 from shardmill.samples.schema import TRAIN
 from shardmill.store.history import History
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result, find_result
 from shardmill.store.segments import read_matrix
+from shardmill.tasks.execution.executor import Executor
+from shardmill.tasks.execution.gpu_pool import Request, if_stored, on_gpu_pool
 from shardmill.tasks.execution.meters import meter
-from shardmill.tasks.support.caching import Contents, Run, Step, reuse_or_compute, stage_task
-from shardmill.tasks.support.table import FAILURE_COLUMNS, VECTORS, Samples, check_failures
+from shardmill.tasks.execution.progress import Work
+from shardmill.tasks.execution.retries import part_task
+from shardmill.tasks.support.arrays import MATRIX, QUERIES, mapped, mapped_neighbors
+from shardmill.tasks.support.caching import (
+    Contents,
+    Outcome,
+    reuse_or_compute,
+)
+from shardmill.tasks.support.public import advance, stage_task
+from shardmill.tasks.support.samples import Samples
+from shardmill.tasks.support.stages import stage
+from shardmill.tasks.support.state import Graphs, Run, RunState
+from shardmill.tasks.support.table import VECTORS, StoredTable
 
 VERSION = 2
-MATRIX = "features.npy"
 IDENTITIES = "identities.parquet"
-QUERIES = "queries.npy"
 _BASE = "base.npy"
 _GATHERED_AT_ONCE = 16_384
 
 
-@dataclass(frozen=True)
-class Graphs:
-    """The stage's results: the features as one matrix, their graph, and evaluation images against train."""
-
-    matrix: Result
-    graph: Result
-    to_train: Result
+@stage_task("neighbors")
+def neighbors(samples: Samples) -> Samples:
+    """Find each image's nearest neighbours, and those of evaluation images in train."""
+    return Samples(advance("neighbors", samples))
 
 
-@contextmanager
-def mapped(result: Result, name: str = MATRIX) -> Iterator[np.ndarray]:
-    with result.file(name) as path:
-        yield np.load(path, mmap_mode="r")
+@stage("neighbors")
+def _neighbors(state: RunState, executor: Executor) -> RunState:
+    run, table, vectors = state.run, state.table, state.vectors
+    if not needs_main_features(run.recipe):
+        return state
+    state.require("embed", "tasks.neighbors")
+    assert vectors
+    graphs = state.graphs_from_pool
+    if not graphs and not run.dry and (run.recipe.compute.gpu_deployment or executor.cluster):
+        graphs = if_stored(executor, lambda trial: compute_graphs(trial, table, vectors))
+        if not graphs and run.recipe.compute.gpu_deployment:
+            graphs = on_gpu_pool(
+                executor, Request(run, table, run.recipe.embedding.spec, True, vectors)
+            ).graphs
+    return replace(state, graphs=graphs or compute_graphs(executor, table, vectors))
 
 
-@contextmanager
-def mapped_neighbors(result: Result) -> Iterator[Neighbors]:
-    with mapped(result, "indices.npy") as indices, mapped(result, "distances.npy") as distances:
-        yield Neighbors(indices, distances)
+def compute_graphs(executor: Executor, table: StoredTable, vectors: Result) -> Graphs:
+    run, cluster = executor.run, executor.cluster
+    matrix = executor.take(_gather_matrix(run, vectors))
+    work = Work("neighbors", matrix.summary["count"])
+    blocks = _row_blocks(run, matrix, cluster.searchers()) if cluster else []
+    searches = [{"matrix": matrix, "start": block.start, "stop": block.stop} for block in blocks]
+    if found := executor.map(search_block, searches, 1, work, gpu=True):
+        whole = executor.take(build_graph.fn(run, matrix, found))
+    else:
+        whole = executor.on_gpu(build_graph, work, matrix=matrix, blocks=[])
+    return Graphs(matrix, whole, executor.on_gpu(search_train, table=table, matrix=matrix))
 
 
-@stage_task("neighbors", "neighbors: gather the features")
-def gather_matrix(run: Run, samples: Samples, vectors: Result) -> Step[Result]:
+def _gather_matrix(run: Run, vectors: Result) -> Outcome[Result]:
     def gather(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        check_failures(samples.load(*FAILURE_COLUMNS), run.recipe.max_failed)
         rows = vectors.table(VECTORS)
         shape = (len(rows), rows["vector"][0]["length"].as_py() // 4)
         with (scratch / MATRIX).open("wb") as file:
@@ -79,7 +104,7 @@ def _graph_key(run: Run, matrix: Result) -> str:
     return key_of("graph", VERSION, matrix.key, run.recipe.neighbors.model_dump())
 
 
-def row_blocks(run: Run, matrix: Result, workers: int) -> list[range]:
+def _row_blocks(run: Run, matrix: Result, workers: int) -> list[range]:
     """Rows for several machines to search apart, unless the graph is stored or needs only an update."""
     count = matrix.summary["count"]
     known = "neighbors" not in run.refresh and (
@@ -93,8 +118,8 @@ def row_blocks(run: Run, matrix: Result, workers: int) -> list[range]:
     )
 
 
-@stage_task("neighbors", "neighbors: rows {start} to {stop}")
-def search_block(run: Run, matrix: Result, start: int, stop: int) -> Step[Result]:
+@part_task("neighbors: rows {start} to {stop}")
+def search_block(run: Run, matrix: Result, start: int, stop: int) -> Outcome[Result]:
     def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with mapped(matrix) as x:
             found = graph.search_rows(x, range(start, stop), _k(run, matrix), *_metric_and_device(run))
@@ -103,8 +128,8 @@ def search_block(run: Run, matrix: Result, start: int, stop: int) -> Step[Result
     return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), start, stop), 0, search)
 
 
-@stage_task("neighbors", "neighbors: graph")
-def build_graph(run: Run, matrix: Result, blocks: list[Result]) -> Step[Result]:
+@part_task("neighbors: graph")
+def build_graph(run: Run, matrix: Result, blocks: list[Result]) -> Outcome[Result]:
     count, k = matrix.summary["count"], _k(run, matrix)
 
     def build(scratch: Path) -> tuple[Contents, dict[str, Any]]:
@@ -128,10 +153,10 @@ def _search(run: Run, matrix: Result, k: int) -> Neighbors:
         return graph.self_search(x, k, *_metric_and_device(run), progress, earlier)
 
 
-@stage_task("neighbors", "neighbors: evaluation against train")
-def search_train(run: Run, samples: Samples, matrix: Result) -> Step[Result]:
-    table = samples.load("image", "split").drop_null()
-    images, is_train = table["image"].to_numpy(), pc.equal(table["split"], TRAIN).to_numpy()
+@part_task("neighbors: evaluation against train")
+def search_train(run: Run, table: StoredTable, matrix: Result) -> Outcome[Result]:
+    samples = table.load("image", "split").drop_null()
+    images, is_train = samples["image"].to_numpy(), pc.equal(samples["split"], TRAIN).to_numpy()
     train, evaluation = (np.flatnonzero(np.bincount(images[side])) for side in (is_train, ~is_train))
 
     def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:

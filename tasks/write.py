@@ -2,27 +2,42 @@
 
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
+from shardmill.cores import core_count
 from shardmill.errors import DamagedError
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows, Writer
+from shardmill.guard import check_failures, check_something_is_left
 from shardmill.knn import search
-from shardmill.preflight.needs import output_specs
+from shardmill.preflight.needs import carried_specs, output_specs
 from shardmill.recipe.outputs import Output
 from shardmill.samples.objects import objects_by_rows
 from shardmill.samples.pixels import read_images
 from shardmill.samples.schema import with_columns
+from shardmill.store.publishing import Target
 from shardmill.store.results import MARKER, Result, find_result, save_result
 from shardmill.store.segments import read_matrix
 from shardmill.store.versions import OBJECTS, SAMPLES
+from shardmill.tasks.embed import get_vectors
+from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.meters import meter
-from shardmill.tasks.support.caching import Run, Step, stage_task
-from shardmill.tasks.support.naming import Named, Selection
-from shardmill.tasks.support.table import VECTORS, Samples, kept, vector_rows
+from shardmill.tasks.execution.progress import Work
+from shardmill.tasks.execution.retries import part_task
+from shardmill.tasks.support.caching import (
+    Outcome,
+)
+from shardmill.tasks.support.guarding import check_losses
+from shardmill.tasks.support.naming import Carried, final_table, name_version
+from shardmill.tasks.support.public import advance, stage_task
+from shardmill.tasks.support.samples import Samples
+from shardmill.tasks.support.stages import stage
+from shardmill.tasks.support.state import Run, RunState, Written
+from shardmill.tasks.support.table import VECTORS, kept, vector_rows
 
 ENTRIES = "entries.json"
 _WRITTEN = "written.parquet"
@@ -48,49 +63,100 @@ def _writer(run: Run, output: Output, listing: Result) -> Writer[Any]:
     return writer_class(output.format)(output, dataset)
 
 
-def _cache_folder(named: Named, output: Output) -> str:
-    return f"cache/write/{named.version}/{output.format}"
+def _cache_folder(written: Written, output: Output) -> str:
+    return f"cache/write/{written.version}/{output.format}"
 
 
-@stage_task("write", "write: check the outputs")
-def check_outputs(run: Run, samples: Samples, listing: Result) -> Step[None]:
-    """Refuse samples that an output can't hold, before hours go into that output's own features."""
-    table = kept(samples.load())
-    for output in run.recipe.outputs if len(table) else ():
-        _writer(run, output, listing).plan(table)
-    return Step(None, cached=True)
+@stage_task("write")
+def write(samples: Samples) -> Samples:
+    """Write the outputs into the version's folder, unless too much of the latest version is lost."""
+    return Samples(advance("write", samples))
 
 
-@stage_task("write", "write {output.format}: plan")
-def plan_output(run: Run, selection: Selection, named: Named, output: Output) -> Step[list[ShardPart]]:
-    table, objects = selection.load()
-    table = kept(table)
+@stage("write")
+def _write(state: RunState, executor: Executor) -> RunState:
+    state.require("ingest", "tasks.write")
+    carried = _carried_vectors(state, executor)
+    table, objects = final_table(state, carried)
+    check_failures(table, state.listing.summary["sources"], state.run.recipe)
+    check_something_is_left(table)
+    written = name_version(state, carried, table, objects)
+    executor.ledger.remember([], check_losses(state, table, objects, written.version))
+    repairs, outputs = written.target.repairs, []
+    if state.run.dry:
+        executor.ledger.count("write", **{"reused" if repairs == {} else "computed": written.kept})
+        return replace(state, written=written)
+    table = kept(table).combine_chunks()
+    for output in state.run.recipe.outputs:
+        if repairs is None or any(path.startswith(f"{output.format}/") for path in repairs):
+            outputs.append(_write_output(executor, state.listing, written, output, table, objects))
+        else:
+            executor.take(Outcome(None, cached=True, reused=written.kept))
+    return replace(state, written=replace(written, outputs=outputs))
+
+
+def _carried_vectors(state: RunState, executor: Executor) -> Carried:
+    """The vectors of each spec that an output declares."""
+    recipe, carried = state.run.recipe, []
+    specs = carried_specs(recipe)
+    if recipe.embedding.spec in specs:
+        state.require("embed", "An output with features")
+    if set(specs) - {recipe.embedding.spec}:
+        # Refuse samples that an output can't hold, before hours go into that output's own features.
+        table = final_table(state, [])[0]
+        check_something_is_left(table)
+        for output in recipe.outputs:
+            _writer(state.run, output, state.listing).plan(kept(table))
+    with executor.counting_as("embed"):
+        for spec in specs:
+            main = state.vectors if spec == recipe.embedding.spec else None
+            carried.append((spec, main or get_vectors(executor, state.table, spec)[0]))
+    return carried
+
+
+def _write_output(
+    executor: Executor, listing: Result, written: Written, output: Output, table: pa.Table, objects: pa.Table
+) -> Result:
+    run = executor.run
+    parts = _plan(run, listing, written, output, table, objects)
+    unwritten = [part for part in parts if part.inputs]
+    executor.take(Outcome(None, reused=sum(part.size for part in parts if not part.inputs)))
+    shared = {"listing": listing, "target": written.target, "output": output}
+    executor.map(
+        write_part,
+        [shared | {"part": part, "inputs": part.inputs} for part in unwritten],
+        run.recipe.compute.workers or min(core_count(), 16),
+        Work(f"write {output.format}", sum(part.size for part in unwritten)),
+    )
+    return _finish(run, listing, written, output, parts)
+
+
+def _plan(
+    run: Run, listing: Result, written: Written, output: Output, table: pa.Table, objects: pa.Table
+) -> list[ShardPart]:
     for name, spec in output_specs(run.recipe, output).items():
-        vectors = dict(selection.carried)[spec].table(VECTORS)
-        vectors = vectors.take(vector_rows(table, vectors))
+        vectors = dict(written.carried)[spec].table(VECTORS)
+        vectors = vectors.take(vector_rows(table, vectors)).combine_chunks()
         table = with_columns(table, {f"{column}.{name}": vectors[column] for column in ("segment", "vector")})
-    table, sizes, parts = table.combine_chunks(), named.target.sizes(), []
-    objects_of = objects_by_rows(objects, table)
-    for number, part in enumerate(_writer(run, output, selection.listing).plan(table)):
-        folder, inputs = f"{_cache_folder(named, output)}/{number:06d}", None
+    sizes, parts, objects_of = written.target.sizes(), [], objects_by_rows(objects, table)
+    for number, part in enumerate(_writer(run, output, listing).plan(table)):
+        folder, inputs = f"{_cache_folder(written, output)}/{number:06d}", None
         earlier = find_result(run.store, folder)
-        if not (earlier and named.target.has(earlier.summary["files"], sizes)):
-            samples = table.take(part.rows)
+        if not (earlier and written.target.has(earlier.summary["files"], sizes)):
             contents = {
-                SAMPLES: samples,
+                SAMPLES: table.take(part.rows),
                 OBJECTS: objects_of(part.rows),
                 _DETAILS: json.dumps(part.details).encode(),
             }
             inputs = save_result(run.store, f"{folder}-inputs", contents)
         parts.append(ShardPart(part.name, folder, len(part.rows), inputs))
-    reused = sum(part.size for part in parts if part.inputs is None)
-    return Step(parts, cached=all(part.inputs is None for part in parts), reused=reused)
+    return parts
 
 
-@stage_task("write", "write {output.format}: {part}")
+@part_task("write {output.format}: {part}")
 def write_part(
-    run: Run, listing: Result, named: Named, output: Output, part: ShardPart, inputs: Result
-) -> Step[None]:
+    run: Run, listing: Result, target: Target, output: Output, part: ShardPart, inputs: Result
+) -> Outcome[None]:
     samples, advance = inputs.table(SAMPLES), meter().counter(str(part))
 
     def images() -> Iterator[bytes]:
@@ -113,28 +179,20 @@ def write_part(
     rows = Rows(samples, inputs.table(OBJECTS), images, vectors, neighbors)
     with run.store.scratch() as scratch:
         written = _writer(run, output, listing).write(json.loads(inputs.read(_DETAILS)), rows, scratch)
-        entries = named.target.add(scratch, f"{output.format}/")
+        entries = target.add(scratch, f"{output.format}/")
     save_result(run.store, part.folder, {_WRITTEN: written}, {"files": entries})
-    return Step(None, computed=part.size)
+    return Outcome(None, computed=part.size)
 
 
-@stage_task("write", "write {output.format}: index")
-def finish_output(
-    run: Run, listing: Result, named: Named, output: Output, parts: list[ShardPart]
-) -> Step[Result]:
-    entries, written = {}, []
+def _finish(run: Run, listing: Result, written: Written, output: Output, parts: list[ShardPart]) -> Result:
+    entries, tables = {}, []
     for part in parts:
         if (result := find_result(run.store, part.folder)) is None:
             raise DamagedError(run.store.uri(f"{part.folder}/{MARKER}"), "is missing")
         entries.update(result.summary["files"])
-        written.append(result.table(_WRITTEN))
+        tables.append(result.table(_WRITTEN))
     with run.store.scratch() as scratch:
-        _writer(run, output, listing).finish(written, scratch)
-        entries.update(named.target.add(scratch, f"{output.format}/"))
-    folder = _cache_folder(named, output)
-    return Step(save_result(run.store, f"{folder}/all", {ENTRIES: json.dumps(entries).encode()}))
-
-
-@stage_task("write", "write {output.format}")
-def reuse_output(run: Run, named: Named, output: Output) -> Step[None]:
-    return Step(None, cached=True, reused=named.kept)
+        _writer(run, output, listing).finish(tables, scratch)
+        entries.update(written.target.add(scratch, f"{output.format}/"))
+    folder = _cache_folder(written, output)
+    return save_result(run.store, f"{folder}/all", {ENTRIES: json.dumps(entries).encode()})

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 from collections.abc import Iterator
-from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import (
@@ -18,18 +17,7 @@ from rich.progress import (
 )
 from rich.text import Text
 
-
-class Listener:
-    """Hears how a run is getting on, from any thread. This one, for deployed runs, shows nothing."""
-
-    def progress(self, title: str, done: float, total: int) -> None:
-        pass
-
-    def say(self, message: str) -> None:
-        pass
-
-
-current_listener: ContextVar[Listener] = ContextVar("listener", default=Listener())  # noqa: B039 (no state)
+from shardmill.tasks.execution.progress import Listener, current_listener
 
 
 class _Rate(ProgressColumn):

@@ -3,7 +3,6 @@
 from shardmill.ingest.indexes import VERSION
 from shardmill.ingest.joining import Joined, forget, join
 from shardmill.ingest.measuring import start_decoders
-from shardmill.ingest.originals import originals_of
 from shardmill.ingest.part import ingest_part
 from shardmill.ingest.planning import Plan, parts_at_once, plan
 
@@ -14,7 +13,6 @@ __all__ = [
     "forget",
     "ingest_part",
     "join",
-    "originals_of",
     "parts_at_once",
     "plan",
     "start_decoders",

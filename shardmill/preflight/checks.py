@@ -10,15 +10,16 @@ from shardmill.extras import require_extra
 from shardmill.outcome import STAGES
 from shardmill.preflight.needs import models_of
 from shardmill.recipe import Recipe
+from shardmill.steps.loading import load_step
 from shardmill.store import files
 from shardmill.store.objects import open_store
 from shardmill.store.probe import check_writable
 
 
-def checked_stages(names: Iterable[str]) -> tuple[str, ...]:
-    for name in (names := tuple(names)):
+def checked_stages(names: str | Iterable[str], flag: str = "--refresh") -> tuple[str, ...]:
+    for name in (names := (names,) if isinstance(names, str) else tuple(names)):
         if name not in STAGES:
-            raise InputError(f"--refresh {name} names no stage; the stages are {', '.join(STAGES)}.")
+            raise InputError(f"{flag} {name} names no stage; the stages are {', '.join(STAGES)}.")
     return names
 
 
@@ -31,6 +32,8 @@ def check_before_work(recipe: Recipe, *, writes: bool = True) -> None:
         from shardmill.audit import read_decisions
 
         read_decisions(recipe.audit.decisions)
+    for step in recipe.steps:
+        load_step(step)
     compute = recipe.compute
     if not (compute.ray or compute.gpu_deployment):
         embed.check_device(recipe.embedding.device)

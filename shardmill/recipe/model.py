@@ -3,15 +3,23 @@
 from collections import Counter
 from typing import Annotated
 
-from pydantic import Field, field_validator
+from pydantic import (
+    Field,
+    SerializationInfo,
+    SerializerFunctionWrapHandler,
+    field_validator,
+    model_serializer,
+)
 
 from shardmill.recipe.audit import Audit
 from shardmill.recipe.base import NAME_PATTERN, Location, Options
 from shardmill.recipe.compute import Compute
 from shardmill.recipe.outputs import Output, WebDatasetOutput
+from shardmill.recipe.secrets import as_references
 from shardmill.recipe.select import Select
 from shardmill.recipe.sources import Source
 from shardmill.recipe.stages import Download, Embed, Neighbors
+from shardmill.recipe.steps import Step
 
 
 class Recipe(Options):
@@ -32,15 +40,17 @@ class Recipe(Options):
     """Left out, the default model runs only if something needs features."""
     neighbors: Neighbors = Neighbors()
     audit: Audit = Audit()
+    steps: list[Step] = []
+    """Functions of your own that add columns. They run after the audit, on what it left."""
     select: Select = Select()
     outputs: list[Output] = Field([WebDatasetOutput()], min_length=1)
     """The formats to write."""
     store: Location | None = None
     """Where results go. By default SHARDMILL_STORE, else ./shardmill-store."""
     max_failed: float = Field(0.5, ge=0, le=1)
-    """The run fails, and publishes nothing, if more than this share of the images fail."""
-    max_shrink: float = Field(0.5, ge=0, le=1)
-    """The run fails, and publishes nothing, if a source shrank by more than this share."""
+    """The run stops if more than this share of any source's images fail."""
+    max_shrink: float = Field(0.1, ge=0, le=1)
+    """The run stops if a source or a split lost more than this share of the latest version's images."""
     max_dropped: float = Field(0.5, ge=0, le=1)
     """The run stops if the audit would drop more than this share of a split, identical files aside."""
     keep_last: int | None = Field(None, ge=1)
@@ -50,6 +60,11 @@ class Recipe(Options):
     keep_downloads_days: float = Field(30, ge=0)
     """With keep_last, keep a download for this many days after the last version that used it."""
     compute: Compute = Compute()
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _for_prefect(self, dump: SerializerFunctionWrapHandler, info: SerializationInfo):  # type: ignore[no-untyped-def]
+        # A return type would replace the recipe's schema.
+        return as_references(self, dump, info)
 
     @property
     def embedding(self) -> Embed:

@@ -45,9 +45,6 @@ class Tombstones:
         """`pictures` are decoded at full size."""
         return cls(frozenset(sha256s), frozenset(url_keys), tuple(map(fingerprint, pictures)))
 
-    def __bool__(self) -> bool:
-        return bool(self.sha256s or self.url_keys or self.fingerprints)
-
     def may_match(self, grays: np.ndarray) -> np.ndarray:
         """Which of these square grey thumbnails are close enough to ask `matches` about."""
         close = np.zeros(len(grays), bool)

@@ -7,7 +7,7 @@ import signal
 import socket
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -16,7 +16,7 @@ from prefect.futures import PrefectFuture
 
 from shardmill.errors import InputError, ShardmillError
 from shardmill.tasks.execution.nodes import check_nodes
-from shardmill.tasks.support.caching import Run
+from shardmill.tasks.support.state import Run
 
 _CLIENT_PORT = 10001
 _CONNECT_SECONDS = 10
@@ -32,18 +32,13 @@ class Cluster:
         self._run = run
         self._stack = stack
         self._checked: set[str] = set()
-        self._unfinished: set[Any] = set()
 
     @functools.cached_property
     def _runner(self) -> Any:
         from prefect_ray import RayTaskRunner
 
-        # Ray prints its news, of a dead worker say, to stdout, which is for the run's result.
-        self._stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         self._stack.enter_context(_connected(self._run.recipe.compute.ray or "auto"))
-        runner = self._stack.enter_context(RayTaskRunner())
-        self._stack.callback(self._stop_tasks)
-        return runner
+        return self._stack.enter_context(RayTaskRunner())
 
     def _nodes(self) -> list[dict[str, Any]]:
         """The nodes that can be given a task. Each has been checked, those that joined in mid-run too."""
@@ -72,26 +67,32 @@ class Cluster:
         # More than can run, so that an autoscaler sees demand.
         return max(32, 2 * int(sum(node.get("CPU", 0) for node in self._resources())))
 
-    def submit(
-        self,
-        task: Task[..., Any],
-        parameters: dict[str, Any],
-        edges: dict[str, set[Any]],
-        needs: dict[str, int],
-    ) -> PrefectFuture[Any]:
+    @contextlib.contextmanager
+    def submitting(self, *, gpu: bool) -> Iterator[Callable[[Task[..., Any], dict[str, Any]], Any]]:
+        """A way to submit tasks. Those that still run when the block ends are stopped."""
         from prefect_ray.context import remote_options
 
-        # Without max_calls=0, Ray ends a GPU worker after each task, and its model with it.
-        with remote_options(**needs, max_calls=0):
-            future = self._runner.submit(task, parameters, dependencies=edges)
-        self._unfinished.add(future.wrapped_future)
-        return future
+        submitted: list[Any] = []
+
+        def submit(task: Task[..., Any], parameters: dict[str, Any]) -> PrefectFuture[Any]:
+            # Without max_calls=0, Ray ends a GPU worker after each task, and its model with it.
+            with remote_options(**needs, max_calls=0):
+                future = self._runner.submit(task, parameters)
+            submitted.append(future.wrapped_future)
+            return future
+
+        # Ray prints its news, of a dead worker say, to stdout, which is for the run's result.
+        with contextlib.redirect_stdout(sys.stderr):
+            needs = self.needs(gpu=gpu)
+            try:
+                yield submit
+            finally:
+                _stop(submitted)
 
     def result(self, future: Any) -> Any:
         """The answer of a task that has ended, or its own error."""
         from ray.exceptions import RayError
 
-        self._unfinished.discard(future.wrapped_future)
         try:
             return future.result()
         except Exception as error:
@@ -103,15 +104,16 @@ class Cluster:
                 f"Ray could not finish a task: {cause} Run again to resume; a worker may be short of memory."
             ) from error
 
-    def _stop_tasks(self) -> None:
-        """Only Ctrl-C or a cancel leaves any. Ray interrupts them, so that they record how they ended."""
-        import ray
 
-        if tasks := list(self._unfinished):
-            for task in tasks:
-                ray.cancel(task)
-            for task in ray.wait(tasks, num_returns=len(tasks), timeout=_STOP_SECONDS)[1]:
-                ray.cancel(task, force=True)
+def _stop(submitted: list[Any]) -> None:
+    """Only Ctrl-C or a cancel leaves any running. Ray interrupts them, so that they record how they ended."""
+    import ray
+
+    if submitted and (tasks := ray.wait(submitted, num_returns=len(submitted), timeout=0.1)[1]):
+        for task in tasks:
+            ray.cancel(task)
+        for task in ray.wait(tasks, num_returns=len(tasks), timeout=_STOP_SECONDS)[1]:
+            ray.cancel(task, force=True)
 
 
 def heavy_share(nodes: list[dict[str, float]], device: str) -> dict[str, int]:

@@ -12,7 +12,7 @@ from shardmill.errors import InputError
 from shardmill.preflight.needs import models_of
 from shardmill.store import files
 from shardmill.store.objects import SCRATCH, Store
-from shardmill.tasks.support.caching import Run
+from shardmill.tasks.support.state import Run
 
 
 def check_nodes(run: Run, nodes: list[dict[str, Any]]) -> None:

@@ -2,16 +2,18 @@
 
 import contextlib
 import contextvars
+import logging
 import re
 import threading
 import time
 from collections.abc import Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 
 from prefect import get_run_logger
 from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.exceptions import MissingContextError
 
-from shardmill.flows.ui.terminal import current_listener
 from shardmill.tasks.execution.meters import Meter, current_meter
 
 _ARTIFACT_SECONDS = 2
@@ -28,8 +30,27 @@ class Work:
     if_slow: str | None = None
 
 
+class Listener:
+    """Hears how a run is getting on, from any thread. This one, for deployed runs, shows nothing."""
+
+    def progress(self, title: str, done: float, total: int) -> None:
+        pass
+
+    def say(self, message: str) -> None:
+        pass
+
+
+current_listener: ContextVar[Listener] = ContextVar("listener", default=Listener())  # noqa: B039 (no state)
+
+
+def log(message: str, level: int = logging.INFO) -> None:
+    """Into the run's log, if there is a run: a user may read the table after the flow has ended."""
+    with contextlib.suppress(MissingContextError):
+        get_run_logger().log(level, message)
+
+
 def say(message: str) -> None:
-    get_run_logger().warning(message)
+    log(message, logging.WARNING)
     current_listener.get().say(message)
 
 

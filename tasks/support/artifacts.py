@@ -1,10 +1,8 @@
 """What a run shows in Prefect's UI, and the event that announces a version."""
 
 import base64
-import os
 import re
 from pathlib import Path
-from urllib.parse import urlencode
 
 from prefect import get_client
 from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
@@ -16,13 +14,11 @@ from prefect.utilities.asyncutils import run_coro_as_sync
 from shardmill.samples.pixels import read_previews
 from shardmill.store import files
 from shardmill.store.history import History
+from shardmill.store.report_links import report_link
 from shardmill.store.versions import REPORT
-from shardmill.tasks.support.caching import Run
-from shardmill.tasks.support.naming import Selection
+from shardmill.tasks.support.state import RunState
 
 PUBLISHED_EVENT = "shardmill.version.published"
-# Set by `shardmill serve` to where its server shows reports.
-REPORTS_VARIABLE = "SHARDMILL_REPORTS_URL"
 
 
 def announce_version(history: History, version: str, counts: dict[str, int], notes: list[str]) -> None:
@@ -56,25 +52,28 @@ async def _send(event: Event) -> None:
         await events.emit(event)
 
 
-def show_summary(name: str, uri: str, facts: list[tuple[str, str]], notes: list[str]) -> None:
+def show_summary(name: str, uri: str | None, facts: list[tuple[str, str]], notes: list[str]) -> None:
     lines = [f"# {_as_text(name)}", "", "| | |", "| --- | --- |"]
     lines += [f"| {_as_text(title)} | {_as_text(value)} |" for title, value in facts]
     lines += ["", *(f"- {_as_text(note)}" for note in notes)]
     create_markdown_artifact("\n".join(lines), _key(name, "summary"), "Summary")
+    if uri is None:
+        return
     report = files.join(uri, REPORT)
-    if served := os.environ.get(REPORTS_VARIABLE):
-        link, text = f"{served}?{urlencode({'version': uri})}", "Open the report"
+    if link := report_link(uri):
+        text = "Open the report"
     else:
         # A browser follows no file:// or s3:// link from the UI, so the text is there to be copied.
         link, text = Path(report).as_uri() if files.is_local(report) else report, _as_text(report)
     create_link_artifact(link, text, _key(name, "report"), "Report")
 
 
-def show_pictures(run: Run, selection: Selection) -> None:
+def show_pictures(state: RunState) -> None:
     from shardmill.report import class_chart, duplicates_sheet
 
-    table, name = selection.samples.load(), run.recipe.name
-    if classes := selection.listing.summary["classes"]:
+    run = state.run
+    table, name = state.table.load(), run.recipe.name
+    if classes := state.listing.summary["classes"]:
         chart = _data_url(class_chart(table, classes), "png")
         create_image_artifact(chart, _key(name, "classes"), "Classes, listed and kept")
     if sheet := duplicates_sheet(table, lambda rows: read_previews(run.store, rows)):

@@ -1,36 +1,19 @@
-"""What every task shares: its arguments, its answer, its retries and its reuse."""
+"""Reuse, decided from the store. Prefect's own cache would answer even when its artifact is gone."""
 
-import errno
-import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
 import pyarrow as pa
-from prefect import Task
-from prefect.cache_policies import NO_CACHE
-from prefect.client.schemas.objects import State, TaskRun
-from prefect.states import Completed
 
-from shardmill.recipe import Recipe
-from shardmill.store.objects import Store
+from shardmill.store.keys import table_key
 from shardmill.store.results import Result, find_result, save_result
+from shardmill.tasks.support.state import Run
+from shardmill.tasks.support.table import COLUMNS
 
 T = TypeVar("T")
 Contents = Mapping[str, bytes | Path | pa.Table]
-
-_LASTING_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
-
-
-@dataclass(frozen=True)
-class Run:
-    """What a flow hands to each of its tasks. A `dry` run stops at the first costly work."""
-
-    recipe: Recipe
-    store: Store
-    refresh: tuple[str, ...] = ()
-    dry: bool = False
 
 
 class WouldComputeError(Exception):
@@ -38,8 +21,8 @@ class WouldComputeError(Exception):
 
 
 @dataclass(frozen=True)
-class Step(Generic[T]):
-    """A task's answer. `uses` is what gc must keep, and `setup_seconds` went on imports and models."""
+class Outcome(Generic[T]):
+    """A piece of work's answer. `uses` is what gc must keep; `setup_seconds` went on imports and models."""
 
     value: T
     cached: bool = False
@@ -50,75 +33,32 @@ class Step(Generic[T]):
     notes: list[str] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class StageTask(Generic[T]):
-    """A function, and the Prefect task that runs it as part of a stage."""
-
-    stage: str
-    function: Callable[..., Step[T]]
-    task: Task[..., Any]
-
-
-def stage_task(stage: str, title: str) -> Callable[[Callable[..., Step[T]]], StageTask[T]]:
-    """Make a task. `title` names its runs in the UI, and may refer to its arguments in braces."""
-
-    def decorate(function: Callable[..., Step[T]]) -> StageTask[T]:
-        @functools.wraps(function)
-        def show_reuse(*args: Any, **kwargs: Any) -> Any:
-            step = function(*args, **kwargs)
-            return Completed(name="Cached", data=step) if step.cached else step
-
-        # Prefect's own cache would answer even when the artifact behind its answer is gone.
-        task: Task[..., Any] = Task(
-            show_reuse,
-            name=function.__name__.replace("_", " "),
-            task_run_name=title,
-            cache_policy=NO_CACHE,
-            persist_result=False,
-            retries=2,
-            retry_delay_seconds=[1, 5],
-            retry_condition_fn=_may_pass,
-        )
-        return StageTask(stage, function, task)
-
-    return decorate
-
-
-def _may_pass(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
-    error = state.data
-    if isinstance(error, OSError):
-        return error.errno not in _LASTING_ERRORS and not isinstance(error, PermissionError)
-    return type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp", "httpx"))
-
-
-def step_of(result: Result, *, cached: bool, computed: int = 0, reused: int = 0) -> Step[Result]:
+def outcome_of(result: Result, *, cached: bool, count: int = 0) -> Outcome[Result]:
     uses, notes = [result.folder, *result.summary.get("uses", [])], result.summary.get("notes", [])
-    return Step(result, cached, computed, reused, uses=uses, notes=notes)
+    return Outcome(result, cached, 0 if cached else count, count if cached else 0, uses=uses, notes=notes)
 
 
-def stored(run: Run, folder: str, contents: Contents, summary: dict[str, Any]) -> tuple[Result, bool]:
-    """Store what was cheap to make, unless it is there. Says whether it was."""
+def save_unless_cached(
+    run: Run, folder: str, contents: Contents, summary: dict[str, Any], count: int = 0
+) -> Outcome[Result]:
+    """For what is cheap to make, and costs only the writing."""
     found = find_result(run.store, f"cache/{folder}")
-    return found or save_result(run.store, f"cache/{folder}", contents, summary), found is not None
+    result = found or save_result(run.store, f"cache/{folder}", contents, summary)
+    return outcome_of(result, cached=found is not None, count=count)
+
+
+def save_layer(run: Run, columns: pa.Table) -> Outcome[Result]:
+    return save_unless_cached(run, f"columns/{table_key(columns)}", {COLUMNS: columns}, {})
 
 
 def reuse_or_compute(
     run: Run, stage: str, key: str, count: int, compute: Callable[[Path], tuple[Contents, dict[str, Any]]]
-) -> Step[Result]:
+) -> Outcome[Result]:
     """The stage's result under a key. `compute` gets a scratch folder, and gives contents and a summary."""
     folder = f"cache/{stage}/{key}"
     if stage not in run.refresh and (found := find_result(run.store, folder)):
-        return step_of(found, cached=True, reused=count)
+        return outcome_of(found, cached=True, count=count)
     if run.dry:
-        raise WouldComputeError(stage)
+        raise WouldComputeError
     with run.store.scratch() as scratch:
-        return step_of(save_result(run.store, folder, *compute(scratch)), cached=False, computed=count)
-
-
-def idle_task(stage: str) -> StageTask[None]:
-    """A task that stands in the run's graph for a stage that the recipe has no use for."""
-
-    def nothing_to_do(run: Run) -> Step[None]:
-        return Step(None, cached=True)
-
-    return stage_task(stage, f"{stage}: not needed")(nothing_to_do)
+        return outcome_of(save_result(run.store, folder, *compute(scratch)), cached=False, count=count)

@@ -1,86 +1,74 @@
-"""A dry run: what a run would reuse, compute and write. It needs no Prefect server."""
+"""A dry run goes through the same stages, without Prefect, and estimates the work that it can't see."""
 
-import dataclasses
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.errors import DamagedError
-from shardmill.flows.features import Request, stored_features
-from shardmill.flows.pipeline import selection_of
-from shardmill.outcome import STAGES, Ledger, RunResult
+from shardmill.outcome import Ledger, RunResult
 from shardmill.preflight import needs
-from shardmill.recipe import Recipe
 from shardmill.samples.schema import TRAIN
 from shardmill.store.drafts import draft_of
 from shardmill.store.history import History
-from shardmill.store.objects import open_store
-from shardmill.store.results import Result
+from shardmill.store.objects import Store
 from shardmill.store.versions import SAMPLES
-from shardmill.tasks import audit as curating
-from shardmill.tasks import ingest as ingesting
-from shardmill.tasks import list as listing
-from shardmill.tasks.support import naming
-from shardmill.tasks.support.caching import Run, WouldComputeError
-from shardmill.tasks.support.table import Samples, kept
+from shardmill.tasks.support.state import RunState
+from shardmill.tasks.support.table import kept
 
 # What a download is taken to weigh until some have been made.
 _TYPICAL_PHOTO_BYTES = 100_000
 _TAR_BYTES_A_SAMPLE = 2_500
 
+# The store that a dry run writes to. It reads through to the real one.
+draft_store: ContextVar[Store | None] = ContextVar("draft_store", default=None)
 
-def preview(recipe: Recipe, refresh: tuple[str, ...]) -> RunResult:
-    with draft_of(open_store(recipe.store)) as store:
-        run, ledger = Run(recipe, store, refresh, dry=True), Ledger()
-        listed = ledger.take("list", listing.list_sources.function(run))
-        samples = kept(listed.table(SAMPLES))
-        result = RunResult(recipe.name, None, None, {}, ledger.stages)
+
+@contextlib.contextmanager
+def dry_run(store: Store) -> Iterator[None]:
+    with draft_of(store) as draft:
+        token = draft_store.set(draft)
         try:
-            result = _follow_the_cache(run, listed, ledger, result)
-        except (WouldComputeError, DamagedError) as stop:
-            first = str(stop) if isinstance(stop, WouldComputeError) else "neighbors"
-            chosen = _about_kept(recipe, samples, len(listed.summary["classes"]))
-            for stage in STAGES[STAGES.index(first) :]:
-                if stage != "neighbors" or needs.needs_main_features(recipe):
-                    ledger.stages[stage].update(
-                        computed=chosen if stage in STAGES[-2:] else len(samples), reused=0
-                    )
-        each = pc.mean(samples["length"]).as_py() or _TYPICAL_PHOTO_BYTES
-        size = ledger.stages["write"]["computed"] * len(recipe.outputs) * (each + _TAR_BYTES_A_SAMPLE)
-        return dataclasses.replace(result, notes=ledger.notes, bytes_to_write=round(size))
+            yield
+        finally:
+            draft_store.reset(token)
 
 
-def _follow_the_cache(run: Run, listed: Result, ledger: Ledger, result: RunResult) -> RunResult:
-    unread = ledger.take("ingest", ingesting.plan_ingest.function(run, listed)).parts
-    new, wants_features = sum(part.size for part in unread), needs.needs_main_features(run.recipe)
-    ledger.count("ingest", computed=new)
-    # An image that was never read may turn out to be embedded already, so this is the most.
-    ledger.count("embed", computed=new if needs.models_of(run.recipe) else 0)
-    samples, main = Samples(ingesting.join_ingested.function(run, listed, unread).value), None
-    if wants_features:
-        main = stored_features(Request(run, samples, run.recipe.embedding.spec, main=True), ledger)
-        samples = Samples(samples.ingested, main.vectors)
-    if unread:
-        raise WouldComputeError("neighbors")
-    graphs, classes = main.graphs if main else None, listed.summary["classes"]
-    samples = samples.under(ledger.take("audit", curating.audit_samples.function(run, samples, graphs)))
-    samples = samples.under(
-        ledger.take("select", curating.select_samples.function(run, samples, graphs, classes))
-    )
-    selection = selection_of(run, samples, listed, main, lambda request: stored_features(request, ledger))
-    named = naming.name_version.function(run, selection).value
-    history = History(run.store, run.recipe.name)
-    for stage in ("write", "publish"):
-        ledger.stages[stage]["reused" if named.target.repairs == {} else "computed"] = named.kept
-    version = history.open(named.version)
-    counts = version.manifest["counts"] if version else {"kept": named.kept}
-    return dataclasses.replace(
-        result, version=named.version, uri=run.store.uri(named.target.folder), counts=counts
-    )
+def is_dry_run() -> bool:
+    return draft_store.get() is not None
 
 
-def _about_kept(recipe: Recipe, samples: pa.Table, classes: int) -> int:
-    select = recipe.select
+def estimate(stage: str, state: RunState, ledger: Ledger) -> None:
+    """Count the most that a stage would compute, where it did not count for itself."""
+    recipe, samples = state.run.recipe, kept(state.listing.table(SAMPLES, ["status", "split"]))
+    if stage == "embed":
+        # An image that was never read may turn out to be embedded already.
+        ledger.count(stage, computed=state.unread if needs.models_of(recipe) else 0)
+    elif stage in ("write", "publish"):
+        ledger.count(stage, computed=_about_kept(state, samples))
+    elif {"neighbors": needs.needs_main_features(recipe), "steps": recipe.steps}.get(stage, True):
+        ledger.tally[stage]["computed"] = ledger.tally[stage]["computed"] or len(samples)
+
+
+def _about_kept(state: RunState, samples: pa.Table) -> int:
+    select, classes = state.run.recipe.select, len(state.listing.summary["classes"])
     pool = pc.sum(pc.is_in(samples["split"], pa.array(select.apply_to or [TRAIN]))).as_py() or 0
     wanted = select.total or (select.per_class or 0) * classes or round(pool * (select.fraction or 1))
     return int(len(samples) - pool + min(pool, wanted))
+
+
+def preview(state: RunState) -> RunResult:
+    run, written, stages = state.run, state.written, state.ledger.totals()
+    each = pc.mean(kept(state.listing.table(SAMPLES, ["status", "length"]))["length"]).as_py()
+    size = stages["write"]["computed"] * ((each or _TYPICAL_PHOTO_BYTES) + _TAR_BYTES_A_SAMPLE)
+    version = History(run.store, run.recipe.name).open(written.version) if written else None
+    return RunResult(
+        name=run.recipe.name,
+        version=written.version if written else None,
+        uri=run.store.uri(written.target.folder) if written else None,
+        counts=version.manifest["counts"] if version else {"kept": written.kept} if written else {},
+        stages=stages,
+        notes=state.ledger.notes,
+        bytes_to_write=round(size * len(run.recipe.outputs)),
+    )

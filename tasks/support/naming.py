@@ -1,77 +1,66 @@
-"""A version's name, and whether the store holds that version already."""
+"""A version's final table and its name, and whether the store holds that version already."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill import audit, ingest, select
-from shardmill.errors import InputError
 from shardmill.formats import writer_class
 from shardmill.preflight.needs import needs_main_features
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.objects import displayed_objects
-from shardmill.samples.schema import USER_PREFIX, with_columns, with_whole_labels
+from shardmill.samples.schema import AVOID, USER_PREFIX, with_columns, with_whole_labels
 from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.publishing import Target
 from shardmill.store.results import Result
 from shardmill.store.versions import FORMAT_VERSION, OBJECTS, Version
-from shardmill.tasks.support.caching import Run, Step, stage_task
-from shardmill.tasks.support.table import VECTORS, Samples, check_failures, fail_without_vector, vector_rows
+from shardmill.tasks.support.state import Run, RunState, Written
+from shardmill.tasks.support.table import VECTORS, fail_without_vector, leave_out, vector_rows
 from shardmill.tasks.support.vectors import spec_identity
 
 _ANNOTATIONS = ("label", "labels", "captions", "tokens", "group", "source_id", "source_split")
 
 
-@dataclass(frozen=True)
-class Selection:
-    """All that a version is written from. `carried` has the vectors of each spec that an output declared."""
-
-    samples: Samples
-    listing: Result
-    carried: list[tuple[FeatureSpec, Result]]
-
-    def load(self) -> tuple[pa.Table, pa.Table]:
-        """The final sample table, and its objects in displayed pixels."""
-        table = self.samples.load()
-        for _, vectors in self.carried:
-            table = fail_without_vector(table, vector_rows(table, vectors.table(VECTORS, ["sha256"])))
-        repeat = pc.if_else(pc.equal(table["status"], "kept"), table["repeat"], pa.scalar(0, pa.int32()))
-        table = with_whole_labels(with_columns(table, {"repeat": repeat}))
-        return table, displayed_objects(self.listing.table(OBJECTS), table)
+Carried = list[tuple[FeatureSpec, Result]]
 
 
-@dataclass(frozen=True)
-class Named:
-    version: str
-    target: Target
-    kept: int
+def final_table(state: RunState, carried: Carried) -> tuple[pa.Table, pa.Table]:
+    """The sample table as it is published, and its objects in displayed pixels."""
+    table = state.table.load()
+    if "audit" not in state.trail:
+        table = leave_out(table, pc.equal(table["split"], AVOID), "filtered", "Listed in audit.avoid.")
+        table = with_columns(table, {"flags": table["flags"].fill_null([])})
+    for _, vectors in carried:
+        table = fail_without_vector(table, vector_rows(table, vectors.table(VECTORS, ["sha256"])))
+    is_kept = pc.equal(table["status"], "kept")
+    repeat = pc.if_else(is_kept, table["repeat"].fill_null(1), pa.scalar(0, pa.int32()))
+    table = with_whole_labels(with_columns(table, {"repeat": repeat}))
+    return table, displayed_objects(state.listing.table(OBJECTS), table)
 
 
-@stage_task("write", "write: name the version")
-def name_version(run: Run, selection: Selection) -> Step[Named]:
-    table, objects = selection.load()
-    check_failures(table, run.recipe.max_failed)
-    if not (kept := pc.sum(pc.equal(table["status"], "kept")).as_py()):
-        raise InputError("No sample is left to write; loosen the recipe's audit, select or filters.")
+def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa.Table) -> Written:
+    run = state.run
     theirs = [name for name in table.column_names if name.startswith(USER_PREFIX)]
-    own_vectors = selection.samples.vectors if run.recipe.embedding.features else None
+    own_vectors = state.vectors if run.recipe.embedding.features else None
+    # Without these stages the same samples have other scores, and no graph.
+    skipped = [name for name in ("neighbors", "audit") if name not in state.trail]
     version = key_of(
         _options_that_matter(run),
-        [selection.listing.summary[name] for name in ("classes", "categories")],
+        [state.listing.summary[name] for name in ("classes", "categories")],
         table_key(table.select(["id", "sha256", "split", "status", "repeat", *_ANNOTATIONS, *theirs])),
         table_key(objects),
-        [vectors.summary["content"] for _, vectors in selection.carried],
+        [vectors.summary["content"] for _, vectors in carried],
         own_vectors and own_vectors.summary["content"],
+        *(skipped if needs_main_features(run.recipe) else ()),
     )[:16]
     history = History(run.store, run.recipe.name)
     target = Target(run.store, history.folder(version), None)
     if published := history.open(version):
         target = Target(run.store, target.folder, _lost_files(run, published, target.sizes()))
-    return Step(Named(version, target, kept), cached=target.repairs == {})
+    return Written(version, target, pc.sum(pc.equal(table["status"], "kept")).as_py(), carried)
 
 
 def _options_that_matter(run: Run) -> list[Any]:

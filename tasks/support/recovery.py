@@ -1,4 +1,4 @@
-"""Forgetting what proved wrong, so that another pass through the stages makes it anew."""
+"""Discarding what proved corrupt or outdated, so that a retry of the stages makes it anew."""
 
 from collections.abc import Sequence
 
@@ -10,12 +10,12 @@ from shardmill.samples.pixels import ImagesChangedError
 from shardmill.store.objects import Store
 
 
-def mend(store: Store, errors: Sequence[BaseException]) -> bool:
-    """Says whether every error was of a kind that is mended by starting again."""
-    return all([_mend(store, error) for error in errors])  # noqa: C419 (no error may be passed over)
+def discard_corrupt(store: Store, errors: Sequence[BaseException]) -> bool:
+    """Says whether every error was of a kind that a retry repairs."""
+    return all([_discard_cause(store, error) for error in errors])  # noqa: C419 (no error may be passed over)
 
 
-def _mend(store: Store, error: BaseException) -> bool:
+def _discard_cause(store: Store, error: BaseException) -> bool:
     if isinstance(error, DamagedError):
         # An error that names the whole store is about something that is gone already.
         return error.uri == store.url or _discard(store, error.uri)

@@ -1,4 +1,4 @@
-"""The sample table as a task sees it: what ingest stored, with the columns of later stages laid over it."""
+"""The sample table in the store: a base, with the columns of later stages laid over it."""
 
 from dataclasses import dataclass
 
@@ -6,51 +6,63 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.errors import InputError
-from shardmill.samples.schema import AVOID, with_columns
+from shardmill.samples.schema import AUDITED, INGESTED, PUBLISHED, SELECTED, user_columns, with_columns
 from shardmill.store.results import Result
 from shardmill.store.versions import SAMPLES
 
 COLUMNS = "columns.parquet"
 VECTORS = "vectors.parquet"
-FAILURE_COLUMNS = ("source", "split", "status", "reason")
+_OF_STAGES = {field.name: field.type for field in (*INGESTED, *AUDITED, *SELECTED)}
 
 
 @dataclass(frozen=True)
-class Samples:
-    """A reference to the table. With `vectors`, the `image` column counts their rows."""
+class StoredTable:
+    """Each layer has a row for each row of the base."""
 
-    ingested: Result
-    vectors: Result | None = None
+    base: Result
     layers: tuple[Result, ...] = ()
 
-    def under(self, layer: Result) -> "Samples":
-        return Samples(self.ingested, self.vectors, (*self.layers, layer.only(COLUMNS)))
+    def under(self, layer: Result) -> "StoredTable":
+        return StoredTable(self.base, (*self.layers, layer.only(COLUMNS)))
 
-    def load(self, *names: str) -> pa.Table:
-        """These columns, or all of them."""
-        wanted = list(dict.fromkeys([*names, "sha256", "status", "reason"])) if names else None
-        table = self.ingested.table(SAMPLES, wanted)
-        if self.vectors:
-            image = vector_rows(table, self.vectors.table(VECTORS, ["sha256"]))
-            table = with_columns(fail_without_vector(table, image), {"image": image})
+    def so_far(self, *names: str) -> pa.Table:
+        """Those of these columns, or of all, that the stages so far have made."""
+        wanted = list(dict.fromkeys([*names, "status"])) if names else None
+        table = self.base.table(SAMPLES, wanted)
         for layer in self.layers:
             columns = layer.table(COLUMNS, wanted)
             table = with_columns(table, dict(zip(columns.column_names, columns.columns, strict=True)))
+        return table
+
+    def load(self, *names: str) -> pa.Table:
+        """These columns, or all. Those of a stage that has not run are null."""
+        table = self.so_far(*names)
+        missing = [name for name in names or _OF_STAGES if name not in table.column_names]
+        table = with_columns(table, {name: pa.nulls(len(table), _OF_STAGES[name]) for name in missing})
         return table.select(names) if names else table
+
+
+def under_public_names(samples: pa.Table) -> pa.Table:
+    """Those of the columns of samples.parquet that the table has."""
+    names = {name: name for name in PUBLISHED if name in samples.column_names} | user_columns(samples)
+    return samples.select(list(names)).rename_columns(list(names.values()))
 
 
 def vector_rows(samples: pa.Table, vectors: pa.Table) -> pa.ChunkedArray:
     return pc.index_in(samples["sha256"], value_set=vectors["sha256"])
 
 
-def fail_without_vector(samples: pa.Table, rows: pa.ChunkedArray) -> pa.Table:
-    lacking = pc.and_(pc.equal(samples["status"], "kept"), pc.is_null(rows))
-    reason = "has no vector, or one that is zero or not finite"
-    changes = {"status": "failed", "reason": reason}
+def leave_out(samples: pa.Table, rows: pa.ChunkedArray, status: str, reason: str | pa.Array) -> pa.Table:
+    """Give those of the marked rows that are still kept another status."""
+    rows = pc.and_(pc.equal(samples["status"], "kept"), rows)
+    changes = {"status": status, "reason": reason}
     return with_columns(
-        samples, {name: pc.if_else(lacking, new, samples[name]) for name, new in changes.items()}
+        samples, {name: pc.if_else(rows, new, samples[name]) for name, new in changes.items()}
     )
+
+
+def fail_without_vector(samples: pa.Table, rows: pa.ChunkedArray) -> pa.Table:
+    return leave_out(samples, pc.is_null(rows), "failed", "has no vector, or one that is zero or not finite")
 
 
 def kept(samples: pa.Table) -> pa.Table:
@@ -63,20 +75,11 @@ def first_rows(samples: pa.Table) -> np.ndarray:
     return rows[numbers >= 0]
 
 
-def distinct_images(samples: Samples, *columns: str) -> pa.Table:
+def distinct_images(table: StoredTable, *columns: str) -> pa.Table:
     """These columns of the first kept sample of each image."""
-    table = kept(samples.load("status", "image", *columns))
-    return table.select(columns).take(first_rows(table))
+    samples = kept(table.load("status", "image", *columns))
+    return samples.select(columns).take(first_rows(samples))
 
 
-def check_failures(samples: pa.Table, limit: float) -> None:
-    samples = samples.select(FAILURE_COLUMNS).filter(pc.not_equal(samples["split"], AVOID))
-    failed = samples.filter(pc.equal(samples["status"], "failed"))
-    if len(failed) > limit * len(samples) or 0 < len(failed) == len(samples):
-        reasons = pc.value_counts(failed["reason"])
-        commonest = reasons.field("values")[int(np.argmax(reasons.field("counts")))]
-        example = failed["source"][max(pc.index(failed["reason"], commonest).as_py(), 0)]
-        raise InputError(
-            f"{len(failed):,} of {len(samples):,} images failed, such as {example} ({commonest}), so nothing "
-            f"was published; mend the source, or raise max_failed (now {limit:g})."
-        )
+def tally(column: pa.ChunkedArray) -> dict[str, int]:
+    return {row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist()}

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +15,8 @@ from shardmill.store.keys import key_of, table_key
 from shardmill.store.objects import Store
 from shardmill.store.results import Result, find_result, save_result
 from shardmill.store.segments import SPAN, Segments
-from shardmill.tasks.support.caching import Run, stored
+from shardmill.tasks.support.caching import Outcome, save_unless_cached
+from shardmill.tasks.support.state import Run
 from shardmill.tasks.support.table import VECTORS
 
 _INDEX = pa.schema([("key", pa.string()), ("vector", SPAN), ("usable", pa.bool_())])
@@ -55,8 +57,8 @@ def append_vectors(segments: Segments, hashes: pa.ChunkedArray, matrix: np.ndarr
 
 
 def index_vectors(
-    run: Run, segments: Segments, hashes: pa.ChunkedArray, attributes: dict[str, object]
-) -> tuple[Result, bool, list[str]]:
+    run: Run, segments: Segments, hashes: pa.ChunkedArray, attributes: Mapping[str, object]
+) -> Outcome[Result]:
     """Store where each usable vector is. The summary's `content` is a key for their values, in order."""
     found = segments.lookup(hashes)
     if found["key"].null_count:
@@ -68,4 +70,7 @@ def index_vectors(
         "content": key_of(segments.folder, table_key(values)),
         "attributes": {name: json.dumps(value) for name, value in attributes.items()},
     }
-    return *stored(run, f"vectors/{key_of(table_key(found), summary)}", {VECTORS: found}, summary), uses
+    stored = save_unless_cached(
+        run, f"vectors/{key_of(table_key(found), summary)}", {VECTORS: found}, summary
+    )
+    return dataclasses.replace(stored, uses=[*stored.uses, *uses])

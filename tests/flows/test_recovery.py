@@ -151,7 +151,7 @@ def test_downloads_outlive_their_urls_and_the_cache(tmp_path, store):
         recipe = recipe_for(None, store, sources=sources, download={"allow_private": True}, keep_last=1)
         first = flows.run(recipe)
     signed = {path.relative_to(store).parts[:2] for path in store.rglob("*") if "hush-hush" in text_of(path)}
-    assert signed == {("cache", "list"), ("cache", "parts")}
+    assert signed == set()
     shutil.rmtree(store / "cache")
 
     again = flows.run(recipe, overrides=["outputs.0.format=folder"])

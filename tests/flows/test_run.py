@@ -53,9 +53,9 @@ def test_a_folder_becomes_balanced_deduplicated_shards(photos, store, model):
 
 def _task_states_of_the_last_run():
     with get_client(sync_client=True) as client:
-        runs = client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=2)
+        runs = client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)
         tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id for run in runs]}))
-    states = {task.name: task.state_name for task in tasks if "embed and neighbors" not in task.name}
+    states = {task.name: task.state_name for task in tasks}
     return states if states.get("publish") in ("Cached", "Completed") else None
 
 
@@ -63,14 +63,12 @@ def test_a_second_run_computes_nothing_and_shows_every_stage_as_cached(photos, s
     first = flows.run(recipe_for(photos, store, model))
     second = flows.run(Recipe(**recipe_for(photos, store, model)))
 
-    assert computed(first) == dict.fromkeys(STAGES, 24)
+    assert computed(first) == dict.fromkeys(set(STAGES) - {"steps"}, 24)
     assert computed(second) == {}
     assert second.stages["ingest"]["reused"] == second.stages["embed"]["reused"] == 24
     assert (second.version, first.published, second.published) == (first.version, True, False)
     states = wait_until(_task_states_of_the_last_run, "the task runs")
-    states.pop("shardmill-features-0", None)
-    assert set(states.values()) == {"Cached"}
-    assert {name.split(":")[0].split()[0] for name in states} == set(STAGES)
+    assert states == dict.fromkeys(STAGES, "Cached")
 
 
 def test_only_what_changed_is_read_and_embedded(photos, store, model, tmp_path):
@@ -198,7 +196,7 @@ def test_too_many_failures_publish_nothing(photos, store):
 def test_a_source_that_shrinks_leaves_latest_alone(photos, store):
     first = flows.run(recipe_for(photos, store))
     shutil.rmtree(photos / "cat")
-    with pytest.raises(InputError, match="shrank from 24 samples to 12"):
+    with pytest.raises(InputError, match="lost 12 of its 24 usable images"):
         flows.run(recipe_for(photos, store, max_shrink=0.2))
     assert open_version(store / "datasets/photos").version == first.version
 
@@ -257,7 +255,7 @@ def test_a_sole_label_counts_among_the_labels_of_a_multi_label_dataset(photos, s
 
 
 def test_a_json_file_is_a_recipe_only_if_it_has_sources(photos, tmp_path):
-    from shardmill.flows.starting import load_recipe
+    from shardmill.preflight.recipes import load_recipe
 
     (tmp_path / "list.json").write_text(json.dumps([{"path": str(photos / "cat/000.jpg"), "label": "cat"}]))
     assert [source.kind for source in load_recipe(tmp_path / "list.json").sources] == ["table"]
@@ -266,7 +264,7 @@ def test_a_json_file_is_a_recipe_only_if_it_has_sources(photos, tmp_path):
 
 
 def test_a_json_recipe_is_fetched_once(photos, store):
-    from shardmill.flows.starting import load_recipe
+    from shardmill.preflight.recipes import load_recipe
 
     with serving({"/recipe.json": json.dumps(recipe_for(photos, store)).encode()}) as site:
         assert load_recipe(site.url("/recipe.json")).name == "photos"

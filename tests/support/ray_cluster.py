@@ -40,7 +40,8 @@ class Sandbox:
         self._enter = ["nsenter", f"--target={first_process}", "--user", "--net", "--pid", "--mount"]
         self._enter += ["--preserve-credentials", f"--wd={folder}"]
         self._environment = os.environ | {"PREFECT_HOME": str(folder / "prefect"), "PYTHONUNBUFFERED": "1"}
-        self._environment |= {"PREFECT_API_URL": _API}
+        self._environment |= {"PREFECT_API_URL": _API, "PREFECT_API_AUTH_STRING": "tests:ray"}
+        self._environment |= {"PREFECT_SERVER_API_AUTH_STRING": "tests:ray"}
         self._environment |= {"no_proxy": "*", "RAY_TMPDIR": "/dev/shm", "RAY_memory_monitor_refresh_ms": "0"}
         self._environment |= {"RAY_worker_register_timeout_seconds": "300"}
         self._environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(16)}

@@ -1,0 +1,126 @@
+"""The steps stage: each of the recipe's steps in turn, on the samples that it has no result for."""
+
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import DamagedError, InputError
+from shardmill.guard import FAILURE_COLUMNS, check_failures
+from shardmill.recipe.steps import Step
+from shardmill.samples.codes import equals
+from shardmill.samples.pixels import IMAGE_COLUMNS
+from shardmill.samples.schema import AVOID, USER_PREFIX, with_columns
+from shardmill.steps.batch import ROW_COLUMNS, FeaturesNeededError
+from shardmill.steps.cache import StepCache, reads_features
+from shardmill.steps.loading import load_step
+from shardmill.steps.running import run_step
+from shardmill.store.results import Result
+from shardmill.tasks.embed import get_vectors
+from shardmill.tasks.execution.executor import Executor
+from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.execution.progress import Work
+from shardmill.tasks.execution.retries import part_task
+from shardmill.tasks.support.caching import Outcome, save_layer
+from shardmill.tasks.support.parts import Part, cut_into_parts, folders_of
+from shardmill.tasks.support.public import advance, stage_task
+from shardmill.tasks.support.samples import Samples
+from shardmill.tasks.support.stages import stage
+from shardmill.tasks.support.state import Run, RunState
+from shardmill.tasks.support.table import VECTORS, StoredTable, fail_without_vector, leave_out, vector_rows
+
+
+@stage_task("steps")
+def apply_steps(samples: Samples) -> Samples:
+    """Add the columns of the recipe's `steps`, for the samples that are still kept."""
+    return Samples(advance("steps", samples))
+
+
+@stage("steps")
+def _steps(state: RunState, executor: Executor) -> RunState:
+    recipe, table = state.run.recipe, state.table
+    if not recipe.steps or "steps" in state.trail:
+        return state
+    state.require("ingest", "tasks.apply_steps")
+    for step in recipe.steps:
+        try:
+            table = add_step_columns(executor, table, step, state.vectors)
+        except FeaturesNeededError:
+            with executor.counting_as("embed"):
+                vectors, _ = get_vectors(executor, table, recipe.embedding.spec)
+            table = add_step_columns(executor, table, step, vectors)
+        check_failures(table.load(*FAILURE_COLUMNS), state.listing.summary["sources"], recipe)
+    return replace(state, table=table)
+
+
+def add_step_columns(
+    executor: Executor, stored: StoredTable, step: Step, vectors: Result | None
+) -> StoredTable:
+    """Raises FeaturesNeededError if the step reads vectors and there are none."""
+    run, cache = executor.run, StepCache(executor.run.store, step.use, load_step(step).key)
+    indexes = {} if "steps" in run.refresh else cache.indexes()
+    if reads_features(indexes) and not vectors:
+        raise FeaturesNeededError
+    table, live, samples = _inputs(stored, vectors)
+    found = cache.lookup(indexes, samples)
+    misses, failures = samples.filter(~found.hit), {}
+    executor.take(Outcome(None, cached=True, reused=len(samples) - len(misses)))
+    if len(misses):
+        executor.ledger.count("steps", computed=len(misses) if run.dry else 0)
+        failures = _run_parts(executor, step, cache.key, misses)
+        found = cache.lookup(cache.indexes(), samples)
+    failed = pa.array(list(failures), pa.string())
+    if not (found.hit | np.asarray(pc.is_in(samples["id"], failed))).all():
+        raise DamagedError(run.store.url, f"lost results of the step {step.use} during the run")
+    if taken := [name for name in found.columns if name in table.column_names]:
+        raise InputError(
+            f"The step {step.use} gives the column {taken[0].removeprefix(USER_PREFIX)}, which the table has "
+            "already; rename one of them."
+        )
+    executor.ledger.remember(found.uses, [])
+    reasons = pa.array(list(failures.values()), pa.string()).take(pc.index_in(table["id"], failed))
+    verdicts = leave_out(table.select(["status", "reason"]), reasons.is_valid(), "failed", reasons)
+    rows = pa.array(np.cumsum(live) - 1, mask=~live)
+    columns = with_columns(verdicts, {name: values.take(rows) for name, values in found.columns.items()})
+    return stored.under(executor.take(save_layer(run, columns)))
+
+
+def _inputs(stored: StoredTable, vectors: Result | None) -> tuple[pa.Table, np.ndarray, pa.Table]:
+    """The table, which of its rows a step gets, and what it needs of them."""
+    table = stored.so_far()
+    own = [name for name in table.column_names if name.startswith(USER_PREFIX)]
+    samples = table.select(list(dict.fromkeys([*ROW_COLUMNS, *IMAGE_COLUMNS, *own])))
+    if vectors:
+        index = vectors.table(VECTORS)
+        table = fail_without_vector(table, rows := vector_rows(table, index))
+        samples = with_columns(samples, {name: index[name].take(rows) for name in ("segment", "vector")})
+    live = equals(table["status"], "kept") & ~equals(table["split"], AVOID)
+    return table, live, samples.filter(live)
+
+
+def _run_parts(executor: Executor, step: Step, key: str, misses: pa.Table) -> dict[str, str]:
+    parts = cut_into_parts(executor.run, misses)
+    executor.ledger.remember(folders_of(parts), [])
+    arguments = [{"step": step, "key": key, "part": part} for part in parts]
+    # The user's code need not be safe for threads.
+    at_once = executor.run.recipe.compute.workers or 1
+    answers = executor.map(step_part, arguments, at_once, Work(f"step {step.use}", len(misses)))
+    if None in answers:
+        raise FeaturesNeededError
+    return {name: reason for failures in answers for name, reason in failures.items()}
+
+
+@part_task("step {step.use}: {part}")
+def step_part(run: Run, step: Step, key: str, part: Part) -> Outcome[dict[str, str] | None]:
+    """The failures by id, or None if the step needs vectors first."""
+    if (loaded := load_step(step)).key != key:
+        raise InputError(
+            f"The step {step.use} changed during the run, or a worker has other code for it; run again."
+        )
+    try:
+        return Outcome(
+            run_step(loaded, part.table(), run.store, meter().counter(str(part))), computed=part.size
+        )
+    except FeaturesNeededError:
+        return Outcome(None)

@@ -1,0 +1,79 @@
+"""The files beside a version's manifest: its tables, its graph and its report."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.errors import DamagedError
+from shardmill.samples.blocks import copy_rows, row_blocks
+from shardmill.samples.changes import COMPARED_COLUMNS
+from shardmill.samples.pixels import read_previews
+from shardmill.samples.schema import published_table
+from shardmill.store.history import History
+from shardmill.store.publishing import Entries
+from shardmill.store.tables import to_parquet
+from shardmill.store.versions import NEIGHBORS, OBJECTS, REPORT, SAMPLES
+from shardmill.tasks.support.arrays import mapped, mapped_neighbors
+from shardmill.tasks.support.naming import final_table
+from shardmill.tasks.support.state import Run, RunState, Written
+
+_VALUES_AT_ONCE = 1 << 22
+
+
+def describe(state: RunState, written: Written, story: dict[str, Any]) -> tuple[pa.Table, Entries]:
+    """Store the files that describe the version. `story` has its `previous` version and its `notes`."""
+    from shardmill.report import ReportInputs, render_report
+
+    run, graphs = state.run, state.graphs
+    table, objects = final_table(state, written.carried)
+    with run.store.scratch() as scratch, ExitStack() as stack:
+        (scratch / SAMPLES).write_bytes(to_parquet(published_table(table)))
+        if len(objects):
+            (scratch / OBJECTS).write_bytes(to_parquet(objects))
+        features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
+        graph = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
+        if features is not None and graph is not None and state.vectors:
+            attributes = state.vectors.summary["attributes"] | {"metric": run.recipe.neighbors.metric}
+            _write_neighbors(scratch / NEIGHBORS, {"features": features, **graph._asdict()}, attributes)
+        inputs = ReportInputs(
+            name=run.recipe.name,
+            version=written.version,
+            samples=table,
+            classes=state.listing.summary["classes"],
+            notes=story["notes"],
+            features=features,
+            neighbor_indices=None if graph is None else graph.indices,
+            previews=lambda rows: read_previews(run.store, rows),
+            previous=_previous_table(run, story["previous"]),
+        )
+        (scratch / REPORT).write_bytes(render_report(inputs).encode())
+        return table, written.target.add(scratch)
+
+
+def _previous_table(run: Run, name: str | None) -> tuple[str, pa.Table] | None:
+    version = History(run.store, run.recipe.name).open(name)
+    try:
+        return (version.version, version.table(columns=list(COMPARED_COLUMNS))) if version else None
+    except DamagedError:
+        return None
+
+
+def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict[str, str]) -> None:
+    from shardmill.store.hdf5 import open_hdf5
+
+    features = arrays["features"]
+    parts = row_blocks(len(features), features.shape[1], _VALUES_AT_ONCE)
+    # Half precision is enough for a model's vectors, but a user's own may be of any scale.
+    fits_half = "spec" in attributes and all(
+        np.abs(copy_rows(features, part)).max() < np.finfo(np.float16).max for part in parts
+    )
+    types = {"features": "f2" if fits_half else "f4", "indices": "i8", "distances": "f4"}
+    with open_hdf5(path, "w") as file:
+        file.attrs.update(attributes)
+        for name, values in arrays.items():
+            dataset = file.create_dataset(name, values.shape, types[name], track_times=False)
+            for part in parts if values.size else ():
+                dataset[part] = copy_rows(values, part).astype(types[name])

@@ -1,0 +1,26 @@
+"""The conditions of `select.where` that can act before anything is downloaded."""
+
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.recipe import Recipe
+from shardmill.samples import where
+from shardmill.samples.schema import AVOID, with_whole_labels
+from shardmill.tasks.support.table import leave_out, under_public_names
+
+# The audit and select make these final.
+_NOT_YET = ("status", "reason")
+
+
+def filter_by_source_columns(samples: pa.Table, recipe: Recipe) -> pa.Table:
+    """So a copy that the user can't use never displaces one that they can."""
+    if not recipe.select.where:
+        return samples
+    undecided = [*_NOT_YET, *(("label", "labels") if recipe.audit.decisions else ())]
+    known = under_public_names(with_whole_labels(samples)).drop_columns(undecided)
+    own = pc.not_equal(samples["split"], AVOID)
+    for condition in where.conditions(recipe.select.where):
+        if condition.row_wise and all(where.resolve(name, known.column_names) for name in condition.columns):
+            unwanted = pc.and_(own, pa.array(~where.matches(known, condition.text)))
+            samples = leave_out(samples, unwanted, "filtered", condition.text)
+    return samples
