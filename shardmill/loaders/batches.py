@@ -76,7 +76,6 @@ class Batcher:
         self, order: Order, steps: Iterator[Step], seed: int, epoch: int
     ) -> Iterator[tuple[dict[str, Any], int]]:
         """Each step's batch, with the position at which the step ends."""
-        # The workers keep `jobs`. If it kept `self`, the cycle would let them outlive their loader.
         catalog, shape, augment = self.catalog, self.shape, self.augment
         under_way: deque[tuple[Step, np.ndarray, np.ndarray]] = deque()
 
@@ -107,6 +106,7 @@ class Batcher:
             "id": catalog.ids.take(rows).to_pylist(),
             "repeated": torch.full((len(rows),), step.repeated),
             **catalog.notes(rows),
+            **catalog.columns.batch(rows),
         }
         if "labels" in batch:
             batch["labels"] = torch.from_numpy(np.stack(batch["labels"]))

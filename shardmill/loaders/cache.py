@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import zlib
 from collections.abc import Callable
 from pathlib import Path
@@ -13,6 +14,8 @@ from shardmill.errors import InputError
 _LOCKS = 256
 # Evicting a little extra spares a scan of the folder for every new piece.
 _EVICT_TO = 0.9
+# A shard's SHA-256 and a byte range. The folder may hold the user's files too, and only these are ours.
+_is_piece = re.compile(r"[0-9a-f]{64}-\d+-\d+").fullmatch
 
 
 class PieceCache:
@@ -23,7 +26,7 @@ class PieceCache:
             self.limit = int(TypeAdapter(ByteSize).validate_python(limit))
         except ValueError as error:
             raise InputError(f"cache_size is {limit!r}; give bytes, or a size such as '20GB'.") from error
-        self._folder = folder
+        self._folder, self._private = folder, folder / ".shardmill"
 
     def path(self, name: str) -> str:
         return f"{self._folder}/pieces/{name}"
@@ -32,7 +35,7 @@ class PieceCache:
         """Make sure that a piece is here. Of all who ask at once, only one downloads it."""
         if self._touch(name):
             return
-        with FileLock(self._folder / "locks" / str(zlib.crc32(name.encode()) % _LOCKS)):
+        with FileLock(self._private / "locks" / str(zlib.crc32(name.encode()) % _LOCKS)):
             if not self._touch(name):
                 self._add(name, download())
 
@@ -48,8 +51,8 @@ class PieceCache:
         return True
 
     def _add(self, name: str, data: bytes) -> None:
-        ledger, incoming = self._folder / "bytes", self._folder / "incoming"
-        with FileLock(self._folder / "locks" / "folder"):
+        ledger, incoming = self._private / "bytes", self._private / "incoming"
+        with FileLock(self._private / "locks" / "folder"):
             (self._folder / "pieces").mkdir(exist_ok=True)
             # The ledger is written first, so after a crash it errs high, and the next scan corrects it.
             noted = ledger.read_bytes() if ledger.exists() else b""
@@ -64,7 +67,8 @@ class PieceCache:
         pieces = []
         for entry in os.scandir(self._folder / "pieces"):
             with contextlib.suppress(FileNotFoundError):
-                pieces.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
+                if _is_piece(entry.name) and entry.is_file(follow_symlinks=False):
+                    pieces.append((entry.stat().st_mtime_ns, entry.stat().st_size, entry.name))
         held = sum(size for _, size, _ in pieces)
         for _, size, name in sorted(pieces):
             if held <= room:

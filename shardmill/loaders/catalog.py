@@ -1,7 +1,7 @@
 """What a loader knows of a split without reading an image: its samples, where they lie, and their notes."""
 
 import hashlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple, TypeAlias
 
@@ -12,11 +12,14 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.formats.index import indexed_format, read_index
 from shardmill.formats.sharding import copy_numbers
+from shardmill.loaders.columns import Columns
 from shardmill.loaders.reading import Piece, Record
+from shardmill.loaders.retrying import with_retries
 from shardmill.samples import codes
-from shardmill.store.versions import OBJECTS, Version
+from shardmill.samples.where import matches
+from shardmill.store.versions import OBJECTS, SAMPLES, Version
 
-Where: TypeAlias = pc.Expression | Mapping[str, Any]
+Where: TypeAlias = str | pc.Expression | Mapping[str, Any]
 
 # The order is drawn from blocks, so saved states rest on these.
 _BLOCK_BYTES = 4 << 20
@@ -35,10 +38,17 @@ class Places(NamedTuple):
 class Catalog:
     """The chosen rows of one output's index. It holds arrays only, so a forked worker shares its memory."""
 
-    def __init__(self, version: Version, split: str, format: str | None, where: Where | None) -> None:
+    def __init__(
+        self,
+        version: Version,
+        split: str,
+        format: str | None,
+        where: Where | None,
+        columns: Sequence[str] = (),
+    ) -> None:
         self.version = version
         self.format = indexed_format(version, format)
-        index = read_index(version, self.format)
+        index = with_retries(lambda: read_index(version, self.format), version.uri)
         in_split = pc.equal(index["split"], split)
         if not pc.any(in_split).as_py():
             splits = ", ".join(index["split"].unique().to_pylist())
@@ -55,6 +65,8 @@ class Catalog:
         self.shards, self.blocks = shards[self.chosen], blocks[self.chosen]
         self.places = {name: Places(*(column[self.chosen] for column in one)) for name, one in places.items()}
         self._read_notes()
+        keys = ["repeated", *self.places, *(["boxes", "box_labels"] if self.has_boxes else [])]
+        self.columns = Columns(self._by_row(self._table()) if columns else pa.table({}), columns, keys)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -62,7 +74,7 @@ class Catalog:
     @cached_property
     def samples(self) -> pa.Table:
         """The line of samples.parquet for each row."""
-        return self._by_row(self.version.table())
+        return self._by_row(self._table())
 
     def fingerprint(self, weights: np.ndarray | None) -> str:
         """Differs when the same seed would give another order."""
@@ -137,9 +149,11 @@ class Catalog:
         return shards, blocks, places
 
     def _matching(self, ids: pa.ChunkedArray, where: Where) -> np.ndarray:
-        table = self.version.table()
+        table = self._table()
         try:
-            if isinstance(where, Mapping):
+            if isinstance(where, str):
+                table = table.filter(matches(table, where))
+            elif isinstance(where, Mapping):
                 for column, wanted in where.items():
                     several = isinstance(wanted, Iterable) and not isinstance(wanted, str | bytes)
                     table = table.filter(pc.field(column).isin(list(wanted) if several else [wanted]))
@@ -156,11 +170,14 @@ class Catalog:
             raise InputError(f"No sample of this split of {self.version.uri} passes `where`; loosen it.")
         return chosen
 
+    def _table(self, path: str = SAMPLES, columns: list[str] | None = None) -> pa.Table:
+        return with_retries(lambda: self.version.table(path, columns), self.version.uri)
+
     def _by_row(self, table: pa.Table) -> pa.Table:
         return table.take(pc.index_in(self.ids, table["id"].combine_chunks()))
 
     def _read_notes(self) -> None:
-        table = self.version.table(columns=["id", "labels", "captions", "width", "height"])
+        table = self._table(columns=["id", "labels", "captions", "width", "height"])
         lists = [name for name in ("captions", "labels") if pc.max(pc.list_value_length(table[name])).as_py()]
         self.has_boxes = OBJECTS in self.version.manifest["files"]
         if lists or self.has_boxes:
@@ -168,7 +185,7 @@ class Catalog:
         self._lists = {name: table[name].combine_chunks() for name in lists}
         if not self.has_boxes:
             return
-        objects = self.version.table(OBJECTS, ["id", "label", "bbox"])
+        objects = self._table(OBJECTS, ["id", "label", "bbox"])
         objects = objects.filter(pc.equal(pc.list_value_length(objects["bbox"]), 4))
         # An oversampled image has several rows; its objects are filed under the first.
         owners = codes.places(objects["id"], self.ids)

@@ -1,6 +1,7 @@
 """A published split as a map-style Dataset, for a DataLoader of the user's own."""
 
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -9,11 +10,13 @@ from torch.utils.data import Dataset
 
 from shardmill.images import decode
 from shardmill.loaders.catalog import Catalog, Catalogued, Where
+from shardmill.loaders.options import column_names
 from shardmill.loaders.ranks import agreed, follows_latest
 from shardmill.loaders.reading import Reader
-from shardmill.loaders.workers import Transform, decoding
+from shardmill.loaders.retrying import open_with_retries
+from shardmill.loaders.transforms import Transform, apply_transform
+from shardmill.loaders.workers import decoding
 from shardmill.samples.schema import TRAIN
-from shardmill.store.versions import open_version
 
 
 class ShardDataset(Catalogued, Dataset):
@@ -32,13 +35,14 @@ class ShardDataset(Catalogued, Dataset):
         transform: Transform | None = None,
         format: str | None = None,
         where: Where | None = None,
+        columns: Sequence[str] = (),
         cache_size: int | str = "20GB",
     ) -> None:
-        version = open_version(uri)
+        version = open_with_retries(uri)
         if follows_latest(os.fspath(uri), version):
             version = agreed(version)
         self.transform = transform
-        self._catalog = Catalog(version, split, format, where)
+        self._catalog = Catalog(version, split, format, where, column_names(columns))
         self._reader = Reader(version.uri, cache_size)
         # Random access would turn over a cache that can't hold the whole output.
         output = f"{self._catalog.format}/"
@@ -57,11 +61,14 @@ class ShardDataset(Catalogued, Dataset):
         (record,) = catalog.records(rows)
         with decoding(record):
             picture = decode(self._read(rows, "image"))
+        if self.transform is not None:
+            picture = apply_transform(self.transform, picture, sample=record.id)
         item = {
-            "image": picture if self.transform is None else self.transform(picture),
+            "image": picture,
             "label": int(catalog.labels[rows[0]]),
             "id": record.id,
             **{name: values[0] for name, values in catalog.notes(rows).items()},
+            **catalog.columns.item(rows),
         }
         if "labels" in item:
             item["labels"] = torch.from_numpy(item["labels"])

@@ -12,17 +12,19 @@ from shardmill.errors import InputError, ShardmillError
 from shardmill.loaders import ranks
 from shardmill.loaders.batches import Batcher, Normaliser
 from shardmill.loaders.catalog import Catalog, Catalogued, Where
-from shardmill.loaders.options import by_channel, whole_number
+from shardmill.loaders.options import by_channel, column_names, whole_number
 from shardmill.loaders.order import epoch_order, step_count, steps
 from shardmill.loaders.prefetch import Prefetcher
 from shardmill.loaders.readahead import read_ahead
 from shardmill.loaders.reading import Reader
+from shardmill.loaders.retrying import open_with_retries
 from shardmill.loaders.state import State, read_state
+from shardmill.loaders.transforms import Transform
 from shardmill.loaders.views import Augment
 from shardmill.loaders.weights import Weights, row_weights
-from shardmill.loaders.workers import Transform, Workers
+from shardmill.loaders.workers import Workers
 from shardmill.samples.schema import TRAIN
-from shardmill.store.versions import Version, open_version
+from shardmill.store.versions import Version
 
 
 class ShardLoader(Catalogued):
@@ -50,7 +52,9 @@ class ShardLoader(Catalogued):
     dtype
         With `torch.uint8`, pixels are not normalised.
     where
-        A filter on samples.parquet: values by column, or a pyarrow expression.
+        A filter on samples.parquet: a SQL expression, values by column, or a pyarrow expression.
+    columns
+        Columns of samples.parquet to put in each batch.
     weights
         "balanced", a column's name, a weight by class name, or one for each row of `samples`.
     cache_size
@@ -80,6 +84,7 @@ class ShardLoader(Catalogued):
         mean: Sequence[float] = (0.485, 0.456, 0.406),
         std: Sequence[float] = (0.229, 0.224, 0.225),
         where: Where | None = None,
+        columns: Sequence[str] = (),
         weights: Weights | None = None,
         device: str | int | torch.device = "cpu",
         cache_size: int | str = "20GB",
@@ -109,9 +114,9 @@ class ShardLoader(Catalogued):
         self._augment = augment if isinstance(augment, Augment) else Augment() if augment else None
         self._drop_last, self._device, self._dtype = drop_last, torch.device(device), dtype
         self._transforms = transform is not None
-        self._choice = format, where, weights
+        self._choice = format, where, column_names(columns), weights
 
-        version = open_version(uri)
+        version = open_with_retries(uri)
         self._follows_latest = ranks.follows_latest(os.fspath(uri), version)
         self._unsettled = self._follows_latest and not ranks.in_a_job()
         self._open(ranks.agreed(version) if self._follows_latest else version)
@@ -214,8 +219,8 @@ class ShardLoader(Catalogued):
                 yield batch, end
 
     def _open(self, version: Version) -> None:
-        format, where, weights = self._choice
-        catalog = Catalog(version, self.split, format, where)
+        format, where, columns, weights = self._choice
+        catalog = Catalog(version, self.split, format, where, columns)
         self._weights = None if weights is None else row_weights(catalog, weights)
         self._catalog, self._fingerprint = catalog, catalog.fingerprint(self._weights)
 

@@ -1,6 +1,7 @@
 """Checks of the values that users give a loader."""
 
 import contextlib
+from collections.abc import Collection
 from numbers import Integral
 from typing import Any
 
@@ -20,3 +21,10 @@ def by_channel(values: Any, name: str) -> tuple[float, ...]:
         if (found := np.asarray(values, np.float64)).shape == (3,) and np.isfinite(found).all():
             return tuple(found.tolist())
     raise InputError(f"{name} is {values!r}; give three numbers, for red, green and blue.")
+
+
+def column_names(columns: Any) -> tuple[str, ...]:
+    names = () if columns is None else (columns,) if isinstance(columns, str) else columns
+    if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+        raise InputError(f"columns is {columns!r}; give a list of names from samples.parquet.")
+    return tuple(dict.fromkeys(names))

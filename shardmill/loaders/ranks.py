@@ -5,8 +5,9 @@ import re
 import torch.distributed as distributed
 
 from shardmill.errors import InputError
+from shardmill.loaders.retrying import open_with_retries
 from shardmill.store import files
-from shardmill.store.versions import Version, open_version
+from shardmill.store.versions import Version
 
 
 def in_a_job() -> bool:
@@ -37,7 +38,7 @@ def sibling(version: Version, name: str) -> Version:
         return version
     if not re.fullmatch(r"[\w-]+", name, re.ASCII):
         raise InputError(f"{name!r} is not the name of a version.")
-    return open_version(files.join(version.uri.rsplit("/", 1)[0], name))
+    return open_with_retries(files.join(version.uri.rsplit("/", 1)[0], name))
 
 
 def agreed(version: Version) -> Version:

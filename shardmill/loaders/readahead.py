@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from shardmill.loaders.catalog import Catalog
 from shardmill.loaders.order import Order, Step
-from shardmill.loaders.reading import Reader
+from shardmill.loaders.reading import Piece, Reader
 
 _CONNECTIONS = 8
 _AHEAD_BYTES = 256 << 20
@@ -23,12 +23,11 @@ def read_ahead(
         return
     budget = min(_AHEAD_BYTES, reader.cache.limit * _AHEAD_SHARE_OF_CACHE)
     asked: set[tuple[int, int]] = set()
-    waiting: deque[tuple[Step, list[Future], int]] = deque()
+    waiting: deque[tuple[Step, dict[Piece, Future], int]] = deque()
     ahead = served = 0
-    reader.connect()
     pool = ThreadPoolExecutor(_CONNECTIONS, "shardmill-fetch")
 
-    def ask(step: Step) -> tuple[Step, list[Future], int]:
+    def ask(step: Step) -> tuple[Step, dict[Piece, Future], int]:
         rows, passes = order.rows[step.positions], order.passes[step.positions].tolist()
         needed = {
             pair
@@ -39,7 +38,7 @@ def read_ahead(
         asked.update(needed)
         return (
             step,
-            [pool.submit(reader.fetch, piece) for piece in pieces],
+            {piece: pool.submit(reader.fetch_once, piece) for piece in pieces},
             sum(p.end - p.start for p in pieces),
         )
 
@@ -54,8 +53,10 @@ def read_ahead(
             if not waiting:
                 return
             step, fetches, size = waiting.popleft()
-            for fetch in fetches:
-                fetch.result()
+            for piece, fetch in fetches.items():
+                # An outage is waited out here: a thread that waited would outlast a break or Ctrl-C.
+                if fetch.exception():
+                    reader.fetch(piece)
             ahead, served = ahead - size, served + 1
             yield step
     finally:

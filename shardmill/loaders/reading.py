@@ -1,16 +1,15 @@
 """A record's bytes, checked: from a disk, or from a remote store through this machine's cache."""
 
-import contextlib
-import os
 from typing import NamedTuple
-
-import fsspec
 
 from shardmill.formats.index import checked, intact
 from shardmill.loaders.cache import PieceCache
-from shardmill.store import files
+from shardmill.loaders.retrying import with_retries
+from shardmill.store import files, s3
 
-_ATTEMPTS = 5
+# A reply that only trickles is never silent for long enough to time out by itself.
+_LEAST_TIMEOUT = 30
+_SLOWEST_BYTES_A_SECOND = 30_000
 
 
 class Piece(NamedTuple):
@@ -35,15 +34,10 @@ class Record(NamedTuple):
 
 
 class Reader:
-    """Holds no open file, and connects anew in each process."""
+    """Holds no open file or connection, so it survives a fork."""
 
     def __init__(self, uri: str, cache_size: int | str) -> None:
         self.cache = None if files.is_local(uri) else PieceCache(files.machine_cache() / "shards", cache_size)
-        self._uri = uri
-        self._connected: tuple[int, fsspec.AbstractFileSystem] | None = None
-
-    def __getstate__(self) -> dict[str, object]:
-        return self.__dict__ | {"_connected": None}
 
     def read(self, record: Record) -> bytes:
         piece, offset, length = record.piece, record.offset, record.length
@@ -58,39 +52,35 @@ class Reader:
             self.cache.discard(piece.name)
         # Only the record is fetched, so that a cache that is too small can't multiply the traffic.
         try:
-            data = self._download(piece.uri, offset, offset + length)
+            data = with_retries(lambda: _download(piece.uri, offset, offset + length), piece.uri)
         except OSError as error:
             data = error
         return checked(data, record.crc32, piece.uri, record.id)
 
     def fetch(self, piece: Piece) -> None:
-        """Bring a piece into the cache. If that fails, `read` tries again, and can name the sample."""
+        """Bring a piece into the cache, through any outage."""
+        with_retries(lambda: self.fetch_once(piece), piece.uri)
+
+    def fetch_once(self, piece: Piece) -> None:
+        """Raises only what is transient. After any other failure `read` tries, and can name the sample."""
         if self.cache and piece.end - piece.start <= self.cache.limit:
-            with contextlib.suppress(OSError):
-                self.cache.fill(piece.name, lambda: self._download(piece.uri, piece.start, piece.end))
-
-    def connect(self) -> fsspec.AbstractFileSystem:
-        if self._connected is None or self._connected[0] != os.getpid():
-            self._connected = os.getpid(), files.filesystem(self._uri)[0]
-        return self._connected[1]
-
-    def _download(self, uri: str, start: int, end: int) -> bytes:
-        import stamina
-
-        @stamina.retry(on=_may_pass, attempts=_ATTEMPTS, timeout=None, wait_initial=0.2, wait_jitter=0.2)
-        def download() -> bytes:
-            return self.connect().cat_file(uri, start=start, end=end)
-
-        try:
-            return download()
-        except OSError:
-            raise
-        except Exception as error:  # Each file system's client has errors of its own.
-            raise OSError(str(error)) from error
+            try:
+                self.cache.fill(piece.name, lambda: _download(piece.uri, piece.start, piece.end))
+            except OSError as error:
+                if s3.is_transient(error):
+                    raise
 
 
-def _may_pass(error: BaseException) -> bool:
-    return isinstance(error, Exception) and not isinstance(error, FileNotFoundError | PermissionError)
+def _download(uri: str, start: int, end: int) -> bytes:
+    try:
+        with s3.single_attempt():
+            return files.read_remote(
+                uri, start, end, _LEAST_TIMEOUT + (end - start) / _SLOWEST_BYTES_A_SECOND
+            )
+    except OSError:
+        raise
+    except Exception as error:  # Each file system's client has errors of its own.
+        raise OSError(str(error) or "the request timed out") from error
 
 
 def _read_file(path: str, offset: int, length: int) -> bytes | OSError:

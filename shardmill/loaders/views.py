@@ -8,7 +8,6 @@ from shardmill.errors import InputError
 from shardmill.images import decode
 from shardmill.images.containers import START_OF_SCAN, jpeg_segments
 from shardmill.loaders.order import hashed, uniform
-from shardmill.loaders.resizing import crop_and_resize
 
 _TRIES = 10
 _BASELINE_FRAME = 0xC0
@@ -64,6 +63,8 @@ def choose_views(
 
 def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> None:
     """Decode a view of a picture into `out`: uint8, of shape (3, height, width)."""
+    from shardmill.loaders.resizing import crop_and_resize  # LLVM, which only ShardLoader needs
+
     left, top, width, height, flip, shrink = view
     rows = min(size[1], top + height + _ROWS_THAT_BLEND)
     picture = decode(_first_rows(data, rows), at_least=(size[0] // shrink, rows // shrink))

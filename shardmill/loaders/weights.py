@@ -6,6 +6,7 @@ import numpy as np
 
 from shardmill.errors import InputError
 from shardmill.loaders.catalog import Catalog
+from shardmill.samples.cells import holds_numbers, is_text, to_numbers
 
 Weights = str | Mapping[str, float] | Sequence[float] | np.ndarray
 
@@ -19,7 +20,10 @@ def row_weights(catalog: Catalog, weights: Weights) -> np.ndarray:
     elif isinstance(weights, str):
         if weights not in catalog.samples.column_names:
             raise InputError(f"weights is {weights!r}; give 'balanced', or a column of samples.parquet.")
-        values = catalog.samples[weights].to_numpy()
+        column = catalog.samples[weights]
+        values = (
+            to_numbers(column, weights) if is_text(column.type) and holds_numbers(column) else column
+        ).to_numpy()
     elif isinstance(weights, Mapping):
         if unknown := [name for name in weights if name not in classes]:
             raise InputError(

@@ -75,10 +75,12 @@ def filesystem(uri: str) -> "tuple[fsspec.AbstractFileSystem, str]":
     if is_local(uri):
         return fsspec.filesystem("file"), os.path.abspath(local_path(uri))
     protocol = uri.split("://", 1)[0].lower()
-    options = {"client_kwargs": {"trust_env": True}} if is_web(uri) else {}
+    # A cached listing would hide what other writers add.
+    options: dict[str, Any] = {"use_listings_cache": False}
+    if is_web(uri):
+        options["client_kwargs"] = {"trust_env": True}
     try:
-        # A cached listing would hide what other writers add.
-        fs = fsspec.filesystem(protocol, use_listings_cache=False, **options)
+        fs = (s3.connect if s3.is_s3(uri) else fsspec.filesystem)(protocol, **options)
     except (ImportError, ValueError) as error:
         raise InputError(f"{redact(uri)} can't be opened: {error}") from error
     return fs, fs._strip_protocol(uri)
@@ -96,13 +98,14 @@ def read_bytes(uri: str) -> bytes:
     return Path(local_path(uri)).read_bytes() if is_local(uri) else read_remote(uri, 0, None)
 
 
-def read_remote(uri: str, start: int, end: int | None) -> bytes:
+def read_remote(uri: str, start: int, end: int | None, timeout: float | None = None) -> bytes:
     """A range, or what there is of it, in one request."""
     fs, path = filesystem(uri)
+    limit = {"timeout": timeout} if fs.async_impl and timeout else {}
     # Without a range, s3fs asks for the size first.
     whole = end is None and not start and not s3.is_s3(uri)
     try:
-        return bytes(fs.cat_file(path) if whole else fs.cat_file(path, start=start, end=end))
+        return bytes(fs.cat_file(path) if whole else fs.cat_file(path, start=start, end=end, **limit))
     except OSError as error:
         # It starts past the end, as any range of an empty object does.
         if s3.error_code(error) != "InvalidRange":

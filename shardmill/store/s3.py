@@ -1,13 +1,81 @@
 """What S3 does that fsspec's interface hides."""
 
+import contextlib
+import weakref
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 _CONFLICT_TRIES = 6
+# The read timeout bounds a silence, not a whole reply.
+_SINGLE_ATTEMPT = {"connect_timeout": 5, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
+_UNSIGNED_HINT = (
+    "No AWS credentials were found, so only public objects can be read; "
+    "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, or AWS_PROFILE"
+)
+
+_single_attempt = ContextVar("single_attempt", default=False)
+_has_credentials: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # by botocore session
 
 
 def is_s3(uri: str) -> bool:
     return uri[:6].lower().startswith(("s3://", "s3a://"))
+
+
+def connect(protocol: str, **options: Any) -> Any:
+    """This process's client. Without credentials it signs nothing, which is how public buckets are read."""
+    import fsspec
+    from botocore.exceptions import BotoCoreError
+    from fsspec.asyn import sync
+
+    if _single_attempt.get():
+        options["config_kwargs"] = _SINGLE_ATTEMPT | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
+    fs = fsspec.filesystem(protocol, **options)
+    try:
+        if fs.s3 and fs.session not in _has_credentials:
+            given = fs.anon or fs.key or fs.client_kwargs.get("aws_access_key_id")
+            _has_credentials[fs.session] = bool(given or sync(fs.loop, fs.session.get_credentials))
+    except BotoCoreError as error:
+        raise ValueError(error) from error
+    if not _has_credentials[fs.session]:
+        fs = fsspec.filesystem(protocol, anon=True, **options)
+        fs.s3.meta.events.register("after-call.s3", _explain_refusal, unique_id=__name__)
+    if _single_attempt.get():
+        fs.retries = 1
+    return fs
+
+
+def _explain_refusal(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
+    if http_response.status_code == 403:
+        error = parsed.setdefault("Error", {})
+        error["Message"] = f"{(error.get('Message') or 'Forbidden').rstrip('.')}. {_UNSIGNED_HINT}"
+
+
+@contextlib.contextmanager
+def single_attempt() -> Iterator[None]:
+    """For a caller that retries by itself. Otherwise s3fs and botocore try a stalled request 125 times."""
+    token = _single_attempt.set(True)
+    try:
+        yield
+    finally:
+        _single_attempt.reset(token)
+
+
+def is_transient(error: BaseException) -> bool:
+    """Whether a failed request, or the error that it caused, may succeed later as it is."""
+    import aiohttp
+    from botocore import exceptions, parsers
+
+    if isinstance(error, exceptions.ClientError):
+        status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
+        code = error.response.get("Error", {}).get("Code")
+        return (status >= 500 and status != 501) or status in (408, 429) or code == "RequestTimeout"
+    broken = (
+        *(ConnectionError, TimeoutError, aiohttp.ClientConnectionError, aiohttp.ClientPayloadError),
+        *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
+        parsers.ResponseParserError,
+    )
+    return isinstance(error, broken) or (error.__cause__ is not None and is_transient(error.__cause__))
 
 
 def error_code(error: BaseException) -> str | None:

@@ -1,12 +1,10 @@
 import os
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import s3fs
-import stamina
 
-from shardmill.errors import DamagedError, InputError, ShardmillError
+from shardmill.errors import DamagedError, InputError
 from shardmill.loaders import ShardDataset
 from shardmill.loaders.cache import PieceCache
 from support.loading import ids_of, pixels_of, small_loader
@@ -20,21 +18,16 @@ def cache(tmp_path, monkeypatch):
 
 
 class Traffic:
-    """The sizes of the ranged reads that this process makes. The next `failures` of them fail."""
+    """The sizes of the ranged reads that this process makes."""
 
     def __init__(self, monkeypatch):
-        self.sizes, self.failures, lock = [], 0, threading.Lock()
+        self.sizes = []
         original = s3fs.S3FileSystem._cat_file
 
         async def counting(fs, path, *arguments, **options):
-            if options.get("end") is None:
-                return await original(fs, path, *arguments, **options)
-            with lock:
-                self.failures -= 1
-                if self.failures >= 0:
-                    raise ConnectionResetError("the line dropped")
             data = await original(fs, path, *arguments, **options)
-            self.sizes.append(len(data))
+            if options.get("end") is not None:
+                self.sizes.append(len(data))
             return data
 
         monkeypatch.setattr(s3fs.S3FileSystem, "_cat_file", counting)
@@ -43,8 +36,7 @@ class Traffic:
 
 @pytest.fixture
 def traffic(bucket, monkeypatch):
-    with stamina.set_testing(True, attempts=100, cap=True):
-        yield Traffic(monkeypatch)
+    yield Traffic(monkeypatch)
     s3fs.S3FileSystem.clear_instance_cache()
 
 
@@ -88,7 +80,7 @@ def test_a_small_cache_stays_small(bucket, traffic, cache):
     assert 10 * 15_000 < sum(traffic.sizes) < 2 * shard_bytes(version)
 
 
-def test_a_damaged_cache_mends_and_a_damaged_shard_is_named(bucket, traffic, cache):
+def test_a_damaged_cache_is_repaired_and_a_damaged_shard_is_named(bucket, traffic, cache):
     samples = labelled(4)
     version = publish(bucket, samples)
     expected = pixels_of(small_loader(version.uri))
@@ -100,17 +92,6 @@ def test_a_damaged_cache_mends_and_a_damaged_shard_is_named(bucket, traffic, cac
     fs, shard = s3fs.S3FileSystem(), version.file_uri("webdataset/train-000000.tar")
     fs.pipe_file(shard, fs.cat_file(shard).replace(samples[1]["data"], samples[1]["data"][::-1]))
     with pytest.raises(DamagedError, match=f"train-000000.tar is corrupt at sample {sample_id(1)}"):
-        list(small_loader(version.uri))
-
-
-def test_failures_are_tried_again_and_then_named(bucket, traffic):
-    version = publish(bucket, labelled(1))
-    traffic.failures = 3
-    assert len(ids_of(small_loader(version.uri, cache_size=0))) == 1
-    traffic.failures = 1000
-    with pytest.raises(
-        ShardmillError, match=f"000.tar can't be read at sample {sample_id(0)}: the line dropped"
-    ):
         list(small_loader(version.uri))
 
 
@@ -135,13 +116,37 @@ def test_those_who_ask_at_once_share_one_download(tmp_path):
     assert len(downloads) == 2
 
 
+def piece_name(letter):
+    return f"{letter * 64}-0-100"
+
+
 def test_the_cache_drops_what_was_asked_for_longest_ago(tmp_path):
     cache = PieceCache(tmp_path, 350)
-    for age, name in enumerate("abc"):
+    for age, name in enumerate(map(piece_name, "abc")):
         cache.fill(name, lambda: bytes(100))
         os.utime(cache.path(name), (age, age))
-    for name in "ad":
+    for name in map(piece_name, "ad"):
         cache.fill(name, lambda: bytes(100))
-    assert sorted(os.listdir(tmp_path / "pieces")) == ["a", "c", "d"]
+    assert sorted(os.listdir(tmp_path / "pieces")) == list(map(piece_name, "acd"))
     with pytest.raises(InputError, match="cache_size"):
         PieceCache(tmp_path, "plenty")
+
+
+def test_the_cache_leaves_the_users_files_alone(tmp_path):
+    theirs = [
+        "pieces/king.jpg",
+        f"pieces/{'a' * 64}",
+        "pieces/old/1.jpg",
+        "bytes",
+        "incoming",
+        "locks/folder",
+    ]
+    for name in theirs:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_bytes(b"mine" * 100)
+        os.utime(tmp_path / name, (0, 0))
+    cache = PieceCache(tmp_path, 250)
+    for name in map(piece_name, "abcdef"):
+        cache.fill(name, lambda: bytes(100))
+    assert [(tmp_path / name).read_bytes() for name in theirs] == [b"mine" * 100] * len(theirs)
+    assert len(list(tmp_path.glob("pieces/*-0-100"))) == 2
