@@ -33,6 +33,8 @@ class Pool:
                 variables[name] = default + [each for each in value if each not in default]
             elif isinstance(default, dict) and name != "env":  # Prefect merges that one itself
                 variables[name] = default | value
+        if self.type == "docker" and not self.default("image_pull_policy"):
+            variables["image_pull_policy"] = _pull_policy(job.image or self.default("image") or "")
         return variables
 
     def default(self, variable: str) -> Any:
@@ -67,6 +69,12 @@ class Pool:
             )
         elif self.stored != self.template:
             client.update_work_pool(self.name, WorkPoolUpdate(base_job_template=self.template))
+
+
+def _pull_policy(image: str) -> str:
+    """By default, the worker insists on pulling an image without a tag, even one that was built there."""
+    repository, _, name = image.rpartition("/")
+    return "IfPossible" if repository and name.partition(":")[2] in ("", "latest") else "IfNotPresent"
 
 
 def find_pool(client: SyncPrefectClient, name: str, asked: PoolType | None, usual: PoolType) -> Pool:

@@ -14,7 +14,10 @@ from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.workers.process import ProcessWorker
 
 from shardmill.cli import main
+from shardmill.deployments.jobs import Job
+from shardmill.deployments.pools import Pool
 from shardmill.deployments.serving import end_abandoned_runs
+from shardmill.deployments.templates import base_job_template
 from shardmill.recipe import Recipe
 from support.platform import Api
 from support.runs import recipe_for, write_recipe
@@ -124,10 +127,38 @@ def test_a_docker_container_gets_its_gpus_limits_and_a_secret_from_a_block(deplo
 
     job = configuration_of(worker, api.deployment(name))
     assert (job.image, job.volumes, job.env["HF_TOKEN"]) == ("mill:cuda", ["/mnt/a:/data"], "hunter2")
+    assert job.image_pull_policy == "IfNotPresent"
     docker = pytest.importorskip("docker")
     host = docker.types.HostConfig("1.45", mem_limit=job.mem_limit, **job.container_create_kwargs)
     assert (host["Memory"], host["NanoCpus"]) == (2**30, 2 * 10**9)
     assert [(each["Count"], each["Capabilities"]) for each in host["DeviceRequests"]] == [(1, [["gpu"]])]
+
+
+@pytest.mark.parametrize(
+    ("image", "policy"),
+    [
+        ("shardmill", "IfNotPresent"),
+        ("shardmill:latest", "IfNotPresent"),
+        ("localhost:5000/shardmill", "IfPossible"),
+        ("localhost:5000/shardmill:1", "IfNotPresent"),
+    ],
+)
+def test_a_docker_pool_runs_an_image_that_no_registry_has(image, policy):
+    pytest.importorskip("prefect_docker")
+    pool = Pool("cpu", "docker", base_job_template("docker"))
+    assert pool.variables(Job(image=image))["image_pull_policy"] == policy
+    pool.template["variables"]["properties"]["image_pull_policy"]["default"] = "Always"
+    assert "image_pull_policy" not in pool.variables(Job(image=image))
+
+
+def test_the_server_takes_a_reference_but_no_password_for_a_run(deploy, api, name):
+    assert deploy("--set", "sources.0.uri=env://SHARDMILL_SECRET_PHOTOS") == (0, "")
+    recipe = api.deployment(name)["parameters"]["recipe"]
+    assert api.run(api.start(name))["parameters"]["recipe"]["sources"] == recipe["sources"]
+    recipe["audit"]["avoid"] = [{"kind": "folder", "uri": "https://me:hunter2@example.com/a.zip"}]
+    with pytest.raises(AssertionError, match="Prefect would store this secret"):
+        api.start(name, parameters={"recipe": recipe})
+    assert len(api.runs(name)) == 1
 
 
 def test_deploying_again_follows_the_flags_and_keeps_what_was_set_in_the_ui(deploy, api, name):
@@ -176,7 +207,8 @@ def test_deploying_again_follows_the_flags_and_keeps_what_was_set_in_the_ui(depl
         ("--env AWS_SECRET_ACCESS_KEY=hunter2", "holds a credential"),
         ("--env https_proxy=http://me:hunter2@127.0.0.1:1", "holds a credential"),
         ("--store s3://me:hunter2@bucket/store", "store holds a password"),
-        ("--set sources.0.uri=s3://bucket/a.zip?token=hunter2", "sources.0.uri holds a password"),
+        ("--set sources.0.uri=s3://bucket/a.zip?token=hunter2", "write env://SHARDMILL_SECRET_SET_"),
+        ("--env SHARDMILL_SECRET_A=https://example.com/hunter2/a.zip", "holds a credential"),
     ],
 )
 def test_bad_input_changes_nothing_on_the_server(deploy, api, name, flags, problem):
@@ -202,7 +234,7 @@ def test_deploy_needs_a_server(deploy):
     assert (status, "set PREFECT_API_URL" in said) == (2, True)
 
 
-def test_a_run_that_died_with_its_server_gives_up_its_turn(deploy, api, name):
+def test_a_run_that_died_with_its_server_gives_up_its_slot(deploy, api, name):
     deploy()
     killed, waiting = api.start(name), api.start(name)
     for run in (killed, waiting):

@@ -98,6 +98,17 @@ def test_the_image_is_built_from_what_dockerignore_lets_in_and_writes_only_to_tw
         assert re.search(rf"\b{name}=(/var/cache/shardmill|/tmp/)", dockerfile)
 
 
+def test_kubernetes_runs_an_untagged_image_that_its_node_has():
+    built = subprocess.check_output([program("kubectl"), "kustomize", INFRA / "kubernetes" / "server"])
+    pods = [
+        each["spec"]["template"]["spec"]
+        for each in yaml.safe_load_all(built)
+        if "template" in each.get("spec", {})
+    ]
+    ours = [each for pod in pods for each in pod["containers"] if each["image"] == "shardmill"]
+    assert [each["imagePullPolicy"] for each in ours] == ["IfNotPresent"] * 2
+
+
 def test_cfn_lint_passes():
     done = subprocess.run(
         [

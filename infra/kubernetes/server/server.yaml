@@ -27,6 +27,7 @@ spec:
       containers:
         - name: server
           image: shardmill
+          imagePullPolicy: IfNotPresent  # without a tag, the default is Always
           command: [prefect, server, start, --host=0.0.0.0]
           env:
             - name: PREFECT_SERVER_API_AUTH_STRING

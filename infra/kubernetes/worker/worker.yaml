@@ -16,6 +16,7 @@ spec:
       containers:
         - name: worker
           image: shardmill
+          imagePullPolicy: IfNotPresent  # without a tag, the default is Always
           command: [prefect, worker, start]
           args:
             - --type=kubernetes
