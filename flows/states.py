@@ -1,43 +1,14 @@
-"""The states that runs end in: a failure that says its cause, and runs that are no longer wanted."""
+"""Scheduled runs that are no longer wanted."""
 
-import functools
-import time
-from collections.abc import Callable
 from datetime import UTC, datetime
-from typing import Any, ParamSpec, TypeVar
 from uuid import UUID
 
-from prefect import get_client, get_run_logger
+from prefect import get_client
 from prefect.client.orchestration import SyncPrefectClient
 from prefect.client.schemas.filters import FlowRunFilter
-from prefect.client.schemas.objects import FlowRun, State
+from prefect.client.schemas.objects import FlowRun
 from prefect.context import FlowRunContext
-from prefect.exceptions import ObjectNotFound
-from prefect.states import Cancelled, Cancelling, Failed
-
-from shardmill.errors import ShardmillError
-from shardmill.store.files import redact
-
-P = ParamSpec("P")
-T = TypeVar("T")
-
-_POLL_SECONDS = 1
-
-
-def fails_with_its_cause(function: Callable[P, T]) -> Callable[P, T]:
-    """For a flow. Its caller still gets the error, but the UI shows no preamble before the cause."""
-
-    @functools.wraps(function)
-    def call(*args: P.args, **kwargs: P.kwargs) -> Any:
-        try:
-            return function(*args, **kwargs)
-        except Exception as error:
-            on_purpose = isinstance(error, ShardmillError)
-            cause = redact(str(error) if on_purpose else f"{type(error).__name__}: {error}")
-            get_run_logger().error(cause, exc_info=not on_purpose)
-            return Failed(message=cause, data=error)
-
-    return call
+from prefect.states import Cancelled
 
 
 def skip_missed_runs() -> None:
@@ -67,19 +38,3 @@ def due_runs(client: SyncPrefectClient, deployment_id: UUID) -> list[FlowRun]:
 
 def skip(client: SyncPrefectClient, run: FlowRun, why: str) -> None:
     client.set_flow_run_state(run.id, Cancelled(name="Skipped", message=why))
-
-
-def wait_for_child(run_id: UUID) -> State[Any]:
-    """The final state of a run on another pool. If this run is stopped first, so is that one."""
-    with get_client(sync_client=True) as client:
-        try:
-            while not ((state := client.read_flow_run(run_id).state) and state.is_final()):
-                time.sleep(_POLL_SECONDS)
-        except ObjectNotFound as error:
-            raise ShardmillError("The run on the GPU pool was deleted; run again to go on.") from error
-        except BaseException:
-            client.set_flow_run_state(
-                run_id, Cancelling(message="The run that started this one was stopped.")
-            )
-            raise
-    return state

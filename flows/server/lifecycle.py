@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from shardmill.flows.server import credentials
 from shardmill.flows.server.reports import ROUTE, STORES_VARIABLE
 
 _START_SECONDS = 600
+_DRAIN_SECONDS = 5
 _PASSWORD_VARIABLE = "PREFECT_SERVER_API_AUTH_STRING"
 _DEFAULTS = {
     "DO_NOT_TRACK": "1",
@@ -210,7 +212,21 @@ class Server:
         settings = {PREFECT_API_URL: self.api_url, PREFECT_API_AUTH_STRING: self.password}
         variables = self.variables_for_runs | {"PREFECT_API_AUTH_STRING": self.password}
         with temporary_settings(settings), _in_environment(variables):
-            yield
+            try:
+                yield
+            finally:
+                # Under a running event loop, as in a notebook, Prefect would return coroutines and not wait.
+                with ThreadPoolExecutor(1) as thread:
+                    thread.submit(_send_what_is_queued).result()
+
+
+def _send_what_is_queued() -> None:
+    """Prefect sends logs and task states in the background, and an embedded server ends with the process."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
+    APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
 
 
 @contextlib.contextmanager
