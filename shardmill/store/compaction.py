@@ -80,7 +80,9 @@ def open_folder(store: Store, objects: Mapping[str, ObjectInfo]) -> Folder:
             else:
                 folder.indexes[name] = index
                 seen.add(segments[name].origin)
-    return folder
+    unfinished = [name for name in folder.corrupt if segments[name].origin in seen]
+    corrupt = [name for name in folder.corrupt if name not in unfinished]
+    return Folder(store, folder.indexes, folder.replaced + unfinished, corrupt)
 
 
 def compact(store: Store, path: str, drop: Callable[[pa.Table], Mask], *, delete: bool = True) -> Compacted:
@@ -145,18 +147,20 @@ def rewrite(store: Store, name: str, index: pa.Table) -> None:
             index = index.set_column(index.column_names.index(column), column, moved)
         try:
             store.flush(*([new + PACK] if size else []))
-            store.write(new + INDEX, to_parquet(index.replace_schema_metadata({"pack_bytes": str(size)})))
+            index = index.replace_schema_metadata({"pack_bytes": str(size)})
+            store.write_durably(new + INDEX, to_parquet(index))
         except OSError:
-            if store.is_local:  # on S3, a write that seems to have failed may have happened
+            if store.read(new + INDEX) is None:  # a write that seems to have failed may have happened
                 store.delete(new + PACK)
             raise
-        store.flush(new + INDEX)
     store.delete(name + INDEX)
     store.delete(name + PACK)
 
 
 def repair_records(store: Store, *folders: str) -> None:
     """Make each record name these folders' segments as they are called now."""
+    if not folders:
+        return
     current = defaultdict(list)
     for folder in folders:
         for path in store.list(folder):

@@ -2,11 +2,22 @@
 
 import errno
 import os
-from collections.abc import Sequence
+import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+
+from shardmill.errors import ShardmillError
+from shardmill.store import files
 
 # Flushes that wait together share one commit of the file system's journal.
 _FLUSHED_AT_ONCE = 32
+_NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
+
+
+class DiskFullError(ShardmillError):
+    """A disk or a quota is full. The message names the folder."""
 
 
 def flush(paths: Sequence[str]) -> None:
@@ -33,3 +44,63 @@ def _flush(path: str) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def no_space_error(error: BaseException | None) -> OSError | None:
+    """The report of a full disk or quota that an error is, or was caused by."""
+    while error is not None:
+        if isinstance(error, OSError) and error.errno in _NO_SPACE:
+            return error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+    return None
+
+
+@contextmanager
+def writing_to(path: str | os.PathLike[str]) -> Iterator[None]:
+    """A failed write names no file, and its partial file is soon gone. This adds the place."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_SPACE and error.filename is None:
+            error.filename = os.fspath(path)
+        raise
+
+
+@contextmanager
+def explain_full_disk(store_url: str | None = None) -> Iterator[None]:
+    """Turn a full disk's error into a DiskFullError."""
+    try:
+        yield
+    except Exception as error:
+        if isinstance(error, DiskFullError) or (cause := no_space_error(error)) is None:
+            raise
+        raise DiskFullError(_explanation(cause, store_url)) from error
+
+
+def _explanation(error: OSError, store_url: str | None) -> str:
+    places = {
+        tempfile.gettempdir(): ("temp folder", "free space there, or set TMPDIR to a larger disk"),
+        os.path.abspath(files.machine_cache()): (
+            "machine cache",
+            "free space there, or set SHARDMILL_CACHE to a larger disk",
+        ),
+    }
+    if store_url and files.is_local(store_url):
+        places[store_url] = (
+            "store",
+            f"free space there, for example with `shardmill gc --store {store_url}`",
+        )
+    path = os.path.abspath(error.filename) if isinstance(error.filename, str | os.PathLike) else None
+    if path is None:
+        folder = min(reversed(places), key=_free_bytes)
+    else:
+        inside = (folder for folder in places if f"{path}/".startswith(f"{folder}/"))
+        folder = max(inside, key=len, default=os.path.dirname(path))
+    what, remedy = places.get(folder, ("folder", "free space there"))
+    return f"The {what} {folder} is full ({os.strerror(error.errno or 0)}); {remedy}, and run again."
+
+
+def _free_bytes(folder: str) -> float:
+    with suppress(OSError):
+        return shutil.disk_usage(folder).free
+    return float("inf")

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from shardmill.errors import DamagedError
 from shardmill.store.objects import Store
+from shardmill.store.segments import INDEX, PACK
 from shardmill.store.shapes import fits, is_count, is_text, load_json
 from shardmill.store.versions import LATEST, MANIFEST, Version, parse_manifest
 
@@ -52,6 +53,10 @@ class History:
     def unannounced_path(self, version: str) -> str:
         return f"{RECORDS}/{self.name}/{version}.unannounced"
 
+    def parts_folder(self, version: str) -> str:
+        """Where the write stage caches what it has done of a version."""
+        return f"cache/write/{version}"
+
     def pin_path(self, version: str) -> str:
         return f"{PINS}/{self.name}/{version}"
 
@@ -92,7 +97,7 @@ class History:
         self.write_record(version, record)
 
     def write_record(self, version: str, record: Record) -> None:
-        self.store.write(self.record_path(version), json.dumps(record._asdict()).encode())
+        self.store.write_durably(self.record_path(version), json.dumps(record._asdict()).encode())
 
     def advance(self, version: str) -> bool:
         """Point `latest` at a whole version, unless it names a newer listing. Says whether it moved there."""
@@ -101,6 +106,7 @@ class History:
             if self._supersedes(current, wanted):
                 return False
             if wanted == version:
+                self._flush(version)
                 # Before the swap, so that no kill leaves a move that nobody will hear of.
                 self.store.create(self.unannounced_path(version), uuid.uuid4().hex.encode())
             if self.store.swap(path, content, f"{wanted}\n".encode()):
@@ -120,6 +126,18 @@ class History:
 
     def mark_announced(self, version: str) -> None:
         self.store.delete(self.unannounced_path(version))
+
+    def _flush(self, version: str) -> None:
+        """After a power cut, `latest` must name a complete version, with the downloads that it uses."""
+        if not self.store.is_local:
+            return
+        record, paths = self.record(version), list(self.store.list(self.folder(version)))
+        for used in record.uses if record else ():
+            if used.startswith(f"{PACKS}/"):
+                paths += [used + PACK, used + INDEX]
+            elif used.startswith(f"{ORIGINALS}/"):
+                paths += self.store.list(used)
+        self.store.flush(*paths)
 
     def _supersedes(self, version: str | None, other: str) -> bool:
         ours, theirs = self.record(version), self.record(other)

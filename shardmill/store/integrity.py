@@ -1,6 +1,9 @@
 """Checking a version's files against its manifest, and copying them out."""
 
+import contextlib
+import itertools
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from shardmill.errors import DamagedError, InputError
@@ -42,19 +45,35 @@ def export(version: Version, destination: str) -> int:
     if in_a_dataset or target.uri("").startswith(files.join(version.uri, "")):
         raise InputError(f"{destination} is inside a dataset; export to a folder outside the store.")
     entries, earlier = version.files, _earlier_export(target)
-    for path in entries.keys() - earlier:
-        if files.exists(target.uri(path)) and target.measure(path)["sha256"] != entries[path]["sha256"]:
+    hashes = {path: entry["sha256"] for path, entry in entries.items()}
+    for path in hashes.keys() - earlier.keys():
+        if _stored_hash(target, path) not in (None, hashes[path]):
             raise InputError(f"{target.uri(path)} is not from an export; move it, or choose another folder.")
+    # Files on their way in pass through these.
+    new_folders = [
+        folder for folder in (SCRATCH, "cache") if target.is_local and not files.exists(target.uri(folder))
+    ]
     # Until the manifest is back the folder is no dataset, and this list says which files are ours.
-    target.write(_UNFINISHED, json.dumps(sorted({*entries, *earlier})).encode())
+    target.write(_UNFINISHED, json.dumps(earlier | hashes).encode())
     target.delete(MANIFEST)
     with ThreadPoolExecutor(8) as pool:
-        copied = sum(pool.map(lambda path: _copy(version, path, entries[path]["sha256"], target), entries))
-    target.delete(*(earlier - entries.keys()))
+        copied = sum(pool.map(lambda path: _copy(version, path, hashes[path], target), hashes))
+        stale = list(earlier.keys() - hashes.keys())
+        # A file that has been edited since is the user's.
+        unchanged = pool.map(lambda path: _stored_hash(target, path) == earlier[path], stale)
+        stale = list(itertools.compress(stale, unchanged))
+    target.delete(*stale)
     target.write(MANIFEST, files.read_bytes(version.file_uri(MANIFEST)))
     target.delete(_UNFINISHED)
-    target.remove_empty_folders(*{path.split("/")[0] for path in [SCRATCH, *earlier]})
+    target.remove_emptied_folders(stale)
+    for folder in new_folders:
+        with contextlib.suppress(OSError):
+            os.rmdir(target.uri(folder))
     return copied
+
+
+def _stored_hash(folder: Store, path: str) -> str | None:
+    return str(folder.measure(path)["sha256"]) if files.exists(folder.uri(path)) else None
 
 
 def _is_file(uri: str) -> bool:
@@ -62,19 +81,20 @@ def _is_file(uri: str) -> bool:
     return bool(fs.isfile(path))
 
 
-def _earlier_export(target: Store) -> set[str]:
-    if fits(unfinished := load_json(target.read(_UNFINISHED)), [is_text]):
-        return {path for path in unfinished if ".." not in path.split("/")}
+def _earlier_export(target: Store) -> dict[str, str]:
+    """The SHA-256 of each file that an earlier export wrote, or was about to."""
+    if fits(unfinished := load_json(target.read(_UNFINISHED)), {is_text: is_text}):
+        return {path: sha256 for path, sha256 in unfinished.items() if ".." not in path.split("/")}
     if target.read(MANIFEST) is None:
-        return set()
+        return {}
     try:
-        return set(open_version(target.url).files)
+        return {path: entry["sha256"] for path, entry in open_version(target.url).files.items()}
     except DamagedError:
         raise InputError(f"{target.uri(MANIFEST)} is not from an export; choose another folder.") from None
 
 
 def _copy(version: Version, path: str, sha256: str, target: Store) -> bool:
-    if files.exists(target.uri(path)) and target.measure(path)["sha256"] == sha256:
+    if _stored_hash(target, path) == sha256:
         return False
     with target.scratch() as scratch:
         fs, source = files.filesystem(version.file_uri(path))

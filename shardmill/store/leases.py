@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import socket
 import threading
 import time
@@ -10,11 +11,13 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from shardmill.store.disk import no_space_error
 from shardmill.store.objects import Store
 from shardmill.store.shapes import load_json
 
 FOLDER = "leases"
 _HEARTBEAT_SECONDS = 20
+_RETRY_SECONDS = 0.02
 _EXPIRY_SECONDS = 300
 
 
@@ -30,7 +33,7 @@ class Lease:
         now = listed[self.path].modified if self.path in listed else time.time()
         live = []
         for path, info in listed.items():
-            if path == self.path or not path.startswith(f"{FOLDER}/{kind}-"):
+            if path == self.path or not re.fullmatch(f"{FOLDER}/{kind}-[0-9a-f]{{32}}", path):
                 continue
             if (content := self.store.read(path)) is None:
                 continue
@@ -44,17 +47,31 @@ class Lease:
 
 @contextlib.contextmanager
 def announce(store: Store, kind: str, dataset: str = "") -> Iterator[Lease]:
-    lease = Lease(store, f"{FOLDER}/{kind}-{uuid.uuid4().hex}")
+    path = f"{FOLDER}/{kind}-{uuid.uuid4().hex}"
     content = json.dumps({"dataset": dataset, "machine": _machine(), "pid": os.getpid()}).encode()
     ended = threading.Event()
 
-    def keep_alive() -> None:
-        while not ended.wait(_HEARTBEAT_SECONDS):
-            with contextlib.suppress(Exception):  # the next beat tries again
-                store.write(lease.path, content)
+    def renew() -> bool:
+        try:
+            store.write(path, content)
+        except OSError as error:
+            if kind != "gc" or not store.is_local or no_space_error(error) is None:
+                raise
+            # gc must work on a full disk. Where not even an empty lease fits, no run can start either.
+            try:
+                store.touch(path)
+            except OSError:
+                return False
+        return True
 
-    store.write(lease.path, content)
-    heart = threading.Thread(target=keep_alive, daemon=True)
+    def keep_alive(stored: bool) -> None:
+        while not ended.wait(_HEARTBEAT_SECONDS if stored else _RETRY_SECONDS):
+            with contextlib.suppress(Exception):  # the next beat tries again
+                stored = renew()
+
+    stored = renew()
+    lease = Lease(store, path)
+    heart = threading.Thread(target=keep_alive, args=[stored], daemon=True)
     heart.start()
     try:
         yield lease

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -75,6 +75,17 @@ class Store:
         """Store bytes, or move a scratch file in, over whatever is there."""
         self._put(path, content, replace=True)
 
+    def write_durably(self, path: str, content: bytes) -> None:
+        """Like `write`, and a power cut leaves the old content or the new."""
+        with self._flushed(content) as staged:
+            self.write(path, staged)
+        self.flush(path)
+
+    def touch(self, path: str) -> None:
+        """Make or renew a local file without storing any bytes, as even a full disk allows."""
+        (target := Path(self.uri(path))).parent.mkdir(parents=True, exist_ok=True)
+        target.touch()
+
     def create(self, path: str, content: bytes | Path) -> bool:
         """Store bytes or a scratch file unless the object exists.
 
@@ -91,19 +102,23 @@ class Store:
 
     def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
         """Compare and swap: store `content` only if the object still holds `expected`."""
-        if self.is_local and expected is not None:
-            with self._lock():
-                if unchanged := self.read(path) == expected:
-                    self.write(path, content)
-                return unchanged
-        if (
-            self.create(path, content)
-            if expected is None
-            else self._put_if_unchanged(path, expected, content)
-        ):
-            return True
-        # When the reply to a write is lost, the client sends it again, and is refused by its own first try.
-        return not self.is_local and self.read(path) == content
+        if not self.is_local:
+            stored = (
+                self.create(path, content)
+                if expected is None
+                else self._put_if_unchanged(path, expected, content)
+            )
+            # A write whose reply was lost is sent again, and is refused by its own first try.
+            return stored or self.read(path) == content
+        with self._flushed(content) as staged:
+            if expected is None:
+                stored = self.create(path, staged)
+            else:
+                with self._lock():
+                    if stored := self.read(path) == expected:
+                        self.write(path, staged)
+        self.flush(path)
+        return stored
 
     def delete(self, *paths: str) -> None:
         """One request an object: S3's batch delete needs a checksum that not all of its look-alikes take."""
@@ -126,11 +141,14 @@ class Store:
             folders = {str(folder) for path in paths for folder in PurePosixPath(path).parents}
             disk.flush([self.uri(path) for path in (*paths, *folders)])
 
-    def remove_empty_folders(self, *folders: str) -> None:
-        for folder in folders if self.is_local else ():
-            for path, _, _ in os.walk(self.uri(folder), topdown=False):
+    def remove_emptied_folders(self, deleted: Iterable[str], keep_levels: int = 0) -> None:
+        """Remove the folders above these paths that are empty now. Other empty folders are not ours."""
+        direct = {path.rpartition("/")[0] for path in deleted} if self.is_local else set()
+        folders = {above for folder in map(PurePosixPath, direct) for above in (folder, *folder.parents)}
+        for folder in sorted(folders, reverse=True):
+            if len(folder.parts) > keep_levels:
                 with contextlib.suppress(OSError):
-                    os.rmdir(path)
+                    os.rmdir(self.uri(str(folder)))
 
     @contextlib.contextmanager
     def scratch(self) -> Iterator[Path]:
@@ -138,10 +156,23 @@ class Store:
         parent = self.uri(SCRATCH) if self.is_local else None
         if parent:
             os.makedirs(parent, exist_ok=True)
-        with tempfile.TemporaryDirectory(
-            prefix="shardmill-", dir=parent, ignore_cleanup_errors=True
-        ) as folder:
+        with (
+            tempfile.TemporaryDirectory(
+                prefix="shardmill-", dir=parent, ignore_cleanup_errors=True
+            ) as folder,
+            disk.writing_to(folder),
+        ):
             yield Path(folder)
+
+    @contextlib.contextmanager
+    def _flushed(self, content: bytes) -> Iterator[bytes | Path]:
+        if not self.is_local:
+            yield content
+            return
+        with self.scratch() as scratch:
+            (staged := scratch / "staged").write_bytes(content)
+            disk.flush([str(staged)])
+            yield staged
 
     def _put_if_unchanged(self, path: str, expected: bytes, content: bytes) -> bool:
         fs, target = files.filesystem(self.uri(path))
@@ -161,7 +192,8 @@ class Store:
 
     def _put(self, path: str, content: bytes | Path, *, replace: bool) -> None:
         if self.is_local:
-            self._put_local(Path(self.uri(path)), content, replace=replace)
+            with disk.writing_to(self.uri(path)):
+                self._put_local(Path(self.uri(path)), content, replace=replace)
             return
         fs, target = files.filesystem(self.uri(path))
         put = (

@@ -59,6 +59,7 @@ class Target:
                         "restore it from a copy, or delete the version's folder and run again."
                     )
                 self.store.write(path, made)
+                self.store.flush(path)
         elif not self.store.create(path, made) and (stored := self.store.measure(path)) != entry:
             if describes_version(name) and self._is_complete(path, stored["bytes"], entry["bytes"]):
                 return stored

@@ -72,15 +72,21 @@ class Result:
         return DamagedError(self.uri(name), "is missing or does not have its recorded hash")
 
 
-def find_result(store: Store, folder: str) -> Result | None:
-    """The result in a folder, if its marker and all its files are there."""
+def read_marker(store: Store, folder: str) -> tuple[Result, dict[str, int]] | None:
+    """The result that a folder's marker describes, and the sizes of its files by name."""
     marker = load_json(store.read(f"{folder}/{MARKER}"))
     if not fits(marker, {"hashes": {str: str}, "sizes": dict, "summary": dict}):
         return None
     result = Result(store, folder, marker["hashes"], marker["summary"])
-    if marker.get("check") != _check(result):
+    return (result, marker["sizes"]) if marker.get("check") == _check(result) else None
+
+
+def find_result(store: Store, folder: str) -> Result | None:
+    """The result in a folder, if its marker and all its files are there."""
+    if (marker := read_marker(store, folder)) is None:
         return None
-    wanted = {result.path(name): marker["sizes"].get(name) for name in result.hashes}
+    result, recorded = marker
+    wanted = {result.path(name): recorded.get(name) for name in result.hashes}
     sizes = {path: info.size for path, info in store.list(folder).items()} if wanted else {}
     return result if wanted.items() <= sizes.items() else None
 

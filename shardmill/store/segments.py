@@ -49,6 +49,11 @@ def parse_segment(path: str) -> SegmentName | None:
     return SegmentName(found[1], found[2], int(found[3]) / 1e9) if found else None
 
 
+def origin_of(name: str) -> str:
+    """A segment's name before any compaction. Any other path comes back as it is."""
+    return segment.origin if (segment := parse_segment(name + INDEX)) else name
+
+
 def next_name(name: str) -> str:
     """The name that compaction gives: it sorts after this one, and before every later segment."""
     folder, _, last = name.rpartition("/")

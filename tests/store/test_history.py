@@ -22,7 +22,7 @@ from shardmill.store.results import save_result
 from shardmill.store.versions import open_version
 
 DAY = 86_400
-EVERYTHING_OLD = gc.Policy(keep_last=1, keep_days=0, unfinished_days=0)
+EVERYTHING_OLD = gc.Policy(keep_last=1, keep_days=0, unfinished_days=0, downloads_days=0)
 
 
 @pytest.fixture
@@ -30,17 +30,21 @@ def history(tmp_path):
     return History(Store(str(tmp_path / "store")), "set")
 
 
+def segment(number):
+    return f"originals/packs/1/{number:020d}-00000000"
+
+
 def publish(history, number, *, days_ago=0, advance=True):
     """A version with one shard, one cached result and one pack of originals of its own."""
     store, version = history.store, f"{number:016x}"
     shard = f"webdataset/train-{number}.tar"
     store.write(f"{history.folder(version)}/{shard}", b"shard")
-    save_result(store, f"cache/audit/{number}", {"a": b"a"})
+    save_result(store, f"cache/audit/{version}", {"a": b"a"})
     for suffix in (".pack", ".index.parquet"):
-        store.write(f"originals/{number}{suffix}", b"x")
+        store.write(f"{segment(number)}{suffix}", b"x")
     history.save_record(
         version,
-        Record(time.time() - days_ago * DAY, [f"cache/audit/{number}", f"originals/{number}"], [], {}),
+        Record(time.time() - days_ago * DAY, [f"cache/audit/{version}", segment(number)], [], {}),
     )
     entries = {shard: store.measure(f"{history.folder(version)}/{shard}")}
     manifest = {
@@ -83,7 +87,7 @@ def test_latest_returns_to_a_version_that_was_reached_again_during_the_swap(hist
 
 def test_only_the_latest_version_is_owed_an_announcement_and_gc_leaves_no_other(history):
     older, newer = publish(history, 1, days_ago=1), publish(history, 2)
-    gc.collect(history.store, gc.Policy(keep_last=2, keep_days=0, unfinished_days=0), delete=True)
+    gc.collect(history.store, gc.Policy(2, 0, 0, downloads_days=0), delete=True)
     assert history.unannounced_move(older) is None
     gc.collect(history.store, EVERYTHING_OLD, delete=True)
     assert set(history.store.list("records")) == {history.record_path(newer), history.unannounced_path(newer)}
@@ -96,18 +100,18 @@ def test_gc_spares_the_last_the_recent_and_the_pinned(history):
     store = history.store
     old, pinned, recent, last = (publish(history, n, days_ago=days) for n, days in enumerate([30, 20, 2, 1]))
     store.write(history.pin_path(pinned), b"")
-    save_result(store, "cache/audit/of-a-killed-run", {"a": b"a"})
-    policy, before = gc.Policy(keep_last=1, keep_days=7, unfinished_days=7), set(store.list("datasets"))
+    save_result(store, f"cache/audit/{(unfinished := 'f' * 32)}", {"a": b"a"})
+    policy, before = gc.Policy(1, 7, 7, downloads_days=0), set(store.list("datasets"))
 
     shown = gc.collect(store, policy, delete=False)
     assert shown.versions == [f"set/{old}"] and set(store.list("datasets")) == before
     assert gc.collect(store, policy, delete=True).sizes == shown.sizes
 
     assert set(os.listdir(store.uri("datasets/set"))) == {pinned, recent, last, "latest"}
-    assert set(os.listdir(store.uri("cache/audit"))) == {"1", "2", "3", "of-a-killed-run"}
-    assert {path.split(".")[0] for path in store.list("originals")} == {f"originals/{n}" for n in (1, 2, 3)}
+    assert set(os.listdir(store.uri("cache/audit"))) == {pinned, recent, last, unfinished}
+    assert {path.split(".")[0] for path in store.list("originals")} == {segment(n) for n in (1, 2, 3)}
     gc.collect(store, EVERYTHING_OLD, delete=True)
-    assert set(os.listdir(store.uri("cache/audit"))) == {"1", "3"}
+    assert set(os.listdir(store.uri("cache/audit"))) == {pinned, last}
 
 
 def test_gc_keeps_all_originals_when_a_version_has_no_record(history):
@@ -120,7 +124,7 @@ def test_gc_deletes_markers_before_their_files(history, monkeypatch):
     turns = []
     monkeypatch.setattr(Store, "delete", lambda self, *paths: turns.append({Path(p).name for p in paths}))
     gc.collect(history.store, EVERYTHING_OLD, delete=True)
-    assert turns[0] == {"dataset.json", "done.json", "1.index.parquet"}
+    assert turns[0] == {"dataset.json", "done.json", Path(segment(1)).name + ".index.parquet"}
     assert "train-1.tar" in turns[1]
 
 
@@ -154,8 +158,8 @@ def test_the_lease_of_a_dead_run_holds_nothing_back(history):
     code = "import os, sys; from shardmill.store import leases, objects\n"
     code += "with leases.announce(objects.Store(sys.argv[1]), 'run', 'set'): os._exit(0)"
     subprocess.run([sys.executable, "-c", code, store.url], check=True)
-    store.write("leases/run-elsewhere", b'{"dataset": "set", "machine": "another", "pid": 1}')
-    os.utime(store.uri("leases/run-elsewhere"), (0, time.time() - 600))
+    store.write(lease := f"leases/run-{'0' * 32}", b'{"dataset": "set", "machine": "another", "pid": 1}')
+    os.utime(store.uri(lease), (0, time.time() - 600))
     assert len(store.list("leases")) == 2
     assert gc.collect(store, EVERYTHING_OLD, delete=False).running == []
 
@@ -172,6 +176,15 @@ def test_export_replaces_an_earlier_export_and_nothing_else(history, tmp_path):
         "webdataset",
     ]
     assert verify(open_version(folder)) == {}
+
+    for name in ("cache/mine", "webdataset/mine"):
+        (folder / name).mkdir(parents=True)
+    (folder / "webdataset/train-2.tar").write_text("edited")
+    export(first, str(folder))
+    assert (folder / "webdataset/train-2.tar").read_text() == "edited"
+    assert os.listdir(folder / "cache") == ["mine"] and (folder / "webdataset/mine").is_dir()
+    (folder / "webdataset/train-2.tar").unlink()
+    export(second, str(folder))
 
     (folder / "webdataset/train-1.tar").write_text("mine too")
     with pytest.raises(InputError, match=r"train-1\.tar is not from an export"):

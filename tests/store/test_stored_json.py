@@ -19,7 +19,8 @@ from shardmill.store.versions import open_version
 from support.versions import labelled, publish
 
 INDEX = "webdataset/_index.parquet"
-EVERYTHING = {"keep_last": 1, "keep_days": 0, "unfinished_days": 0}
+EVERYTHING = {"keep_last": 1, "keep_days": 0, "unfinished_days": 0, "downloads_days": 0}
+PACK = f"originals/packs/1/{0:020d}-00000000.pack"
 
 
 @pytest.fixture
@@ -47,13 +48,13 @@ def rewrite(version, **fields):
 )
 def test_gc_refuses_a_store_with_anything_newer_and_deletes_nothing(store, version, path, content, dataset):
     History(store, "pets").save_record(version.version, Record(time.time(), [], [], {}))
-    store.write("originals/packs/1/0.pack", b"unused")
+    store.write(PACK, b"unused")
     policy = gc.Policy(**EVERYTHING, dataset=dataset)
-    assert list(gc.collect(store, policy, delete=False).sizes) == ["originals/packs/1/0.pack"]
+    assert list(gc.collect(store, gc.Policy(**EVERYTHING), delete=False).sizes) == [PACK]
     store.write(path, content)
     with pytest.raises(InputError, match="has format version 2, and this shardmill reads up to 1"):
         gc.collect(store, policy, delete=True)
-    assert store.read(path) and store.read("originals/packs/1/0.pack")
+    assert store.read(path) and store.read(PACK)
 
 
 def test_export_leaves_a_newer_export_alone(version, tmp_path):
@@ -97,7 +98,7 @@ def test_a_manifest_of_another_shape_is_damaged(version, fields):
 def test_a_record_of_another_shape_frees_no_originals(store, version, fields):
     record = Record(1.0, [], [], {})._asdict() | fields
     store.write(History(store, "pets").record_path(version.version), json.dumps(record).encode())
-    store.write("originals/packs/1/0.pack", b"perhaps used")
+    store.write(PACK, b"perhaps used")
     assert gc.collect(store, gc.Policy(**EVERYTHING), delete=True).sizes == {}
 
 

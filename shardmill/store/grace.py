@@ -1,0 +1,72 @@
+"""The grace period of downloads: since when each has been unused, remembered after its versions are gone."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.store.history import RECORDS
+from shardmill.store.objects import Store
+from shardmill.store.tables import from_parquet, to_parquet
+from shardmill.store.usage import Usage, in_segments, is_among
+
+UNUSED = f"{RECORDS}/.unused-downloads.parquet"
+# An `item` is an image's SHA-256, or the path of a fetched table or archive.
+SCHEMA = pa.schema([("item", pa.string()), ("dataset", pa.string()), ("since", pa.float64())])
+# The dataset of a download that no published version is known to have used.
+UNPUBLISHED = ""
+
+
+def read_unused(store: Store) -> pa.Table:
+    """If the list is lost, grace periods start again."""
+    try:
+        return from_parquet(store.read(UNUSED) or b"", SCHEMA.names).cast(SCHEMA).drop_null()
+    except (pa.ArrowException, OSError, ValueError):
+        return SCHEMA.empty_table()
+
+
+def write_unused(store: Store, unused: pa.Table) -> None:
+    if len(unused):
+        store.write_durably(UNUSED, to_parquet(unused))
+    else:
+        store.delete(UNUSED)
+
+
+def unused_since(downloads: pa.Table, usages: Sequence[Usage], remembered: pa.Table) -> pa.Table:
+    """When each dataset last used each `item`. `downloads` also has its `unit`, and when it was `fetched`."""
+    items = pc.unique(downloads["item"])
+    places = np.asarray(pc.index_in(downloads["item"], value_set=items), np.intp)
+    fetched, never = np.zeros(len(items)), np.full(len(items), -np.inf)
+    np.maximum.at(fetched, places, downloads["fetched"].to_numpy())
+    since: dict[str, np.ndarray] = defaultdict(lambda: never)
+    for dataset in pc.unique(remembered["dataset"]).to_pylist():
+        own = remembered.filter(pc.equal(remembered["dataset"], dataset))
+        since[dataset] = own["since"].take(pc.index_in(items, own["item"])).fill_null(-np.inf).to_numpy()
+
+    def stored_in(usage: Usage) -> np.ndarray:
+        return np.bincount(places[in_segments(downloads["unit"], usage.uses)], minlength=len(items)) > 0
+
+    def note(usage: Usage, used: np.ndarray) -> None:
+        times = np.where(used, np.maximum(usage.until, fetched), never)
+        since[usage.dataset] = np.maximum(since[usage.dataset], times)
+
+    def latest() -> np.ndarray:
+        return np.maximum.reduce([never, *since.values()])
+
+    for usage in (usage for usage in usages if not usage.kept):
+        if usage.hashes is None:
+            note(usage, stored_in(usage))
+        else:
+            note(usage, is_among(items, usage.hashes) | is_among(items, pa.array(usage.uses, pa.string())))
+    # Versions that are gone without a trace may have used the rest, no later than those that share its pack.
+    unknown = latest() == never
+    for usage in usages if unknown.any() else ():
+        note(usage, unknown & stored_in(usage))
+    since[UNPUBLISHED] = np.where(fetched > latest(), fetched, never)
+    tables = [
+        pa.table([items, pa.repeat(dataset, len(items)), times], schema=SCHEMA).filter(times > never)
+        for dataset, times in sorted(since.items())
+    ]
+    return pa.concat_tables(tables)
