@@ -77,24 +77,35 @@ class Version:
 def open_version(uri: str | os.PathLike[str]) -> Version:
     """Open a version's folder, or a dataset's folder for its latest version."""
     uri = files.absolute(uri)
-    if uri.endswith((f"/{LATEST}", f"/{MANIFEST}")) and not files.exists(files.join(uri, MANIFEST)):
+    refusals: list[PermissionError] = []
+
+    def read(name: str) -> bytes | None:
+        try:
+            return files.read_bytes(files.join(uri, name))
+        except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+            return None
+        except PermissionError as error:
+            # To a reader who may not list the bucket, S3 says this of a missing object too.
+            refusals.append(error)
+            return None
+
+    data = read(MANIFEST)
+    if data is None and uri.endswith((f"/{LATEST}", f"/{MANIFEST}")):
         uri = uri.rsplit("/", 1)[0]
-    if (data := _read(uri, MANIFEST)) is None and (latest := _read(uri, LATEST)) is not None:
+        data = read(MANIFEST)
+    if data is None and (latest := read(LATEST)) is not None:
         uri = files.join(uri, latest.decode(errors="replace").strip())
-        data = _read(uri, MANIFEST)
+        data = read(MANIFEST)
+    if data is None and refusals:
+        raise InputError(
+            files.redact(f"{uri} can't be read ({refusals[-1]}); check the path and your credentials.")
+        ) from refusals[-1]
     if data is None:
         raise InputError(
             f"{files.redact(uri)} is not a shardmill dataset (it has no {MANIFEST} and no {LATEST}); "
             "name <store>/datasets/<name>, or one of its versions."
         )
     return Version(uri, parse_manifest(data, files.join(uri, MANIFEST)))
-
-
-def _read(folder: str, name: str) -> bytes | None:
-    try:
-        return files.read_bytes(files.join(folder, name))
-    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
-        return None
 
 
 def parse_manifest(data: bytes, uri: str) -> dict[str, Any]:

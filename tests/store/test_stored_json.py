@@ -132,3 +132,16 @@ def test_an_index_must_be_parquet_and_may_have_more_columns(version):
     assert read_index(with_index(version, to_parquet(index)), "webdataset") == index
     with pytest.raises(DamagedError, match="not a whole table"):
         read_index(with_index(version, b"PAR1"), "webdataset")
+
+
+@pytest.mark.parametrize("suffix", ["", "/latest"])
+def test_a_dataset_opens_where_a_missing_object_is_reported_as_forbidden(store, version, monkeypatch, suffix):
+    def read_without_listing(uri):
+        if not Path(uri).is_file():
+            raise PermissionError("Access Denied")
+        return Path(uri).read_bytes()
+
+    monkeypatch.setattr("shardmill.store.files.read_bytes", read_without_listing)
+    assert open_version(store.uri(f"datasets/pets{suffix}")) == version
+    with pytest.raises(InputError, match=r"Access Denied.*your credentials"):
+        open_version(store.uri("datasets/cars"))
