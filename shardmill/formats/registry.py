@@ -4,6 +4,7 @@ from pkgutil import resolve_name
 
 from shardmill.errors import InputError
 from shardmill.formats.base import Writer
+from shardmill.recipe.outputs import FORMATS
 
 WRITERS = {
     "webdataset": "shardmill.formats.webdataset:WebDatasetWriter",
@@ -19,6 +20,13 @@ WRITERS = {
 
 
 def writer_class(format: str) -> type[Writer]:
-    if format not in WRITERS:
-        raise InputError(f"There is no output format {format!r}; choose one of {', '.join(WRITERS)}.")
-    return resolve_name(WRITERS[format])
+    if format in WRITERS:
+        return resolve_name(WRITERS[format])
+    if format not in FORMATS.names():
+        raise InputError(
+            f"There is no output format {format!r}; choose one of {', '.join(FORMATS.names())}, or install "
+            "the package that adds it."
+        )
+    from shardmill.formats.plugin import writer_for
+
+    return writer_for(FORMATS.load(format))

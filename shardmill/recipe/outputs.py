@@ -1,10 +1,14 @@
 """The options of each output format."""
 
-from typing import Annotated, Literal
+from abc import abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import Discriminator, Field
 
 from shardmill.recipe.base import Options, Size
+from shardmill.recipe.plugins import Plugins
 from shardmill.recipe.research_outputs import CaptioningOutput, CifarBinOutput, IcganOutput
 
 
@@ -62,7 +66,22 @@ class CocoOutput(ImageOutput):
     format: Literal["coco"] = "coco"
 
 
-Output = Annotated[
+class FormatPlugin(ShardedOutput):
+    """The base of a format that a package adds under the entry point group `shardmill.formats`."""
+
+    # Raise it when the same samples give other bytes.
+    version: ClassVar[int] = 1
+    # Ends each shard's name. Without one, a shard may be a folder or several files.
+    suffix: ClassVar[str] = ""
+
+    format: str
+
+    @abstractmethod
+    def write(self, samples: Iterator[Any], path: Path) -> None:
+        """Store one shard at `path`. Each sample has a `key`, `image`, `label`, `record` and `vector`."""
+
+
+_Builtin = (
     WebDatasetOutput
     | Hdf5Output
     | LmdbOutput
@@ -71,6 +90,7 @@ Output = Annotated[
     | CocoOutput
     | IcganOutput
     | CaptioningOutput
-    | CifarBinOutput,
-    Field(discriminator="format"),
-]
+    | CifarBinOutput
+)
+FORMATS = Plugins("shardmill.formats", "format", FormatPlugin, _Builtin)
+Output = Annotated[_Builtin, Discriminator("format"), FORMATS]

@@ -1,11 +1,13 @@
 """The options of each kind of source."""
 
 import os
-from typing import Annotated, Literal
+from abc import abstractmethod
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Discriminator, Field, field_validator
 
 from shardmill.recipe.base import Location, NameOrLocation, Options
+from shardmill.recipe.plugins import Plugins
 
 HUB_PREFIX = "hf://datasets/"
 
@@ -130,7 +132,17 @@ class HuggingFaceSource(SourceOptions):
     columns: HuggingFaceColumns = HuggingFaceColumns()
 
 
-Source = Annotated[
+class SourcePlugin(SourceOptions):
+    """The base of a kind that a package adds under the entry point group `shardmill.sources`."""
+
+    kind: str
+
+    @abstractmethod
+    def rows(self) -> Any:
+        """Dicts, or a pandas or Arrow table, with the columns of a table source."""
+
+
+_Builtin = (
     FolderSource
     | TableSource
     | CifarSource
@@ -138,6 +150,7 @@ Source = Annotated[
     | VocSource
     | KarpathySource
     | WebDatasetSource
-    | HuggingFaceSource,
-    Field(discriminator="kind"),
-]
+    | HuggingFaceSource
+)
+KINDS = Plugins("shardmill.sources", "kind", SourcePlugin, _Builtin)
+Source = Annotated[_Builtin, Discriminator("kind"), KINDS]

@@ -32,6 +32,7 @@ from shardmill.sources.registry import read_source
 from shardmill.sources.result import Found, counted
 from shardmill.sources.secrets import without_secrets
 from shardmill.sources.splits import carve, is_split_name, split_name
+from shardmill.sources.tables.in_memory import shown
 from shardmill.sources.tables.values import renamed, stack
 from shardmill.sources.url_keys import image_keys
 from shardmill.store import files
@@ -109,6 +110,10 @@ def _id_space(source: Source) -> str:
     return source.name or (f"{source.kind}/{split_name(source.split)}" if source.split else source.kind)
 
 
+def _where(source: Source) -> str:
+    return files.redact(shown(source.uri))
+
+
 def _check_split(word: str, option: str) -> None:
     if not is_split_name(word):
         raise InputError(f"{option} names the split {word[:80]!r}; {_SPLIT_RULE}.")
@@ -117,24 +122,20 @@ def _check_split(word: str, option: str) -> None:
 def _read(source: Source, id_space: str, opener: Opener) -> Found:
     """A source's samples and objects, with their ids and in the listing's schemas."""
     if source.split:
-        _check_split(source.split, f"The source {files.redact(source.uri)}")
+        _check_split(source.split, f"The source {_where(source)}")
     try:
         found = read_source(source.kind, source, opener)
     except RecursionError:  # JSON that was just shallow enough to be parsed
-        raise InputError(
-            f"{files.redact(source.uri)} has values that are nested too deeply; flatten them."
-        ) from None
+        raise InputError(f"{_where(source)} has values that are nested too deeply; flatten them.") from None
     table = conform(found.samples, LISTED)
     if not len(table):
-        raise InputError(
-            f"{files.redact(source.uri)} lists no images; check the path and its kind ({source.kind})."
-        )
+        raise InputError(f"{_where(source)} lists no images; check the path and its kind ({source.kind}).")
     ids = schema.sample_ids(id_space, each(_distinct_keys(table["key"])))
     table = with_columns(table, {"group": image_keys(table["group"].combine_chunks())})
     table = without_secrets(table, set(table.column_names) - _NOT_REDACTED)
     if pc.count_distinct(table["split"]).as_py() > MAX_SPLITS:
         raise InputError(
-            f"{files.redact(source.uri)} passes the limit of {MAX_SPLITS:,} splits; rename its split column."
+            f"{_where(source)} passes the limit of {MAX_SPLITS:,} splits; rename its split column."
         )
     own = renamed(table["split"], lambda word: word.strip() or None)
     splits = renamed(own, lambda word: split_name(word) if is_split_name(word) else None)
@@ -159,7 +160,7 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
 
 
 def _of_wanted_splits(found: Found, source: Source) -> Found:
-    where, present = files.redact(source.uri), pc.unique(found.samples["split"]).to_pylist()
+    where, present = _where(source), pc.unique(found.samples["split"]).to_pylist()
     if source.split and split_name(source.split) not in present:
         found.notes.append(
             f"Every sample of {where} names its own split, so its split: {source.split} changes nothing."

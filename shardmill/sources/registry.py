@@ -19,6 +19,6 @@ _READERS = {
 
 
 def read_source(kind: str, source: SourceOptions, opener: Opener) -> Found:
-    module, function = _READERS[kind]
+    module, function = _READERS.get(kind, ("plugin", "list_plugin"))
     found: Found = getattr(import_module(f"shardmill.sources.readers.{module}"), function)(source, opener)
     return found

@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -27,18 +28,21 @@ from shardmill.sources.tables.columns import (
     no_location_column,
     texts,
 )
+from shardmill.sources.tables.in_memory import shown, working_folder
 from shardmill.sources.tables.parsing import TABLE_SUFFIX, read_table
 from shardmill.sources.tables.values import redacted, renamed, rewrite, stack
 from shardmill.store import files
 
 # Other schemes would let a row choose any of fsspec's protocols, and so reach any host.
 _BUCKET = r"^(?:s3a?|gs|gcs|az|abfss?)://[^/]+"
+is_in_bucket = re.compile(_BUCKET).match
 
 
 def list_table(source: TableSource, opener: Opener) -> Found:
     opened = opener.open(source.uri, source.sha256, revalidate=True)
     if isinstance(opened, Entry):
-        root = opener.root(source.root or parent_of(source.uri))
+        root = opener.root(source.root or working_folder(source.uri) or parent_of(source.uri))
+        opened = opened._replace(source=shown(opened.source))
         parts = [_list_files([opened], root, source, opener)]
     else:
         tree = opened.unwrapped() if isinstance(opened, ArchiveTree) else opened
@@ -52,21 +56,30 @@ def list_table(source: TableSource, opener: Opener) -> Found:
         else:
             folders = itertools.groupby(entries, lambda entry: entry.key.rpartition("/")[0])
             parts = [_list_folder(folder, list(own), tree, source, opener) for folder, own in folders]
-    samples, notes = stack(parts), []
+    return _found(stack(parts), opened.source)
+
+
+def list_rows(table: pa.Table, name: str, source: TableSource, root: Tree, opener: Opener) -> Found:
+    """A table from the user's own code, which may name any file."""
+    return _found(_located(_described_rows(table, name, source), root, opener, roaming=True), name)
+
+
+def _found(samples: pa.Table, where: str) -> Found:
+    notes = []
     images = pc.coalesce(samples["stamp"], samples["uri"], samples["source"])
     located = images.filter(samples["uri"].is_valid())
     if repeats := len(located) - pc.count_distinct(located).as_py():
-        notes.append(f"{opened.source} has {counted(repeats, 'row')} whose image an earlier row names too.")
+        notes.append(f"{where} has {counted(repeats, 'row')} whose image an earlier row names too.")
         samples = _share_captions(samples, images)
     if "label" not in samples.column_names:
-        return Found(samples, notes=notes + _unlabelled_notes(samples, opened.source))
+        return Found(samples, notes=notes + _unlabelled_notes(samples, where))
     # pandas writes whole numbers as 3.0 once their column has a blank.
     if pc.all(pc.match_substring_regex(pc.unique(samples["label"]), r"^-?[0-9]+\.0$")).as_py():
         samples = with_columns(samples, {"label": renamed(samples["label"], lambda label: label[:-2])})
     labels = pc.unique(samples["label"]).drop_null().to_pylist()
     classes = as_numbered([label for label in labels if label != "-1"])
     if "-1" in labels and "0" in classes:
-        notes.append(f"The label -1 in {opened.source} is a class; if it means unlabelled, leave it blank.")
+        notes.append(f"The label -1 in {where} is a class; if it means unlabelled, leave it blank.")
     return Found(samples, classes=classes, notes=notes)
 
 
@@ -94,11 +107,17 @@ def _list_folder(
 
 def _list_files(entries: list[Entry], root: Tree, source: TableSource, opener: Opener) -> pa.Table:
     """The tables' paths are looked up together, so that a bucket or an archive is gone through once."""
-    rows = stack([_read_rows(entry, source) for entry in entries])
-    if not len(rows):
-        return ENTRIES.empty_table()
+    rows = stack(
+        [_described_rows(read_table(entry, source.columns), entry.source, source) for entry in entries]
+    )
     # Only a table on this machine, with no root to keep to, may name any of this machine's files.
     roaming = isinstance(root, FolderTree) and not source.root
+    return _located(rows, root, opener, roaming=roaming)
+
+
+def _located(rows: pa.Table, root: Tree, opener: Opener, *, roaming: bool) -> pa.Table:
+    if not len(rows):
+        return ENTRIES.empty_table()
     found = _locate(rows["key"].fill_null("").combine_chunks(), root, opener, roaming=roaming)
     columns = {name: rows[name] for name in rows.column_names if name not in ENTRIES.names}
     if rows["reason"].null_count < len(rows):
@@ -111,16 +130,13 @@ def _list_files(entries: list[Entry], root: Tree, source: TableSource, opener: O
     return with_columns(found, columns)
 
 
-def _read_rows(entry: Entry, source: TableSource) -> pa.Table:
+def _described_rows(table: pa.Table, name: str, source: TableSource) -> pa.Table:
     """Each row's path as `key`, what is wrong with it as `reason`, and its description."""
-    table = read_table(entry, source.columns)
-    roles = checked_roles(table, entry.source, source.columns)
+    roles = checked_roles(table, name, source.columns)
     if not len(table):
         return pa.table({})
     if not (places := [texts(table[roles[role]]) for role in ("path", "url") if role in roles]):
-        raise no_location_column(
-            entry.source, [n for n in table.column_names if n != PROBLEM], source.columns
-        )
+        raise no_location_column(name, [n for n in table.column_names if n != PROBLEM], source.columns)
     if len(places) == 2:
         del roles["url"]  # beside a path, the URL says where the image came from
     paths = pc.coalesce(*places)
@@ -131,7 +147,7 @@ def _read_rows(entry: Entry, source: TableSource) -> pa.Table:
     own = {
         "key": paths,
         "reason": reasons,
-        "source": pc.binary_join_element_wise(entry.source, numbers, ", row "),
+        "source": pc.binary_join_element_wise(name, numbers, ", row "),
     }
     return pa.table(own | described(table, roles, source.label_separator))
 
@@ -170,12 +186,12 @@ def _failed(paths: pa.Array, reason: str) -> pa.Table:
 
 
 def _outside(paths: pa.Array, root: Tree, *, roaming: bool) -> pa.Table:
-    if not (roaming and isinstance(root, FolderTree)):
+    if not roaming:
         return _failed(paths, ESCAPES)
+    start = root.root if isinstance(root, FolderTree) else "/"
     plain = (path.replace("\\", "/").replace("\0", "") for path in each(paths))
     return to_table(
-        local_entry(os.path.normpath(os.path.join(root.root, os.path.expanduser(path))), path)
-        for path in plain
+        local_entry(os.path.normpath(os.path.join(start, os.path.expanduser(path))), path) for path in plain
     )
 
 
