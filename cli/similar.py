@@ -1,7 +1,13 @@
 """`shardmill similar`: the samples that look most like a picture."""
 
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from shardmill.dataset import Dataset
+
+_SHEET_COLUMNS = 6
+_SHEET_SIDE = 192
 
 
 def similar(
@@ -25,19 +31,18 @@ def similar(
     import sys
     from json import dumps
 
-    from shardmill.similar import find_similar, write_sheet
-    from shardmill.store.versions import open_version
+    from shardmill.dataset import open_dataset
 
-    version = open_version(dataset)
-    found = find_similar(version, query, count)
+    opened = open_dataset(dataset)
+    matches = opened.similar(query, count)
     if sheet is not None:
-        missing = write_sheet(version, found, sheet)
+        missing = _write_sheet(opened, query, matches, sheet)
         gaps = f", without {missing} that are neither in an output nor at their source" if missing else ""
         print(f"Drew the pictures in {sheet}{gaps}.", file=sys.stderr)
     if json:
-        print(dumps({"version": version.version, "metric": found.metric, "matches": found.matches}))
+        print(dumps({"version": opened.version, "metric": opened.metric, "matches": matches}))
     else:
-        _print_table(found.matches)
+        _print_table(matches)
 
 
 def _print_table(matches: list[dict[str, Any]]) -> None:
@@ -50,3 +55,34 @@ def _print_table(matches: list[dict[str, Any]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+def _write_sheet(dataset: "Dataset", query: str, matches: list[dict[str, Any]], path: Path) -> int:
+    """Draw the query and its matches, and return how many of their pictures could not be found."""
+    from shardmill.dataset import read_query
+    from shardmill.errors import InputError
+    from shardmill.images import decode
+    from shardmill.report.sheets import Tile, contact_sheet
+    from shardmill.samples.codes import equals
+
+    def tile(data: bytes | None, lines: list[str]) -> Tile:
+        if picture := data and decode(data, at_least=(_SHEET_SIDE, _SHEET_SIDE)):
+            picture.thumbnail((_SHEET_SIDE, _SHEET_SIDE))
+        return Tile(picture or None, lines)
+
+    def sample_tile(sample: dict[str, Any], heading: str) -> Tile:
+        lines = [f"{heading}, {sample['split']}, {sample['status']}", sample["label"] or "", sample["source"]]
+        try:
+            return tile(dataset.read(sample["id"]), lines)
+        except InputError:
+            return tile(None, lines)
+
+    own = dataset.samples.filter(equals(dataset.samples["id"], query)).to_pylist() if query.isascii() else []
+    tiles = [sample_tile(own[0], "query") if own else tile(read_query(query), ["query"])]
+    tiles += [sample_tile(match, f"{match['distance']:.3f}") for match in matches]
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        contact_sheet(tiles, columns=_SHEET_COLUMNS, side=_SHEET_SIDE).save(path)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{path} can't be written ({error}); name a .jpg or .png file.") from error
+    return sum(one.picture is None for one in tiles)

@@ -4,8 +4,9 @@ import uuid
 from functools import partial
 from typing import Any
 
-from shardmill.errors import InputError
+from shardmill.errors import InputError, ShardmillError
 from shardmill.store import files, s3
+from shardmill.store.disk import explain_full_disk
 from shardmill.store.objects import SCRATCH, Store
 
 
@@ -13,13 +14,14 @@ def check_writable(store: Store) -> None:
     """Raise InputError unless the store takes writes and, on S3, obeys their conditions."""
     probe = f"{SCRATCH}/probe-{uuid.uuid4().hex}"
     try:
-        store.write(probe, b"")
+        with explain_full_disk(store.url):
+            store.write(probe, b"")
         try:
             if s3.is_s3(store.url):
                 _check_conditions(store, probe)
         finally:
             store.delete(probe)
-    except InputError:
+    except ShardmillError:
         raise
     except Exception as error:  # each file system has errors of its own
         cause = getattr(error, "strerror", None) or error

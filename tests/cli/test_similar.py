@@ -1,41 +1,18 @@
 import dataclasses
-import hashlib
-import io
 import json
 import subprocess
 import sys
 
-import h5py
 import numpy as np
 import pytest
 from PIL import Image
 
 from shardmill.cli.similar import similar
+from shardmill.dataset import open_dataset
 from shardmill.errors import DamagedError, InputError
-from shardmill.knn import search
-from shardmill.store import files
 from support.pictures import encoded, picture
+from support.vectors import LINE, with_features
 from support.versions import labelled, publish, sample_id
-
-# Image n lies at n squared on a line, so no two distances from it tie.
-LINE = np.stack([np.arange(8.0) ** 2, np.ones(8)], axis=1)
-
-
-def with_features(version, features, k=2, metric="l2", **attributes):
-    data = io.BytesIO()
-    with h5py.File(data, "w") as file:
-        file["features"] = features.astype(np.float16)
-        file["indices"], file["distances"] = search(features, k=k, metric=metric)
-        file.attrs.update(metric=metric, **attributes)
-    digest = hashlib.sha256(data.getvalue()).hexdigest()
-    version.manifest["files"]["neighbors.h5"] = {"sha256": digest, "bytes": len(data.getvalue())}
-    for name, content in {
-        "neighbors.h5": data.getvalue(),
-        "dataset.json": json.dumps(version.manifest).encode(),
-    }.items():
-        fs, path = files.filesystem(version.file_uri(name))
-        fs.pipe_file(path, content)
-    return version.uri
 
 
 @pytest.fixture
@@ -91,6 +68,9 @@ def test_a_new_image_goes_through_the_datasets_own_model(tmp_path, capsys):
     picture(5, (128, 96)).save(tmp_path / "query.png")
     (nearest, distance), _ = matches(capsys, dataset, str(tmp_path / "query.png"), count=2)
     assert nearest == 5
+    opened = open_dataset(dataset)
+    for query in (picture(5, (128, 96)), picture(5).convert("CMYK"), tmp_path / "query.png"):
+        assert opened.similar(query, count=1)[0]["id"] == sample_id(5)
     assert distance < 0.05
 
 
