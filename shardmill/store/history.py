@@ -9,9 +9,9 @@ from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shardmill.errors import DamagedError
+from shardmill.store import schemas
 from shardmill.store.objects import Store
 from shardmill.store.segments import INDEX, PACK
-from shardmill.store.shapes import fits, is_count, is_text, load_json
 from shardmill.store.versions import LATEST, MANIFEST, Version, parse_manifest
 
 DATASETS = "datasets"
@@ -29,14 +29,6 @@ class Record(NamedTuple):
     uses: list[str]
     classes: list[str]
     sources: dict[str, int]
-
-
-_RECORD = {
-    "listed_at": lambda seconds: type(seconds) in (int, float) and 0 <= seconds < 2**53,
-    "uses": [str],
-    "classes": [is_text],
-    "sources": {is_text: is_count},
-}
 
 
 @dataclass(frozen=True)
@@ -75,8 +67,10 @@ class History:
         return Version(self.store.uri(self.folder(version)), manifest)
 
     def record(self, version: str | None) -> Record | None:
-        stored = load_json(self.store.read(self.record_path(version)) if version else None)
-        return Record(*(stored[field] for field in Record._fields)) if fits(stored, _RECORD) else None
+        stored = schemas.parse(
+            self.store.read(self.record_path(version)) if version else None, schemas.RECORD
+        )
+        return Record(*(stored[field] for field in Record._fields)) if stored else None
 
     def last_listing(self) -> Record:
         """What the latest version listed. While its manifest is lost, the newest record stands in for it."""

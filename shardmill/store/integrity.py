@@ -5,11 +5,11 @@ import itertools
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from shardmill.errors import DamagedError, InputError
-from shardmill.store import files
+from shardmill.store import files, schemas
 from shardmill.store.objects import SCRATCH, Store, file_sha256
-from shardmill.store.shapes import fits, is_text, load_json
 from shardmill.store.versions import LATEST, MANIFEST, Version, open_version
 
 _UNFINISHED = ".unfinished-export.json"
@@ -33,8 +33,19 @@ def verify(version: Version) -> dict[str, str]:
         }
 
 
+class Exported(NamedTuple):
+    """Counts of files."""
+
+    copied: int
+    deleted: int
+
+
 def export(version: Version, destination: str) -> int:
-    """Make a folder hold a checked copy of the version, and return how many files had to be copied.
+    return export_version(version, destination).copied
+
+
+def export_version(version: Version, destination: str) -> Exported:
+    """Make a folder hold a checked copy of the version.
 
     An earlier export there is replaced. Files that no export put there are left alone.
     """
@@ -69,7 +80,7 @@ def export(version: Version, destination: str) -> int:
     for folder in new_folders:
         with contextlib.suppress(OSError):
             os.rmdir(target.uri(folder))
-    return copied
+    return Exported(copied, len(stale))
 
 
 def _stored_hash(folder: Store, path: str) -> str | None:
@@ -83,8 +94,8 @@ def _is_file(uri: str) -> bool:
 
 def _earlier_export(target: Store) -> dict[str, str]:
     """The SHA-256 of each file that an earlier export wrote, or was about to."""
-    if fits(unfinished := load_json(target.read(_UNFINISHED)), {is_text: is_text}):
-        return {path: sha256 for path, sha256 in unfinished.items() if ".." not in path.split("/")}
+    if unfinished := schemas.parse(target.read(_UNFINISHED), schemas.EXPORTED_FILES):
+        return dict(unfinished)
     if target.read(MANIFEST) is None:
         return {}
     try:

@@ -11,9 +11,9 @@ import uuid
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+from shardmill.store import schemas
 from shardmill.store.disk import no_space_error
 from shardmill.store.objects import Store
-from shardmill.store.shapes import load_json
 
 FOLDER = "leases"
 _HEARTBEAT_SECONDS = 20
@@ -37,7 +37,7 @@ class Lease:
                 continue
             if (content := self.store.read(path)) is None:
                 continue
-            holder = found if isinstance(found := load_json(content), dict) else {}
+            holder = schemas.parse(content, schemas.ANY_OBJECT) or {}
             if now - info.modified > _EXPIRY_SECONDS or _has_died(holder):
                 self.store.delete(path)
             else:

@@ -11,9 +11,8 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import DamagedError
-from shardmill.store import files
+from shardmill.store import files, schemas
 from shardmill.store.objects import Store, file_sha256
-from shardmill.store.shapes import fits, load_json
 from shardmill.store.tables import from_parquet, to_parquet
 
 MARKER = "done.json"
@@ -74,8 +73,7 @@ class Result:
 
 def read_marker(store: Store, folder: str) -> tuple[Result, dict[str, int]] | None:
     """The result that a folder's marker describes, and the sizes of its files by name."""
-    marker = load_json(store.read(f"{folder}/{MARKER}"))
-    if not fits(marker, {"hashes": {str: str}, "sizes": dict, "summary": dict}):
+    if (marker := schemas.parse(store.read(f"{folder}/{MARKER}"), schemas.MARKER)) is None:
         return None
     result = Result(store, folder, marker["hashes"], marker["summary"])
     return (result, marker["sizes"]) if marker.get("check") == _check(result) else None

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,7 +9,6 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import files
-from shardmill.store.shapes import fits, is_count, is_text, load_json
 from shardmill.store.tables import from_parquet
 
 FORMAT_VERSION = 1
@@ -20,9 +18,6 @@ SAMPLES = "samples.parquet"
 OBJECTS = "objects.parquet"
 NEIGHBORS = "neighbors.h5"
 REPORT = "report.html"
-
-_is_sha256 = re.compile(r"[0-9a-f]{64}").fullmatch
-_has_bad_step = re.compile(r"(^|[/\\])(\.{0,2}($|[/\\])|[^/]{256})|\0").search
 
 
 @dataclass(frozen=True)
@@ -109,11 +104,14 @@ def open_version(uri: str | os.PathLike[str]) -> Version:
 
 
 def parse_manifest(data: bytes, uri: str) -> dict[str, Any]:
-    manifest: dict[str, Any] = load_json(data)
-    # A newer format need keep nothing but its number.
-    if fits(manifest, {"format_version": is_count}) and manifest["format_version"] > FORMAT_VERSION:
-        raise newer_format(uri, manifest["format_version"], FORMAT_VERSION)
-    if not fits(manifest, _MANIFEST):
+    # Only now, so that code that reads no dataset needs no pydantic.
+    from shardmill.store import schemas
+
+    manifest: dict[str, Any] | None = schemas.parse(data, schemas.MANIFEST)
+    numbered = manifest or schemas.parse(data, schemas.FORMAT)
+    if numbered and numbered["format_version"] > FORMAT_VERSION:
+        raise newer_format(uri, numbered["format_version"], FORMAT_VERSION)
+    if manifest is None:
         raise DamagedError(uri, "is not a whole manifest; run the recipe again to rebuild it.")
     return manifest
 
@@ -122,19 +120,3 @@ def newer_format(what: str, theirs: int, ours: int) -> InputError:
     return InputError(
         f"{what} has format version {theirs}, and this shardmill reads up to {ours}; upgrade shardmill."
     )
-
-
-def _stays_inside(path: Any) -> bool:
-    return is_text(path) and len(path) <= 1024 and not _has_bad_step(path)
-
-
-_MANIFEST = {
-    "format_version": is_count,
-    "name": _stays_inside,
-    "version": _stays_inside,
-    "classes": [is_text],
-    "categories": [{"id": int, "name": is_text}],
-    **{counts: {is_text: is_count} for counts in ("counts", "splits", "sources")},
-    "outputs": {_stays_inside: dict},
-    "files": {_stays_inside: {"sha256": lambda text: is_text(text) and _is_sha256(text), "bytes": is_count}},
-}

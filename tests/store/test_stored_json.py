@@ -1,6 +1,8 @@
 """Manifests, records and indexes that are damaged, edited, or of a newer format."""
 
 import json
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -145,3 +147,9 @@ def test_a_dataset_opens_where_a_missing_object_is_reported_as_forbidden(store, 
     assert open_version(store.uri(f"datasets/pets{suffix}")) == version
     with pytest.raises(InputError, match=r"Access Denied.*your credentials"):
         open_version(store.uri("datasets/cars"))
+
+
+def test_the_code_for_accelerators_imports_without_pydantic():
+    hidden = "import sys; sys.modules.update(pydantic=None, pydantic_core=None)"
+    modules = "shardmill.knn, shardmill.embed, shardmill.loaders.prefetch"
+    subprocess.run([sys.executable, "-c", f"{hidden}; import {modules}"], check=True)
