@@ -47,7 +47,7 @@ def invoice(number: int, changed_lines: int) -> Image.Image:
 
 
 def frame(scene: Image.Image, number: int) -> Image.Image:
-    """A fixed camera's picture, with sensor noise and a figure of 6 by 12 pixels, 60 levels off its ground."""
+    """A fixed camera's picture, with noise and a figure of 6 by 12 pixels, 60 levels off its ground."""
     rng, shot = np.random.default_rng(number), scene.resize((640, 480))
     x, y = rng.integers(0, (630, 460)).tolist()
     ground = int(np.asarray(shot.convert("L"))[y : y + 12, x : x + 6].mean())

@@ -12,7 +12,7 @@ from typing import IO
 import aiohttp
 from aiohttp.http_exceptions import ContentEncodingError
 
-from shardmill.ingest.failures import Failure, Passing
+from shardmill.ingest.failures import Failure, Transient
 
 # A longer body waits for its decoder on disk.
 _BODY_IN_MEMORY = 2 << 20
@@ -27,12 +27,15 @@ class Body:
         self._chunks: list[bytes] = []
         self._file: IO[bytes] | None = None
 
+    def add(self, chunk: bytes) -> None:
+        self._chunks.append(chunk)
+
     async def fill(self, response: aiohttp.ClientResponse, cap: int) -> bool:
         """Whether the whole body fitted. It is counted as it unpacks, which stops a gzip bomb."""
         headers, size = response.headers, 0
         self.may_be_cut = "Content-Length" not in headers and "Transfer-Encoding" not in headers
         while size <= cap and (chunk := await response.content.readany()):
-            self._chunks.append(chunk)
+            self.add(chunk)
             size += len(chunk)
             if size > _BODY_IN_MEMORY:
                 self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
@@ -51,7 +54,7 @@ class Body:
             self._file.close()
 
 
-def has_whole_file(response: aiohttp.ClientResponse) -> bool:
+def has_complete_file(response: aiohttp.ClientResponse) -> bool:
     """No range is asked for, but some caches answer with one that covers the file."""
     if response.status == 206:
         found = _RANGE_FROM_START.fullmatch(response.headers.get("Content-Range", ""))
@@ -66,7 +69,7 @@ def status_failure(response: aiohttp.ClientResponse) -> Failure:
         reason += f" {http.HTTPStatus(status).phrase}"
     # 202 says that the file is still being made.
     if status in (202, 206, 408, 421, 425, 429) or status >= 500:
-        return Passing(reason, _seconds_to_wait(response.headers))
+        return Transient(reason, _seconds_to_wait(response.headers))
     # A 407 is about this machine's proxy settings, not about the URL.
     return Failure(reason, again=status == 407)
 
@@ -91,24 +94,24 @@ def _timestamp(text: str) -> float | None:
 def request_failure(error: Exception, timeout: float) -> Failure:
     match error:
         case TimeoutError():
-            return Passing(f"timed out after {timeout:g} s (download.timeout)")
+            return Transient(f"timed out after {timeout:g} s (download.timeout)")
         case aiohttp.ClientHttpProxyError():
             return Failure(f"the proxy answered HTTP {error.status}", again=True)
         case aiohttp.ClientProxyConnectionError():
-            return Passing("can't connect to the proxy")
+            return Transient("can't connect to the proxy")
         case aiohttp.ClientSSLError():
             return Failure("the TLS certificate or handshake failed", again=True)
         case aiohttp.ClientConnectorDNSError():
             return Failure("the host name does not resolve", again=True)
         case aiohttp.ClientConnectorError():
-            return Passing("can't connect to the host")
+            return Transient("can't connect to the host")
         case ValueError():
             return Failure("is not a valid URL")
         case _ if _is_about_encoding(error):
             return Failure("the answer's Content-Encoding can't be unpacked", again=True)
         case aiohttp.ClientResponseError():
             return Failure("the answer is not valid HTTP", again=True)
-    return Passing("the connection broke before the whole answer came")
+    return Transient("the connection broke before the whole answer came")
 
 
 def _is_about_encoding(error: BaseException | None) -> bool:

@@ -2,7 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import random
+import socket
 import ssl
 import time
 import weakref
@@ -17,17 +19,19 @@ from yarl import URL
 
 from shardmill import __version__
 from shardmill.ingest.addresses import Proxies, PublicResolver, check_literal, parse_url
-from shardmill.ingest.answers import Body, has_whole_file, request_failure, status_failure
-from shardmill.ingest.failures import Failure, Passing
+from shardmill.ingest.answers import Body, has_complete_file, request_failure, status_failure
+from shardmill.ingest.connector import Connector
+from shardmill.ingest.failures import Failure, Transient
 from shardmill.ingest.robots import AGENT, ROBOTS_BYTES, Robots, check_tags
+from shardmill.ingest.shortages import connections_allowed, is_shortage, shortage_error
 from shardmill.recipe.stages import Download
 
 MOST_REDIRECTS = 10
 FIRST_BACKOFF = 0.5
 # A server that asks for a longer wait is left to a later run.
 LONGEST_WAIT = 60
-# Brief, or a list of many hosts would hold more idle sockets than a process may open.
-_IDLE_SECONDS = 2
+# How long a request waits out a shortage on this machine before the run ends.
+SHORTAGE_SECONDS = 60
 _REDIRECTS = (301, 302, 303, 307, 308)
 _HEADERS = {
     "User-Agent": f"{AGENT}/{__version__} (image dataset builder)",
@@ -35,7 +39,7 @@ _HEADERS = {
     "Accept-Encoding": "identity",
 }
 
-# Not OSError as a whole: a full disk is no fault of the URL.
+# Not every OSError: a failing disk is no fault of the URL.
 _REQUEST_ERRORS = (
     TimeoutError,
     ConnectionError,
@@ -45,8 +49,14 @@ _REQUEST_ERRORS = (
     HttpProcessingError,
 )
 _HEADER_BYTES = 64 << 10
+_SNIFFED_BYTES = 256
 
 T = TypeVar("T")
+
+
+class _Shortage(Exception):
+    def __init__(self, cause: OSError) -> None:
+        self.cause = cause
 
 
 class _Host:
@@ -61,7 +71,8 @@ class Client:
     def __init__(self, options: Download) -> None:
         self._options = options
         self._proxies = Proxies()
-        self._slots = asyncio.Semaphore(options.connections)
+        connections = connections_allowed(options.connections)
+        self._slots = asyncio.Semaphore(connections)
         self._hosts: weakref.WeakValueDictionary[str, _Host] = weakref.WeakValueDictionary()
         # The hosts that are over their rate limit for too long to wait, and until when.
         self._left_alone: dict[str, float] = {}
@@ -70,9 +81,11 @@ class Client:
         # certifi's authorities beside the system's, which Python on a Mac often lacks.
         trust = httpx.create_ssl_context()
         trust.load_default_certs()
-        self._direct = _session(self._resolver, trust)
         # The user chose the proxy, so it may be at a private address.
-        self._proxied = _session(ThreadedResolver(), trust)
+        self._connectors = [
+            Connector(each, trust, connections) for each in (self._resolver, ThreadedResolver())
+        ]
+        self._direct, self._proxied = map(_session, self._connectors)
 
     async def close(self) -> None:
         await self._direct.close()
@@ -96,14 +109,31 @@ class Client:
         met: list[_Host] = []
         for attempt in range(self._options.retries):
             try:
-                return await self._follow(url, use, met, is_robots)
-            except Passing as failure:
+                return await self._outlast_shortage(url, use, met, is_robots)
+            except Transient as failure:
                 if failure.wait > LONGEST_WAIT:
                     raise
                 backoff = min(LONGEST_WAIT, FIRST_BACKOFF * 2**attempt) * random.uniform(0.5, 1)
                 pause = max(backoff, failure.wait)
             await asyncio.sleep(pause)
-        return await self._follow(url, use, met, is_robots)
+        return await self._outlast_shortage(url, use, met, is_robots)
+
+    async def _outlast_shortage(
+        self, url: URL, use: Callable[[Body], Awaitable[T]], met: list[_Host], is_robots: bool
+    ) -> T:
+        """One try. A shortage of files, ports or memory doesn't count as one."""
+        waited = 0.0
+        while True:
+            try:
+                return await self._follow(url, use, met, is_robots)
+            except _Shortage as shortage:
+                if waited >= SHORTAGE_SECONDS:
+                    raise shortage_error(shortage.cause) from None
+            for connector in self._connectors:
+                connector.close_idle()
+            pause = (FIRST_BACKOFF + waited / 4) * random.uniform(0.5, 1)
+            await asyncio.sleep(pause)
+            waited += pause
 
     async def _follow(
         self, url: URL, use: Callable[[Body], Awaitable[T]], met: list[_Host], is_robots: bool
@@ -133,7 +163,11 @@ class Client:
                                 if proxy and not self._options.allow_private and not is_literal:
                                     await self._check_name(name)
                                 location = await self._get(url, proxy, host, body, is_robots)
-                        except _REQUEST_ERRORS as error:
+                        except (OSError, *_REQUEST_ERRORS) as error:
+                            if cause := _shortage_behind(error, name):
+                                raise _Shortage(cause) from None
+                            if not isinstance(error, _REQUEST_ERRORS):
+                                raise
                             raise request_failure(error, self._options.timeout) from None
                         if location is None:
                             return await use(body)
@@ -155,27 +189,49 @@ class Client:
             if is_robots and 200 <= response.status < 300:
                 await body.fill(response, ROBOTS_BYTES)
                 return None
-            if not has_whole_file(response):
+            if not has_complete_file(response):
                 failure = status_failure(response)
-                if isinstance(failure, Passing) and response.status != 202:  # That speaks of one file only.
+                if isinstance(failure, Transient) and response.status != 202:  # That speaks of one file only.
                     if failure.wait <= LONGEST_WAIT:
                         host.paused_until = max(host.paused_until, time.monotonic() + failure.wait)
                     elif response.status == 429:
                         self._left_alone[url.raw_host or ""] = time.monotonic() + failure.wait
                 raise failure
             if self._options.obey_robots:
-                check_tags(response.headers.getall("X-Robots-Tag", ()))
+                try:
+                    check_tags(response.headers.getall("X-Robots-Tag", ()))
+                except Failure:
+                    # The tag of a maintenance or parking page says nothing of the image.
+                    if not (start := await response.content.read(_SNIFFED_BYTES)).lstrip().startswith(b"<"):
+                        raise
+                    body.add(start)
             cap = self._options.max_bytes
             if (response.content_length or 0) > cap or not await body.fill(response, cap):
                 raise Failure(f"is over download.max_bytes, the limit of {cap:,} bytes", option="max_bytes")
         return None
 
 
-def _session(resolver: ThreadedResolver, trust: ssl.SSLContext) -> aiohttp.ClientSession:
+def _shortage_behind(error: Exception, host: str) -> OSError | None:
+    """The shortage on this machine that made a request fail, if one did."""
+    # EADDRNOTAVAIL is also how a machine without IPv6 refuses such an address.
+    if (
+        isinstance(error, OSError)
+        and is_shortage(error)
+        and (":" not in host or error.errno != errno.EADDRNOTAVAIL)
+    ):
+        return error
+    if isinstance(error, aiohttp.ClientConnectorError):
+        # A resolver that can open no file says that the name is unknown.
+        try:
+            socket.socket().close()
+        except OSError as cause:
+            return cause if is_shortage(cause) else None
+    return None
+
+
+def _session(connector: Connector) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(
-            limit=0, resolver=resolver, ssl=trust, keepalive_timeout=_IDLE_SECONDS
-        ),
+        connector=connector,
         headers=_HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
         timeout=aiohttp.ClientTimeout(),

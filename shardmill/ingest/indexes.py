@@ -1,4 +1,4 @@
-"""What ingest remembers, and how rows of the sample table find it.
+"""What ingest remembers.
 
 `originals` has the outcome of each URL, and the bytes that came. `cache` has what was measured of
 each image, under a file's stamp or a download's SHA-256, so it can be built again without the network.
@@ -7,19 +7,16 @@ Originals are not a cache: their layout, columns and keys are a stored format, n
 that needs another writes it to a new folder, and goes on reading this one.
 """
 
-import hashlib
-from typing import NamedTuple
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.images import thumbnails
-from shardmill.recipe.stages import Download
 from shardmill.samples.schema import INGESTED
 from shardmill.store.history import PACKS, PACKS_FORMAT
 from shardmill.store.objects import Store
 from shardmill.store.segments import PACK, SPAN, Segments
+from shardmill.store.urls import url_keys
 
 # Raise it when the decoder, or anything that is recorded of an image, changes.
 VERSION = 1
@@ -30,18 +27,26 @@ MEASURES = [field for field in INGESTED if field.name not in ("segment", "image"
 _CACHE = pa.schema([("key", pa.string()), *_FAILURE, *MEASURES])
 # Where one of these is not null, the outcome stands only while the option has that value.
 TERMS = pa.schema([("allow_private", pa.bool_()), ("obey_robots", pa.bool_()), ("max_bytes", pa.int64())])
-_ORIGINALS = pa.schema(
+ORIGINALS = pa.schema(
     [
-        ("key", pa.string()),
+        ("key", pa.string()),  # hashes the URL's identity and `download.resize`
         *_FAILURE,
         *TERMS,
         ("refused_by", pa.int32()),  # the VERSION that could not decode it, since a later one may
         ("original", SPAN),
         ("sha256", pa.string()),
         ("received", pa.int64()),  # bytes, before any shrinking
+        # The first release wrote none of these.
+        ("url", pa.string()),  # hashes the identity alone
+        (
+            "resize",
+            pa.int32(),
+        ),  # the shorter side that the original was shrunk to, or null if it is as received
+        ("resized_from", pa.string()),  # the SHA-256 of the stored original that it was made from
+        ("signature", pa.string()),  # a short hash of the whole URL, as it was when it failed
+        ("failed_since", pa.int64()),  # in seconds of Unix time
     ]
 )
-_ROWS_AT_ONCE = 1 << 16
 
 
 def cache(store: Store) -> Segments:
@@ -49,40 +54,7 @@ def cache(store: Store) -> Segments:
 
 
 def originals(store: Store) -> Segments:
-    return Segments(store, f"{PACKS}/{PACKS_FORMAT}", _ORIGINALS)
-
-
-class Known(NamedTuple):
-    """Each member has one entry for each row of the sample table."""
-
-    wanted: np.ndarray
-    is_download: np.ndarray
-    key: pa.Array  # the stamp, or the hash of the URL
-    fetched: pa.Table  # from `originals`
-    measured: pa.Table  # from `cache`
-
-
-def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
-    wanted = as_mask(pc.equal(samples["status"], "kept"))
-    web = is_web(samples["uri"])
-    is_download = wanted & web
-    stamps = pc.if_else(wanted & ~web, samples["stamp"], None).combine_chunks()
-    url_keys = _spread(_url_keys(samples["uri"].filter(is_download), download.resize), is_download)
-    if is_download.any():
-        fetched = originals(store).lookup(url_keys)
-    else:
-        fields = _ORIGINALS.append(pa.field("segment", pa.string()))
-        fetched = pa.table({field.name: pa.nulls(len(samples), field.type) for field in fields})
-    measured = cache(store).lookup(pc.coalesce(fetched["sha256"], stamps))
-    return Known(wanted, is_download, pc.coalesce(url_keys, stamps), fetched, measured)
-
-
-def stands(fetched: pa.Table, download: Download) -> np.ndarray:
-    """Which URLs have an outcome that these options would give too, and that is not worth another try."""
-    standing = as_mask(pc.invert(fetched["again"])) & ~as_mask(pc.less(fetched["refused_by"], VERSION))
-    for option in TERMS.names:
-        standing = standing & ~as_mask(pc.not_equal(fetched[option], getattr(download, option)))
-    return standing & ~as_mask(pc.greater(fetched["received"], download.max_bytes))
+    return Segments(store, f"{PACKS}/{PACKS_FORMAT}", ORIGINALS)
 
 
 def pack_locators(fetched: pa.Table, store: Store) -> dict[str, pa.ChunkedArray]:
@@ -95,6 +67,11 @@ def pack_locators(fetched: pa.Table, store: Store) -> dict[str, pa.ChunkedArray]
     }
 
 
+def signatures(urls: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Enough of each whole URL's hash to see that it was signed again."""
+    return pc.utf8_slice_codeunits(url_keys(urls), 0, 8)
+
+
 def is_web(uris: pa.ChunkedArray) -> np.ndarray:
     return as_mask(pc.match_substring_regex(uris, "^https?://", ignore_case=True))
 
@@ -104,15 +81,16 @@ def as_mask(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
     return values.fill_null(False).to_numpy(zero_copy_only=False)
 
 
-def _spread(values: pa.Array, mask: np.ndarray) -> pa.Array:
+def first_rows(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """The number of the first row of each distinct value, in order."""
+    return np.asarray(pc.index_in(pc.unique(values), value_set=values))
+
+
+def rows_for(table: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:
+    """The first row that has each value in a column. A miss is all null."""
+    return table.take(pc.index_in(values, value_set=table[column], skip_nulls=True))
+
+
+def spread(values: pa.Array, mask: np.ndarray) -> pa.Array:
     """The values at the true places of the mask, and null elsewhere."""
     return values.take(pa.array(np.cumsum(mask) - 1, mask=~mask))
-
-
-def _url_keys(urls: pa.ChunkedArray, resize: int | None) -> pa.Array:
-    """Hashes, because a URL may hold a password or a signature."""
-    suffix = f"\0{resize}".encode()
-    encoded = urls.cast(pa.binary())
-    slices = (encoded.slice(start, _ROWS_AT_ONCE).to_pylist() for start in range(0, len(urls), _ROWS_AT_ONCE))
-    chunks = ([hashlib.blake2b(url + suffix, digest_size=16).hexdigest() for url in some] for some in slices)
-    return pa.chunked_array([pa.array(keys) for keys in chunks], pa.string()).combine_chunks()

@@ -1,31 +1,45 @@
-"""The outcomes of ingest as columns of the sample table, and forgetting those that proved wrong."""
+"""The outcomes of ingest as columns of the sample table, and invalidating those that proved wrong."""
 
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError
 from shardmill.ingest import indexes
+from shardmill.ingest.indexes import as_mask
+from shardmill.ingest.lookup import look_up
 from shardmill.ingest.recorder import Recorder
 from shardmill.recipe.stages import Download
-from shardmill.samples.schema import INGESTED, with_columns
+from shardmill.samples.schema import INGESTED, USER_PREFIX, with_columns
 from shardmill.store.objects import Store
-from shardmill.store.segments import INDEX, PACK
-from shardmill.store.tables import from_parquet
+from shardmill.store.tombstones import FORGOTTEN
+
+# The columns, beside the user's, that may give a forgotten image away.
+_ABOUT_IMAGE = ("captions", "tokens")
 
 
 class Joined(NamedTuple):
     samples: pa.Table
     uses: list[str]  # the segments that the rows lean on, as store paths without a suffix
+    notes: list[str]  # for the run's summary
 
 
 def join(samples: pa.Table, store: Store, download: Download) -> Joined:
-    """Add the INGESTED columns and mark the failed rows, once every part of the plan has run."""
-    known = indexes.look_up(samples, store, download)
+    """Add the INGESTED columns and mark the failed and forgotten rows, once the plan's parts have run."""
+    known = look_up(samples, store, download)
     fetched, measured = known.fetched, known.measured
     reasons = pc.coalesce(fetched["reason"], measured["reason"])
-    failed, ingested = indexes.as_mask(reasons.is_valid()), indexes.as_mask(measured["sha256"].is_valid())
+    forgotten = known.tombstoned | as_mask(pc.equal(reasons, FORGOTTEN))
+    uses = (pc.unique(table["segment"]).drop_null().to_pylist() for table in (fetched, measured))
+    segments = sorted(name for names in uses for name in names)
+    if forgotten.any():
+        fetched, measured = _blanked(fetched, forgotten), _blanked(measured, forgotten)
+        said = [name for name in samples.column_names if name in _ABOUT_IMAGE or name.startswith(USER_PREFIX)]
+        blanked = _blanked(samples.select(said), forgotten)
+        samples = with_columns(samples, {name: blanked[name] for name in said})
+    failed, ingested = as_mask(reasons.is_valid()), as_mask(measured["sha256"].is_valid())
     if lost := int((known.wanted & ~failed & ~ingested).sum()):
         raise DamagedError(store.url, f"lost what was ingested of {lost:,} images during the run; run again")
 
@@ -35,36 +49,32 @@ def join(samples: pa.Table, store: Store, download: Download) -> Joined:
         "image": hashes.dictionary_encode().indices,
     }
     columns = {name: columns[name] for name in INGESTED.names} | {
-        "status": pc.if_else(failed, "failed", samples["status"]),
-        "reason": pc.coalesce(reasons, samples["reason"]),
+        "status": pc.if_else(forgotten, "filtered", pc.if_else(failed, "failed", samples["status"])),
+        "reason": pc.if_else(forgotten, FORGOTTEN, pc.coalesce(reasons, samples["reason"])),
     }
     # No URL is left in `uri`, where its secrets would travel on into the store.
     web = indexes.is_web(samples["uri"])
     for name, values in indexes.pack_locators(fetched, store).items():
         columns[name] = pc.if_else(web, values, samples[name])
-    uses = (pc.unique(table["segment"]).drop_null().to_pylist() for table in (fetched, measured))
-    return Joined(with_columns(samples, columns), sorted(name for names in uses for name in names))
+    counts = {
+        "Images left out because they were taken down": forgotten.sum(),
+        "Images smaller than download.resize asks for, because their URLs now fail": (
+            as_mask(fetched["failed_since"].is_valid()) & ingested
+        ).sum(),
+    }
+    notes = [f"{text}: {count:,}." for text, count in counts.items() if count]
+    return Joined(with_columns(samples, columns), segments, notes)
 
 
-def forget(rows: pa.Table, store: Store) -> None:
-    """Make the next plan read or download these rows again. They have `pixels.IMAGE_COLUMNS`."""
-    gone = {"reason": "changed during the run", "again": True}
-    downloads = rows.filter(rows["stamp"].is_null())
+def _blanked(table: pa.Table, rows: np.ndarray) -> pa.Table:
+    return table.take(pa.array(np.arange(len(table)), mask=rows))
+
+
+def invalidate(rows: pa.Table, store: Store) -> None:
+    """Make the next plan read these rows again. They have `pixels.IMAGE_COLUMNS`.
+
+    A stored original is checked then, and downloaded again only if it is corrupt.
+    """
     with Recorder(store, len(rows)) as recorder:
-        for stamp in pc.unique(rows["stamp"].drop_null()).to_pylist():
-            recorder.add(measured={"key": stamp} | gone)
-        for pack in pc.unique(downloads["uri"].drop_null()).to_pylist():
-            offsets = downloads.filter(pc.equal(downloads["uri"], pack))["offset"]
-            for key in _keys_at(store, pack, offsets):
-                recorder.add(fetched={"key": key} | gone)
-
-
-def _keys_at(store: Store, pack: str, offsets: pa.ChunkedArray) -> list[str]:
-    """The keys of the originals at these offsets. Without a sound index, they are misses already."""
-    segment = (store.path_of(pack) or "").removesuffix(PACK)
-    try:
-        index = from_parquet(store.read(segment + INDEX) or b"", ["key", "original"])
-    except (pa.ArrowException, OSError):
-        return []
-    here = pc.is_in(pc.struct_field(index["original"], "offset"), offsets.combine_chunks())
-    return list(index["key"].filter(here).to_pylist())
+        for key in pc.unique(pc.coalesce(rows["stamp"], rows["sha256"])).to_pylist():
+            recorder.add(measured={"key": key, "reason": "changed during the run", "again": True})

@@ -1,11 +1,14 @@
 """Measuring images in worker processes, one a core.
 
 Threads would spend much of their time waiting for the interpreter's lock, and a codec that crashes
-on a file would end the run. `multiprocessing` is no use here: it runs the user's script again.
+on a file would end the run. `multiprocessing` is no use here: it runs the user's script again. loky
+costs a quarter more CPU on the small batches that downloads come in.
 """
 
 import atexit
 import contextlib
+import errno
+import io
 import os
 import pickle
 import subprocess
@@ -15,14 +18,18 @@ import time
 from collections.abc import Iterable, Iterator
 from typing import IO, TypeVar, cast
 
+from PIL import Image
+
 from shardmill.cores import core_count
 from shardmill.errors import ShardmillError
 from shardmill.ingest.recorder import Row
+from shardmill.ingest.shortages import shortage_error
 
 IDLE_SECONDS = 20
 _BATCH_IMAGES = 64
 _BATCH_BYTES = 2 << 20
 _PIPE_BYTES = 512 << 10
+_PHOTO_SIZE = (4000, 3000)
 _PROGRAM = "shardmill.images.measures"
 
 T = TypeVar("T")
@@ -158,6 +165,16 @@ def _measure_batch(batch: list[tuple[T, bytes]]) -> Iterator[tuple[T, Row]]:
     rows = _pool.ask([data for _, data in batch])
     if rows is None:
         # One at a time, so that only the image that kills a worker fails.
-        crashed = {"reason": "the decoder crashed or ran out of memory", "again": True}
-        rows = [(_pool.ask([data]) or [crashed])[0] for _, data in batch]
+        rows = [_measure_alone(data) for _, data in batch]
     return zip((tag for tag, _ in batch), rows, strict=True)
+
+
+def _measure_alone(data: bytes) -> Row:
+    if rows := _pool.ask([data]):
+        return rows[0]
+    # The image is to blame only if an ordinary one of a photo's size can be decoded.
+    ordinary = io.BytesIO()
+    Image.new("1", _PHOTO_SIZE).save(ordinary, "PNG")
+    if _pool.ask([ordinary.getvalue()]) is None:
+        raise shortage_error(OSError(errno.ENOMEM, "the decoder died"))
+    return {"reason": "the decoder crashed or ran out of memory", "again": True}

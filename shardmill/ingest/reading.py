@@ -1,4 +1,4 @@
-"""Measuring images that are at hand: files, and stored originals."""
+"""Reading images that are at hand: files, and stored originals."""
 
 import contextlib
 import hashlib
@@ -11,29 +11,32 @@ from shardmill.images import ImageError
 from shardmill.images.limits import check_file_bytes
 from shardmill.ingest.measuring import measure_all
 from shardmill.ingest.recorder import Recorder, Row
+from shardmill.ingest.screening import is_forgotten
+from shardmill.ingest.shortages import is_shortage, shortage_error
 from shardmill.samples.pixels import locators
 from shardmill.store.files import is_local, local_path
 from shardmill.store.locators import Locator, read_locators
+from shardmill.store.tombstones import FORGOTTEN, STUB, Tombstones
 
 
-def read_rows(rows: pa.Table, recorder: Recorder, progress: Callable[[int], None]) -> pa.Table:
-    """Measure files and stored originals. Returns the rows whose original is damaged."""
-    keys, stored_hashes = rows["key"].to_pylist(), rows["sha256"].to_pylist()
+def measure_files(
+    rows: pa.Table, recorder: Recorder, tombstones: Tombstones, progress: Callable[[int], None]
+) -> None:
+    keys = rows["key"].to_pylist()
     allowed: dict[int, Locator] = {}
-    damaged = []
 
     def record(row: int, measured: Row) -> None:
-        recorder.add(measured={"key": stored_hashes[row] or keys[row]} | measured)
+        recorder.add(measured={"key": keys[row]} | measured)
         progress(1)
 
-    def readable() -> Iterator[tuple[int, bytes]]:
+    def readable() -> Iterator[tuple[tuple[int, bytes], bytes]]:
         for row, data in zip(allowed, read_locators(allowed.values()), strict=True):
-            if stored_hashes[row] and _sha256(data) != stored_hashes[row]:
-                damaged.append(row)
-            elif isinstance(data, OSError):
-                record(row, {"reason": _why_unread(data), "again": True})
+            if not isinstance(data, OSError):
+                yield (row, data), data
+            elif is_shortage(data):
+                raise shortage_error(data)
             else:
-                yield row, data
+                record(row, {"reason": _why_unread(data), "again": True})
 
     for row, locator in enumerate(locators(rows)):
         try:
@@ -41,9 +44,15 @@ def read_rows(rows: pa.Table, recorder: Recorder, progress: Callable[[int], None
             allowed[row] = locator
         except ImageError as error:
             record(row, {"reason": str(error)})
-    for row, measured in measure_all(readable()):
-        record(row, measured)
-    return rows.take(pa.array(damaged, pa.int64()))
+    for (row, data), measured in measure_all(readable()):
+        gone = data == STUB or ("reason" not in measured and is_forgotten(measured, data, tombstones))
+        record(row, {"reason": FORGOTTEN} if gone else measured)
+
+
+def read_originals(rows: pa.Table) -> Iterator[bytes | None]:
+    """Each row's stored original, or None if it is missing or corrupt."""
+    for data, sha256 in zip(read_locators(locators(rows)), rows["sha256"].to_pylist(), strict=True):
+        yield None if isinstance(data, OSError) or hashlib.sha256(data).hexdigest() != sha256 else data
 
 
 def _size(locator: Locator) -> int:
@@ -51,10 +60,6 @@ def _size(locator: Locator) -> int:
         with contextlib.suppress(OSError):
             return os.path.getsize(local_path(locator.uri))
     return locator.length or 0
-
-
-def _sha256(data: bytes | OSError) -> str | None:
-    return None if isinstance(data, OSError) else hashlib.sha256(data).hexdigest()
 
 
 def _why_unread(error: OSError) -> str:

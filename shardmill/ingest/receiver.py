@@ -1,73 +1,172 @@
-"""Recording what came of each URL: its bytes and their measures, or why there are none."""
+"""Recording what came of each URL: its bytes and their measures, a stored original, or why there is none."""
 
-from collections.abc import Iterator
-from typing import Literal
+import hashlib
+import time
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Literal
 
 import pyarrow as pa
 
 from shardmill.images import ImageError, probe, reencode
 from shardmill.ingest import indexes
-from shardmill.ingest.answers import Body
-from shardmill.ingest.decoders import Outcome
 from shardmill.ingest.failures import Failure
 from shardmill.ingest.measuring import measure_all
-from shardmill.ingest.reading import read_rows
+from shardmill.ingest.reading import read_originals
 from shardmill.ingest.recorder import Recorder, Row
+from shardmill.ingest.screening import is_forgotten
 from shardmill.recipe.stages import Download
+from shardmill.store.tombstones import FORGOTTEN, Tombstones
+
+if TYPE_CHECKING:
+    from shardmill.ingest.decoders import Outcome
 
 _SHRUNK_QUALITY = 92
 # A drawing or a screenshot stays lossless when it is shrunk.
 _SHRUNK_FORMATS: dict[str, Literal["png", "webp"]] = {"png": "png", "gif": "png", "webp": "webp"}
 
+# A row number, its image, and its row in `originals` so far.
+_Image = tuple[int, bytes, Row]
+
 
 class Receiver:
     """Records the outcomes of a part's URLs. Several threads call it at once."""
 
-    def __init__(self, rows: pa.Table, download: Download, recorder: Recorder) -> None:
+    def __init__(
+        self, rows: pa.Table, download: Download, recorder: Recorder, tombstones: Tombstones
+    ) -> None:
         self._rows = rows
-        self._keys = rows["key"].to_pylist()
+        self._keys, self._url_keys, self._stored = (
+            rows[name].to_pylist() for name in ("key", "url_key", "sha256")
+        )
         self._download = download
         self._recorder = recorder
+        self._tombstones = tombstones
         # What came past a lifted check is fetched again when the check is back.
         self._terms = {
             "allow_private": True if download.allow_private else None,
             "obey_robots": None if download.obey_robots else False,
         }
 
-    def __call__(self, outcomes: list[tuple[int, Outcome]]) -> None:
-        for (row, body, fetched), measured in measure_all(self._bodies(outcomes)):
+    def __call__(self, outcomes: "list[tuple[int, Outcome]]") -> None:
+        may_be_cut = set()
+
+        def bodies() -> Iterator[_Image]:
+            for row, outcome in outcomes:
+                if isinstance(outcome, Failure):
+                    self._fail(row, outcome)
+                    continue
+                if outcome.may_be_cut:
+                    may_be_cut.add(row)
+                data = outcome.read()
+                yield row, data, {"received": len(data)} | self._terms
+
+        for (row, data, fetched), measured in self._measure(bodies()):
             if "reason" in measured:
-                self._refuse(row, measured["reason"], again="again" in measured or body.may_be_cut)
+                failure = Failure(measured["reason"], again="again" in measured or row in may_be_cut)
+                self._fail(row, failure, refused_by=indexes.VERSION)
                 continue
-            fetched |= {"key": self._keys[row], "sha256": measured["sha256"]} | self._terms
-            self._recorder.add(fetched=fetched, measured={"key": measured["sha256"]} | measured)
+            self._keep(row, data, fetched, measured)
+            if self._stored[row] not in (None, measured["sha256"]):
+                # It stays in use if the new image proves to be a placeholder.
+                self._measure_stored([row])
 
-    def _bodies(self, outcomes: list[tuple[int, Outcome]]) -> Iterator[tuple[tuple[int, Body, Row], bytes]]:
-        for row, outcome in outcomes:
-            if isinstance(outcome, Failure):
-                self._fail(row, outcome)
-                continue
-            received = outcome.read()
-            try:
-                data = _shrunk(received, self._download.resize) if self._download.resize else received
-            except ImageError as error:
-                self._refuse(row, str(error), again=outcome.may_be_cut)
-            else:
-                yield (row, outcome, {"original": data, "received": len(received)}), data
+    def use_stored(self, rows: list[int], progress: Callable[[int], None]) -> list[int]:
+        """Take these rows from their stored originals. Returns those that need a download after all."""
+        copy = self._rows["copy"].to_pylist()
+        own, others = [row for row in rows if not copy[row]], [row for row in rows if copy[row]]
+        return self._measure_stored(own, progress) + self._copy_stored(others, {}, progress)
 
-    def _refuse(self, row: int, reason: str, *, again: bool) -> None:
-        self._fail(row, Failure(reason, again=again), refused_by=indexes.VERSION)
+    def _measure_stored(
+        self, rows: list[int], progress: Callable[[int], None] = lambda count: None
+    ) -> list[int]:
+        """Returns the rows whose original is corrupt."""
+        left = set(rows)
+        originals = zip(rows, read_originals(self._take(rows)), strict=True)
+        for (row, data), measured in measure_all(((row, data), data) for row, data in originals if data):
+            gone = "reason" not in measured and is_forgotten(measured, data, self._tombstones)
+            self._recorder.add(
+                measured={"key": self._stored[row]} | ({"reason": FORGOTTEN} if gone else measured)
+            )
+            left.remove(row)
+            progress(1)
+        return sorted(left)
+
+    def _copy_stored(
+        self, rows: list[int], more: Row, progress: Callable[[int], None] = lambda count: None
+    ) -> list[int]:
+        """Store the rows' originals under their own keys. Returns the rows whose original gave no image."""
+        left, table = set(rows), self._take(rows)
+        facts = table.select(["received", "resize", *self._terms]).to_pylist()
+        images = zip(rows, read_originals(table), facts, strict=True)
+        for (row, data, fetched), measured in self._measure(
+            (row, data, fetched) for row, data, fetched in images if data
+        ):
+            if "reason" not in measured:
+                origin = self._stored[row] if measured["sha256"] != self._stored[row] else None
+                self._keep(row, data, fetched | more | {"resized_from": origin}, measured)
+                left.remove(row)
+                progress(1)
+        return sorted(left)
+
+    def _take(self, rows: list[int]) -> pa.Table:
+        return self._rows.take(pa.array(rows, pa.int64()))
+
+    def _measure(self, images: Iterable[_Image]) -> Iterator[tuple[_Image, Row]]:
+        """Each image with its `original` added, and the measures of that or a `reason`."""
+        resize, refused = self._download.resize, []
+
+        def shrunk() -> Iterator[tuple[_Image, bytes]]:
+            for row, data, fetched in images:
+                try:
+                    original = _shrunk(data, resize) if resize else data
+                except ImageError as error:
+                    refused.append(((row, b"", fetched), {"reason": str(error)}))
+                    continue
+                fetched |= {"original": original} | ({} if original is data else {"resize": resize})
+                # Only a tombstone needs the large image, and a batch of them is heavy.
+                yield (row, data if self._tombstones else b"", fetched), original
+
+        yield from measure_all(shrunk())
+        yield from refused
+
+    def _keep(self, row: int, data: bytes, fetched: Row, measured: Row) -> None:
+        keys = {"key": self._keys[row], "url": self._url_keys[row]}
+        if data and (
+            hashlib.sha256(data).hexdigest() in self._tombstones.sha256s
+            or is_forgotten(measured, data, self._tombstones)
+        ):
+            self._recorder.add(fetched=keys | {"reason": FORGOTTEN})
+            return
+        sha256 = measured["sha256"]
+        self._recorder.add(fetched=fetched | keys | {"sha256": sha256}, measured={"key": sha256} | measured)
 
     def _fail(self, row: int, failure: Failure, refused_by: int | None = None) -> None:
         one = self._rows.slice(row, 1)
-        stored, settled = one["sha256"][0].as_py(), one["settled"][0].as_py()
+        (work,) = one.to_pylist()
+        since = work["failed_since"] or int(time.time())
+        retry = {
+            "again": failure.is_worth_retrying(since),
+            "failed_since": since,
+            "signature": None if failure.option else indexes.signatures(one["url"])[0].as_py(),
+        }
         # A stored original outlives its URL. Only an opt-out or a newly strict option takes it out.
-        forbidden = failure.option == "obey_robots" or (failure.option and not settled)
-        if stored and not forbidden and not len(read_rows(one, self._recorder, lambda count: None)):
-            return
+        forbidden = failure.option == "obey_robots" or (failure.option and not work["allowed"])
+        if work["sha256"] and not forbidden:
+            # One that is too small is recorded with the failure, so that a larger one is asked for again.
+            if work["copy"] or (not work["enough"] and retry["again"] != work["again"]):
+                corrupt = self._copy_stored([row], {} if work["enough"] else retry)
+            else:
+                corrupt = self._measure_stored([row])
+            if not corrupt:
+                return
         terms = {failure.option: getattr(self._download, failure.option)} if failure.option else {}
-        outcome = {"reason": failure.reason, "again": failure.again, "refused_by": refused_by}
-        self._recorder.add(fetched={"key": self._keys[row]} | outcome | terms)
+        outcome = {
+            "key": work["key"],
+            "url": work["url_key"],
+            "reason": failure.reason,
+            "refused_by": refused_by,
+        }
+        self._recorder.add(fetched=outcome | retry | terms)
 
 
 def _shrunk(data: bytes, shorter_side: int) -> bytes:

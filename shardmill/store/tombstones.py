@@ -21,6 +21,8 @@ from shardmill.store.tables import from_parquet, to_parquet
 FOLDER = "tombstones/1"
 # The reason of a `filtered` row.
 FORGOTTEN = "was taken down with shardmill forget, or is a copy of an image that was"
+# Stands in the unpack cache for a member of an archive that has a tombstone.
+STUB = b"shardmill tombstone"
 
 _SUFFIX = ".tombstones.parquet"
 _FINGERPRINT = pa.struct(
@@ -44,6 +46,9 @@ class Tombstones:
     ) -> "Tombstones":
         """`pictures` are decoded at full size."""
         return cls(frozenset(sha256s), frozenset(url_keys), tuple(map(fingerprint, pictures)))
+
+    def __bool__(self) -> bool:
+        return bool(self.sha256s or self.url_keys or self.fingerprints)
 
     def may_match(self, grays: np.ndarray) -> np.ndarray:
         """Which of these square grey thumbnails are close enough to ask `matches` about."""

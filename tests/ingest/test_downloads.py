@@ -48,7 +48,7 @@ def test_a_url_listed_twice_is_fetched_once(get, site):
     assert site.asked() == ["/a"]
 
 
-def test_every_url_ends_as_a_row_and_only_passing_failures_are_tried_again(get, site):
+def test_every_url_ends_as_a_row_and_only_transient_failures_are_tried_again(get, site):
     pages = {
         "/fine": PHOTO,
         "/gone": Reply(status=404),
@@ -74,7 +74,7 @@ def test_every_url_ends_as_a_row_and_only_passing_failures_are_tried_again(get, 
     }
     assert [site.asked().count(path) for path in ("/gone", "/page", "/flaky", "/down")] == [1, 1, 3, 3]
     assert reasons(get({"/down": PHOTO, "/cut": PHOTO}))[-2:] == [None, None]
-    assert sorted(site.asked()) == ["/cut", "/down"]
+    assert sorted(site.asked()) == ["/cut", "/down", "/empty", "/page"]
 
 
 def test_urls_that_lead_nowhere_fail_by_name(site, store):
@@ -272,7 +272,7 @@ def test_a_damaged_original_alone_is_fetched_again(get, site, store, cache_delet
     else:
         with pytest.raises(ImagesChangedError) as caught:
             list(read_images(table))
-        ingest.forget(caught.value.rows, store)
+        ingest.invalidate(caught.value.rows, store)
     assert list(read_images(get())) == PHOTOS[:4]
     assert site.asked() == ["/2.jpg"]
 

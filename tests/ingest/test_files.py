@@ -89,13 +89,13 @@ def test_a_huge_file_is_refused_unread(tmp_path, store, monkeypatch):
     assert f"limit of {MAX_FILE_BYTES:,} bytes" in run_ingest([huge], store)[0]["reason"][0].as_py()
 
 
-def test_a_file_changed_under_its_stamp_is_read_again_once_forgotten(files, store):
+def test_a_file_changed_under_its_stamp_is_read_again_once_invalidated(files, store):
     samples = listed(files)
     table, _ = run_ingest(samples, store)
     files[2].write_bytes(encoded(picture(99)))
     with pytest.raises(ImagesChangedError) as caught:
         list(read_images(table))
-    ingest.forget(caught.value.rows, store)
+    ingest.invalidate(caught.value.rows, store)
     table, computed = run_ingest(samples, store)
     assert computed == 1 and list(read_images(table)) == [file.read_bytes() for file in files]
 

@@ -19,16 +19,26 @@ def widths(images):
     return [row.get("width", row.get("reason")) for _, row in measuring.measure_all(enumerate(images))]
 
 
-def test_an_image_that_kills_its_worker_fails_alone(tmp_path, monkeypatch):
+def use_fragile_decoder(tmp_path, monkeypatch, dies):
     (tmp_path / "fragile.py").write_text(
         "import os\n"
         "from shardmill.images import measures\n"
         "sound = measures.measure\n"
-        "measures.measure = lambda images: os._exit(139) if b'fatal' in images else sound(images)\n"
+        f"measures.measure = lambda images: os._exit(139) if {dies} else sound(images)\n"
         "measures._serve()\n"
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr(measuring, "_PROGRAM", "fragile")
+
+
+def test_a_machine_that_can_decode_nothing_blames_no_image(tmp_path, monkeypatch):
+    use_fragile_decoder(tmp_path, monkeypatch, "images")
+    with pytest.raises(ShardmillError, match="free some memory"):
+        widths(PHOTOS)
+
+
+def test_an_image_that_kills_its_worker_fails_alone(tmp_path, monkeypatch):
+    use_fragile_decoder(tmp_path, monkeypatch, "b'fatal' in images")
     assert widths([PHOTOS[0], b"fatal", PHOTOS[1]]) == [40, "the decoder crashed or ran out of memory", 41]
 
 

@@ -1,0 +1,106 @@
+import hashlib
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from PIL import Image, ImageDraw
+
+from shardmill import ingest
+from shardmill.errors import ShardmillError
+from shardmill.images import decode
+from shardmill.samples.schema import INGESTED, with_columns
+from shardmill.store import tombstones
+from shardmill.store.fingerprints import fingerprint, same_picture
+from shardmill.store.tombstones import FORGOTTEN, Tombstones
+from support.ingesting import listed, run_ingest
+from support.pictures import encoded, picture
+from support.web import Reply
+
+PICTURE = picture(1, (320, 240))
+PHOTO, OTHER = encoded(PICTURE, quality=95), encoded(picture(2))
+COPIES = [PHOTO, encoded(PICTURE, "PNG"), encoded(PICTURE.resize((120, 90)), quality=50)]
+
+
+def sha256(data):
+    return hashlib.sha256(data).hexdigest()
+
+
+def packed(store):
+    return b"".join(path.read_bytes() for path in Path(store.url).rglob("*.pack"))
+
+
+@pytest.mark.parametrize("resize", [None, 40])
+def test_nothing_is_stored_of_a_forgotten_image_or_its_copies(site, store, tmp_path, resize):
+    tombstones.add(store, Tombstones.of([sha256(PHOTO)], pictures=[decode(PHOTO)]))
+    for number, data in enumerate(COPIES):
+        site.pages[f"/{number}"] = data
+        (tmp_path / str(number)).write_bytes(data)
+    samples = listed([*map(site.url, site.pages), *(tmp_path / str(number) for number in range(3))])
+    samples = with_columns(samples, {"captions": [["Jo at home"]] * 6, "user.vector": [[0.5]] * 6})
+    for computed in (6, 0):
+        table, count = run_ingest(samples, store, allow_private=True, resize=resize)
+        assert set(zip(table["status"].to_pylist(), table["reason"].to_pylist(), strict=True)) == {
+            ("filtered", FORGOTTEN)
+        }
+        assert all(table[name].null_count == 6 for name in [*INGESTED.names, "captions", "user.vector"])
+        assert count == computed and packed(store) == b""
+
+
+def test_a_forgotten_url_is_not_requested_under_any_signature_or_size(get, site, store):
+    get({"/a?X-Amz-Signature=1": PHOTO, "/b": OTHER}, resize=100)
+    rows = ingest.originals_of(store, urls=[site.url("/a?X-Amz-Signature=***")])
+    tombstones.add(store, Tombstones.of(url_keys=rows["url"].to_pylist()))
+    table = get(paths=["/a?X-Amz-Signature=2", "/b"], refresh=True)
+    assert table["status"].to_pylist() == ["filtered", "kept"] and site.asked() == ["/b"]
+
+
+def test_an_image_that_is_still_stored_is_left_out_at_any_size(get, store):
+    get({"/a": PHOTO, "/b": OTHER})
+    tombstones.add(store, Tombstones.of([sha256(PHOTO)]))
+    for resize in (None, 100):
+        table = get({"/a": Reply(status=404)}, resize=resize)
+        assert table["image"].to_pylist() == [None, 0] and table["reason"].to_pylist() == [FORGOTTEN, None]
+
+
+def test_a_corrupt_tombstone_stops_the_run(store):
+    tombstones.add(store, Tombstones.of(["0" * 64]))
+    (path,) = store.list("tombstones")
+    store.write(path, b"rubbish")
+    with pytest.raises(ShardmillError, match="is corrupt"):
+        run_ingest([], store)
+
+
+def form(amount):
+    page = Image.new("RGB", (400, 520), "white")
+    pen = ImageDraw.Draw(page)
+    for line in range(10):
+        pen.text(
+            (30, 40 + 40 * line),
+            f"Item {line} of the usual order {amount if line == 4 else '10.00':>40}",
+            "black",
+        )
+    return decode(encoded(page, quality=90))
+
+
+def test_documents_that_differ_in_one_amount_are_not_copies():
+    gone = Tombstones.of(pictures=[form("17.25")])
+    assert gone.matches(decode(encoded(form("17.25").resize((300, 390)), quality=60)))
+    assert not gone.matches(form("86.90"))
+
+
+@settings(max_examples=15)
+@given(st.integers(0, 10_000), st.integers(40, 95), st.floats(0.3, 1.5), st.integers(0, 300))
+def test_a_copy_matches_and_a_frame_with_a_small_figure_does_not(seed, quality, scale, x):
+    scene = picture(seed, (320, 240))
+    copy = decode(encoded(scene.resize((int(320 * scale), int(240 * scale))), quality=quality))
+    frame, box = scene.copy(), (x, 100, x + 6, 112)
+    frame.paste("black" if scene.convert("L").getpixel(box[:2]) > 128 else "white", box)
+    assert same_picture(fingerprint(scene), fingerprint(copy))
+    assert not same_picture(fingerprint(scene), fingerprint(decode(encoded(frame, quality=90))))
+
+
+def test_the_fingerprint_is_a_stored_format():
+    """If this fails, stores in use would take forgotten images in again: change the code, not the test."""
+    ramps = Image.frombytes("RGB", (128, 128), bytes(n * n % 251 for n in range(3 * 128 * 128)))
+    assert sha256(fingerprint(ramps).sums[-1])[:16] == "c9dbb8448b6e28fb"
