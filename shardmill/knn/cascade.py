@@ -117,7 +117,7 @@ def _screen(job: SearchJob, screen: Screen, on: Backend, progress: Progress) -> 
         proven[order] = index.search_self(job.asking(order), min(capacity, affordable), progress)
     else:
         proven = index.search(job, capacity, progress)
-    # A wrong guess or a full list is cheaper to mend with the codes at hand than with finer ones.
+    # A wrong guess or a full list is cheaper to fix with the codes at hand than with finer ones.
     if 0 < np.count_nonzero(~proven) <= max(_MANY_UNPROVEN, len(proven) * (1 - _ENOUGH)):
         longer = min(_LONG_LIST * capacity, whole)
         proven[~proven] = index.search(job.asking(~proven), longer, lambda _: progress(1), guess=False)

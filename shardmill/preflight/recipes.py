@@ -1,23 +1,31 @@
-"""A recipe from whatever a user names: a model, a mapping, a file, or data to recognise."""
+"""A recipe from whatever a user names: a model, a mapping, a table, a file, or data to recognise."""
 
+import atexit
 import os
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from typing import Any
 
 from shardmill.errors import InputError
 from shardmill.recipe import Recipe
 from shardmill.recipe.loading import make_recipe, parse_recipe, read_recipe
+from shardmill.sources import name_for, recognise, tables_as_files
 from shardmill.store import files
 from shardmill.store.objects import open_store
 
 RecipeLike = Recipe | Mapping[str, Any] | str | os.PathLike[str]
+
+# A user's own flow may list its sources again at any time, so the files of its tables last until exit.
+_table_files = ExitStack()
+atexit.register(_table_files.close)
 
 
 def load_recipe(
     given: RecipeLike, overrides: Sequence[str] = (), store: str | os.PathLike[str] | None = None
 ) -> Recipe:
     store = os.fspath(store) if store else None
+    given = _table_files.enter_context(tables_as_files(given))
     if isinstance(given, Recipe):
         return make_recipe(given.model_dump(), overrides, store)
     if isinstance(given, Mapping):
@@ -30,8 +38,6 @@ def load_recipe(
         return parse_recipe(text, uri, overrides, store)
     if files.is_local(uri) and not os.path.exists(uri):
         raise InputError(f"{uri} does not exist; name a recipe file or a folder of images.")
-    from shardmill.sources import name_for, recognise
-
     return make_recipe(
         {"name": name_for(uri), "sources": recognise(uri, open_store(store))}, overrides, store
     )

@@ -37,7 +37,7 @@ class Allowance:
         self.left -= size
         if self.left < 0:
             raise InputError(
-                f"{self.archive} passes the limit on expansion ({self.times:,} times its size, plus "
+                f"{self.archive} exceeds the limit on expansion ({self.times:,} times its size, plus "
                 f"{FREE_EXPANSION_BYTES >> 20} MiB); if you trust it, unpack it or save it uncompressed."
             )
 
@@ -53,7 +53,7 @@ class Blanks:
         self.count += cells
         if self.count > FREE_BLANKS + MAX_BLANKS_A_ROW * rows:
             raise InputError(
-                f"{self.table} passes the limit on cells that rows leave out ({MAX_BLANKS_A_ROW} a row); "
+                f"{self.table} exceeds the limit on cells that rows leave out ({MAX_BLANKS_A_ROW} a row); "
                 "remove the columns that few rows have."
             )
 
@@ -61,5 +61,5 @@ class Blanks:
 def check_columns(table: str, count: int) -> None:
     if count > MAX_COLUMNS:
         raise InputError(
-            f"{table} passes the limit of {MAX_COLUMNS:,} columns; remove those that you don't need."
+            f"{table} exceeds the limit of {MAX_COLUMNS:,} columns; remove those that you don't need."
         )

@@ -135,7 +135,7 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
     table = without_secrets(table, set(table.column_names) - _NOT_REDACTED)
     if pc.count_distinct(table["split"]).as_py() > MAX_SPLITS:
         raise InputError(
-            f"{_where(source)} passes the limit of {MAX_SPLITS:,} splits; rename its split column."
+            f"{_where(source)} exceeds the limit of {MAX_SPLITS:,} splits; rename its split column."
         )
     own = renamed(table["split"], lambda word: word.strip() or None)
     splits = renamed(own, lambda word: split_name(word) if is_split_name(word) else None)

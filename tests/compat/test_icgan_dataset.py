@@ -142,7 +142,7 @@ def test_a_malformed_file_is_named(folder, name, changes, preload):
 @pytest.mark.parametrize("name", CONTENTS)
 def test_a_cut_off_or_missing_file_is_named(folder, name):
     (folder / name).write_bytes((folder / name).read_bytes()[:-20])
-    with pytest.raises(InputError, match=f"{name} is not a whole HDF5 file"):
+    with pytest.raises(InputError, match=f"{name} is not a valid HDF5 file"):
         toy(folder)
     (folder / name).unlink()
     with pytest.raises(InputError, match=f"{name} does not exist; `shardmill icgan"):

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from shardmill.formats import read_kept
 from shardmill.formats.records import record_layout, records, to_json
-from shardmill.recipe.loading import make_recipe, read_recipe, settled
+from shardmill.recipe.loading import make_recipe, read_recipe
 from shardmill.sources import recognise
 from shardmill.store import gc
 from shardmill.store.history import History
@@ -55,7 +55,7 @@ def overrides(data, _):
 
 def _check_recipe(made):
     """It reaches a flow, and the manifest, as JSON."""
-    assert settled(type(made).model_validate_json(made.model_dump_json())) == made
+    assert make_recipe(type(made).model_validate_json(made.model_dump_json()).model_dump()) == made
 
 
 def pets(store):

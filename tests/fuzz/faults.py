@@ -8,7 +8,7 @@ from shardmill.errors import InputError
 
 def parse(data, _):
     if data == b"refuse":
-        raise InputError("the file is bad; mend it.")
+        raise InputError("the file is bad; fix it.")
     if data == b"ramble":
         raise InputError("the file is bad" * 1000)
     if data == b"raise":
@@ -25,4 +25,4 @@ def parse(data, _):
         try:
             bytes(2 << 30)
         except MemoryError:
-            raise InputError("the file is bad; mend it.") from None
+            raise InputError("the file is bad; fix it.") from None

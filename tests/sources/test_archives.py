@@ -151,7 +151,7 @@ def test_an_image_in_a_zip_that_passes_the_limit_on_expansion_fails_alone(archiv
 
 @pytest.mark.parametrize("name", ["a.tar", "a.zip", "a.tar.gz", "a.tar.bz2", "a.tar.xz"])
 def test_a_cut_off_archive_is_refused(archive, name):
-    with pytest.raises(InputError, match=f"{name} is not a whole zip or tar"):
+    with pytest.raises(InputError, match=f"{name} is not a valid zip or tar"):
         archive(name, PACKED[name][:1000])
 
 
@@ -253,7 +253,7 @@ def test_a_bad_download_is_named_and_not_kept(list_):
         url = site.url("/a.zip")
         for options, message in (
             ({}, "HTTP 404"),
-            ({}, "not a whole zip"),
+            ({}, "not a valid zip"),
             ({"sha256": "1" * 64}, "SHA-256"),
         ):
             with pytest.raises(InputError, match=message):

@@ -4,10 +4,12 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from shardmill import flows
 from shardmill.errors import InputError
 from shardmill.recipe.loading import make_recipe
 from shardmill.sources import list_recipe, tables_as_files
 from shardmill.store.objects import Store
+from support.runs import NO_AUDIT, rows_of
 from support.sources import jpeg, rows, write_files
 
 
@@ -38,7 +40,7 @@ def test_a_table_lists_as_its_file_in_the_current_folder_does(frame, from_memory
     frame.to_parquet(data / "t.parquet")
     expected = list_({"kind": "table", "uri": data / "t.parquet"})
     found = from_memory(convert(frame))
-    assert found.samples.to_pylist() == expected.samples.to_pylist()
+    assert found.samples == expected.samples
     assert rows(found, "status", "user.sku") == [("kept", "p"), ("kept", "q"), ("kept", "r"), ("failed", "s")]
     assert (found.classes, found.counts) == (["0", "1"], expected.counts)
 
@@ -73,3 +75,13 @@ def test_options_paths_and_mixed_values_and_nothing_differs_between_runs(frame, 
 def test_a_bad_table_is_named(from_memory, source, message):
     with pytest.raises(InputError, match=message):
         from_memory({"name": "a", "sources": [source]})
+
+
+def test_a_run_on_a_table_gives_the_version_of_its_file(frame, data, store, prefect_server):
+    frame.to_parquet(data / "t.parquet")
+    overrides = ["name=a", *(f"audit.{check}=ignore" for check in NO_AUDIT)]
+    from_memory, from_file = (
+        flows.run(each, store=store, overrides=overrides) for each in (frame, "t.parquet")
+    )
+    assert from_memory.version == from_file.version
+    assert rows_of(from_memory)["data/a.jpg"]["sku"] == "p"

@@ -237,7 +237,7 @@ def test_s3_keys_cost_a_listing_and_no_request_each(table, bucket, monkeypatch):
         ('{"foto": "a.jpg"}', {}, "no column named path or url .*foto"),
         ("url,kind\nhttp://h/1,a\n", {"columns": {"label": "sort"}}, "no column 'sort'.*columns.label"),
         (zip_bytes({"xl/workbook.xml": ""}), {}, "save it as CSV"),
-        (parquet({"url": ["x"]})[:-9], {}, "not a whole Parquet file"),
+        (parquet({"url": ["x"]})[:-9], {}, "not a valid Parquet file"),
     ],
 )
 def test_a_table_that_cannot_be_read_says_why(table, content, options, message):

@@ -44,7 +44,7 @@ def test_tars_that_cat_joined_are_read_to_the_end(tar):
     [
         ([ONE], "no end marker, so it may have been cut off"),
         ([ONE, END, b"junk" * 200], "what follows the end marker at byte 1,024"),
-        ([member("1.jpg", b"old"), ONE, END], "Passed over 1 member"),
+        ([member("1.jpg", b"old"), ONE, END], "Skipped 1 member"),
     ],
     ids=["cut", "junk", "replaced"],
 )

@@ -10,7 +10,14 @@ import deflate
 import numpy as np
 
 # What damaged bytes can raise.
-DAMAGE = (ValueError, EOFError, NotImplementedError, struct.error, zipfile.BadZipFile, deflate.DeflateError)
+CORRUPTION = (
+    ValueError,
+    EOFError,
+    NotImplementedError,
+    struct.error,
+    zipfile.BadZipFile,
+    deflate.DeflateError,
+)
 
 _LOCAL_HEADER = struct.Struct("<26xHH")
 _BEST_DEFLATE_RATIO = 1032

@@ -30,7 +30,7 @@ def read_labels(uri: str, images: int) -> tuple[np.ndarray, np.ndarray, np.ndarr
         with h5py.File(path, "r") as file:
             labels, start, end = (file[key][:] for key in ("labels", "label_start_ix", "label_end_ix"))
     except (OSError, KeyError, TypeError, ValueError) as error:
-        raise InputError(f"{name} is not a whole label file ({error}); write it again.") from error
+        raise InputError(f"{name} is not a valid label file ({error}); write it again.") from error
     if start.shape != (images,) or end.shape != (images,):
         raise InputError(
             f"{name} has captions for {len(start)} images, and input_json lists {images}; "

@@ -11,7 +11,7 @@ import h5py
 import numpy as np
 import torch
 
-from shardmill.compat.captioning.arrays import DAMAGE, from_npy, from_npz
+from shardmill.compat.captioning.arrays import CORRUPTION, from_npy, from_npz
 from shardmill.compat.files import local_file
 from shardmill.errors import InputError
 from shardmill.extras import require_extra
@@ -66,8 +66,8 @@ class HybridLoader:
             if isinstance(entry, bytes):
                 try:
                     entry = from_npy(entry) if self.ext == ".npy" else from_npz(entry)
-                except DAMAGE as error:
-                    raise _damaged(self.name(key), error) from error
+                except CORRUPTION as error:
+                    raise _corrupt(self.name(key), error) from error
             yield entry
 
     def name(self, key: str) -> str:
@@ -107,7 +107,7 @@ class HybridLoader:
             yield None if isinstance(data, OSError) else data
 
 
-def _damaged(name: str, problem: object) -> InputError:
+def _corrupt(name: str, problem: object) -> InputError:
     return InputError(files.redact(f"{name} is damaged ({problem}); write the features again."))
 
 
@@ -125,7 +125,7 @@ def _open_lmdb(uri: str) -> Reader:
                 with environment.begin() as transaction:
                     entry = transaction.get(key.encode())
             except lmdb.Error as error:
-                raise _damaged(uri, error) from error
+                raise _corrupt(uri, error) from error
             yield entry
 
     _users[file] += 1
@@ -138,7 +138,7 @@ def _open_lmdb(uri: str) -> Reader:
         raise InputError(files.redact(f"{uri} can't be opened as LMDB ({error}); check the file.")) from error
     # Reading past the end of a memory map would kill the process.
     if os.path.getsize(path) < (environment.info()["last_pgno"] + 1) * environment.stat()["psize"]:
-        raise _damaged(uri, "it is cut off")
+        raise _corrupt(uri, "it is cut off")
     return read
 
 
@@ -153,14 +153,14 @@ def _open_hdf5(uri: str) -> Reader:
     try:
         file = h5py.File(local_file(uri), "r")
     except OSError as error:
-        raise _damaged(uri, error) from error
+        raise _corrupt(uri, error) from error
 
     def read(keys: Sequence[str]) -> Iterator[Entry]:
         for key in keys:
             try:
                 entry = np.asarray(file[key][()], np.float32) if key in file else None
             except (OSError, KeyError, RuntimeError, TypeError, ValueError) as error:
-                raise _damaged(f"{key} in {uri}", error) from error
+                raise _corrupt(f"{key} in {uri}", error) from error
             yield entry
 
     return read

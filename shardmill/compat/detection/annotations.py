@@ -62,7 +62,7 @@ def coco_annotations(document: dict[str, Any], name: str) -> Annotations:
     """Images sorted by id, with categories numbered in the document's order."""
 
     def malformed(problem: str) -> InputError:
-        return InputError(f"{name} has {problem}; mend it, or export it again.")
+        return InputError(f"{name} has {problem}; fix it, or export it again.")
 
     images = document["images"]
     for section in ("images", "categories"):
@@ -112,7 +112,7 @@ def voc_annotations(tree: Tree, split: str, labels: dict[str, int]) -> Annotatio
     for row, (id, entry, data) in enumerate(zip(ids, entries, read_entries(entries), strict=True)):
         parsed = parse_voc(data, entry.source)
         if not frame(parsed.width, parsed.height) or any(found.box is None for found in parsed.objects):
-            raise InputError(f"{entry.source} lacks the image's size or an object's box; mend it.")
+            raise InputError(f"{entry.source} lacks the image's size or an object's box; fix it.")
         images.append(
             {"id": id, "file_name": f"JPEGImages/{id}.jpg", "width": parsed.width, "height": parsed.height}
         )

@@ -78,7 +78,7 @@ def list_coco_stuff(data_root: str, split: str, instance_json: str, stuff_json: 
     except InputError:
         raise
     except (KeyError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise InputError(f"{name} lacks a field or an id that COCO requires ({error}); mend it.") from error
+        raise InputError(f"{name} lacks a field or an id that COCO requires ({error}); fix it.") from error
     with_stuff = {annotation["image_id"] for annotation in stuff["annotations"]}
     kept = [path for id, path in paths.items() if id in with_stuff and counts[id] in COCO_OBJECTS]
     chosen = {"train": kept, "val": kept[:COCO_VAL_IMAGES], "test": kept[COCO_VAL_IMAGES:]}[split]

@@ -60,7 +60,7 @@ class Hdf5File:
             # Without a chunk cache, HDF5 reads one row of an uncompressed chunk, not all of them.
             dataset = h5py.File(self._path, "r", rdcc_nbytes=0).get(key)
         except OSError as error:
-            raise self.malformed(f"is not a whole HDF5 file ({error})") from error
+            raise self.malformed(f"is not a valid HDF5 file ({error})") from error
         if not isinstance(dataset, h5py.Dataset):
             flag = " (that needs --feature_augmentation)" if key == "feats_hflip" else ""
             raise self.malformed(f"has no dataset {key}{flag}")

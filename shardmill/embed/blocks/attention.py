@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from shardmill.embed.blocks.codes import INT16, TURN, encoder
+from shardmill.embed.blocks.codes import CHUNK, INT16, encoder
 from shardmill.embed.blocks.kernels import Tile
 from shardmill.embed.blocks.vector_math import (
     ROUNDER,
@@ -31,7 +31,7 @@ MOST_KEYS = 60_000
 
 def fits_attention(keys: tuple[int, ...], heads: int) -> bool:
     batch, count, channels = keys
-    return batch == 1 and count <= MOST_KEYS and channels % (heads * TURN) == 0
+    return batch == 1 and count <= MOST_KEYS and channels % (heads * CHUNK) == 0
 
 
 def code_attention(channels: int, heads: int, scale: float) -> dict[str, np.ndarray]:
@@ -118,9 +118,9 @@ class _Attention(Routine):
         with self.loop(I64(self.tile.panel)) as lane:
             query, column = self._query(self.add(first, lane)), self.at(self.turned, lane, 4)
             codes = self._codes(self.queries, query)
-            with self.loop(self.udiv(self.width, I64(TURN))) as turn:
-                source, target = self.at(codes, turn, 2 * TURN), self.at(column, turn, TURN // 2 * line)
-                for word in range(TURN // 2):
+            with self.loop(self.udiv(self.width, I64(CHUNK))) as turn:
+                source, target = self.at(codes, turn, 2 * CHUNK), self.at(column, turn, CHUNK // 2 * line)
+                for word in range(CHUNK // 2):
                     self.write(self.read(I32, self.at(source, word, 4)), self.at(target, word, line))
             self.write(self._scale(self.queries, query), self.at(column, self.words, line))
 

@@ -18,8 +18,8 @@ from shardmill.embed.blocks.vector_math import ROUNDER, bits, constant, intrinsi
 from shardmill.machine_code import F32, I32, I64, POINTER, Routine, halves, shuffled, splat
 
 WIDEST_BLOCK = 128
-# The channels of one turn of the encoder, and the bytes of one turn of a product.
-TURN = 16
+# The channels of one iteration of the encoder, and the bytes of one iteration of a product.
+CHUNK = 16
 
 
 @dataclass(frozen=True)
@@ -44,14 +44,14 @@ def encoder(coding: Coding) -> Callable[..., float]:
     """Writes the records of `values * gains`, for float32 values (positions, blocks * width)."""
     code = Routine(POINTER, POINTER, POINTER, I64, I64, I64)
     values, gains, records, positions, blocks, width = code.function.args
-    channels, turns = code.mul(blocks, width), code.udiv(width, I64(TURN))
+    channels, turns = code.mul(blocks, width), code.udiv(width, I64(CHUNK))
     code_bytes = code.mul(channels, I64(coding.size))
-    zeros = ir.VectorType(F32, TURN)([0.0] * TURN)
+    zeros = ir.VectorType(F32, CHUNK)([0.0] * CHUNK)
     with code.loop(positions) as position:
         record = code.at(records, position, code.add(code_bytes, code.mul(blocks, I64(4))))
 
         def levelled(block: Any, turn: Any) -> Any:
-            first = code.add(code.mul(block, width), code.mul(turn, I64(TURN)))
+            first = code.add(code.mul(block, width), code.mul(turn, I64(CHUNK)))
             starts = (
                 code.at(values, code.add(code.mul(position, channels), first), 4),
                 code.at(gains, first, 4),
@@ -68,12 +68,12 @@ def encoder(coding: Coding) -> Callable[..., float]:
             code.write(_scale(code, coding, *found), code.at(code.at(record, code_bytes), block, 4))
         with code.loop(blocks) as block:
             scale = code.read(F32, code.at(code.at(record, code_bytes), block, 4))
-            inverse = splat(code, code.fdiv(F32(1), scale), TURN)
+            inverse = splat(code, code.fdiv(F32(1), scale), CHUNK)
             with code.loop(turns) as turn:
                 rounder = constant(zeros, ROUNDER + coding.offset)
                 rounded = bits(code, intrinsic(code, "fma", levelled(block, turn), inverse, rounder))
-                first = code.add(code.mul(block, width), code.mul(turn, I64(TURN)))
-                codes = code.trunc(rounded, ir.VectorType(ir.IntType(8 * coding.size), TURN))
+                first = code.add(code.mul(block, width), code.mul(turn, I64(CHUNK)))
+                codes = code.trunc(rounded, ir.VectorType(ir.IntType(8 * coding.size), CHUNK))
                 code.write(codes, code.at(record, first, coding.size))
     return code.callable()
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from llvmlite import ir
 
-from shardmill.embed.blocks.codes import INT8, TURN, Coding
+from shardmill.embed.blocks.codes import CHUNK, INT8, Coding
 from shardmill.embed.blocks.vector_math import ceiling, gelu, intrinsic, relu, smaller_count
 from shardmill.machine_code import F32, I16, I32, I64, POINTER, Routine, host_features, splat
 
@@ -87,8 +87,8 @@ def multiplier(tile: Tile) -> Callable[..., float]:
     with code.loop(ceiling(code, tiles, tiles_together)) as group:
         first = code.mul(group, tiles_together)
         count = smaller_count(code, tiles_together, code.sub(tiles, first))
-        # While the tiles go through one panel, the next one comes into the cache, a little each turn.
-        pace = ceiling(code, I64((TURN + 2) * tile.panel), count)
+        # While the tiles go through one panel, the next one comes into the cache, a little each iteration.
+        pace = ceiling(code, I64((CHUNK + 2) * tile.panel), count)
         with code.loop(panels) as panel:
             columns = code.at(weights, panel, panel_bytes)
             code.store(code.at(columns, panel_bytes), ahead)
@@ -126,13 +126,13 @@ def _block_sums(
 ) -> list[Any]:
     sums = tile.read(code, I16 if tile.narrow else I32, lines) * tile.rows
     ahead, pace = fetching
-    with code.loop(code.udiv(width, I64(TURN)), sums) as turn:
+    with code.loop(code.udiv(width, I64(CHUNK)), sums) as turn:
         wanted = code.load(ahead)
         code.prefetch(wanted, 2 * tile.panel, nearest=False)
         code.store(code.at(wanted, pace), ahead)
-        for step in range(TURN // 4):
-            words = [code.at(code.at(codes, turn, TURN), step, 4) for codes in rows]
-            line = code.at(code.at(lines, turn, TURN * tile.panel), 2 + step, 4 * tile.panel)
+        for step in range(CHUNK // 4):
+            words = [code.at(code.at(codes, turn, CHUNK), step, 4) for codes in rows]
+            line = code.at(code.at(lines, turn, CHUNK * tile.panel), 2 + step, 4 * tile.panel)
             tile.add_products(code, sums, words, line)
     return sums
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardmill.embed.blocks.codes import INT8, INT16, TURN, WIDEST_BLOCK, Coding, encoder
+from shardmill.embed.blocks.codes import CHUNK, INT8, INT16, WIDEST_BLOCK, Coding, encoder
 from shardmill.embed.blocks.kernels import ACTIVATIONS, Tile, multiplier
 from shardmill.embed.onnx.int8_weights import quantize_weights
 from shardmill.machine_code import addresses, aligned_empty
@@ -15,7 +15,7 @@ CACHED_BYTES = 192 << 10
 
 
 def fits_blocks(outputs: int, inputs: int) -> bool:
-    return outputs % TURN == inputs % TURN == 0
+    return outputs % CHUNK == inputs % CHUNK == 0
 
 
 def code_layer(
@@ -26,7 +26,7 @@ def code_layer(
     `sources` (rows, taps) has the position that each result reads, or the number of positions for padding.
     """
     outputs, taps, inputs = weights.shape
-    width = max(width for width in range(TURN, WIDEST_BLOCK + 1, TURN) if inputs % width == 0)
+    width = max(width for width in range(CHUNK, WIDEST_BLOCK + 1, CHUNK) if inputs % width == 0)
     # A channel with strong weights gets more of its block's codes.
     strength = np.sqrt(np.einsum("oti,oti->i", weights, weights))
     gains = np.sqrt(np.maximum(strength / max(strength.max(), 1e-30), 1e-3))

@@ -136,7 +136,7 @@ def _read_json(path: Path | None) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
-        raise InputError(f"{path} can't be read as JSON ({error}): mend or delete it.") from error
+        raise InputError(f"{path} can't be read as JSON ({error}): fix or delete it.") from error
     return content if isinstance(content, dict) else {}
 
 

@@ -78,7 +78,9 @@ def index_archive(entry: Entry, unpack: Unpack, allowance: Allowance) -> Found:
             file.seek(0)
             for count, member in enumerate(read(file, entry, unpack, allowance)):
                 if count >= MAX_MEMBERS:
-                    raise InputError(f"{entry.source} passes the limit of {MAX_MEMBERS:,} members; split it.")
+                    raise InputError(
+                        f"{entry.source} exceeds the limit of {MAX_MEMBERS:,} members; split it."
+                    )
                 name = printable(member.name)
                 # As tar does, drop a leading slash, and let a later member replace an earlier one.
                 key = inside(name.lstrip("/"))
@@ -97,7 +99,7 @@ def index_archive(entry: Entry, unpack: Unpack, allowance: Allowance) -> Found:
         raise
     if replaced:
         notes.append(
-            f"Passed over {counted(len(replaced), 'member')} of {entry.source}, such as {replaced[0]}: "
+            f"Skipped {counted(len(replaced), 'member')} of {entry.source}, such as {replaced[0]}: "
             "a later one has the same name."
         )
     return Found(
@@ -106,7 +108,7 @@ def index_archive(entry: Entry, unpack: Unpack, allowance: Allowance) -> Found:
 
 
 def _corrupt(entry: Entry, problem: object) -> InputError:
-    return InputError(f"{entry.source} is not a whole zip or tar ({problem}); fetch or pack it again.")
+    return InputError(f"{entry.source} is not a valid zip or tar ({problem}); fetch or pack it again.")
 
 
 def _target(link: _Member, members: dict[str, _Member]) -> _Member:
@@ -146,7 +148,7 @@ class _Headers:
     def read(self, size: int) -> bytes:
         if not 0 <= size <= MAX_HEADER_BYTES:
             raise InputError(
-                f"{self._entry.source} passes the limit of {MAX_HEADER_BYTES >> 20} MiB for a member's "
+                f"{self._entry.source} exceeds the limit of {MAX_HEADER_BYTES >> 20} MiB for a member's "
                 "header; pack it again."
             )
         self.last = self._file.read(size)
@@ -186,7 +188,7 @@ def _tar_members(
             if zeros < 2:
                 raise _corrupt(entry, f"the header at byte {start:,} is damaged")
             notes.append(
-                f"Passed over what follows the end marker at byte {start:,} of {entry.source}: it is no tar."
+                f"Skipped what follows the end marker at byte {start:,} of {entry.source}: it is no tar."
             )
         elif not zeros:
             notes.append(f"{entry.source} has no end marker, so it may have been cut off after a member.")
@@ -227,9 +229,9 @@ def _zip_members(file: IO[bytes], entry: Entry, unpack: Unpack, allowance: Allow
 
 
 def _is_swollen_image(info: zipfile.ZipInfo) -> bool:
-    """Whether it passes the limit by itself. Any other file may stand for many samples, and stops the run."""
-    passes = info.file_size > Allowance.of(info.filename, info.compress_size).left
-    return passes and bool(is_image_name(info.filename))
+    """Whether it exceeds the limit alone. Any other file may stand for many samples, and stops the run."""
+    exceeds = info.file_size > Allowance.of(info.filename, info.compress_size).left
+    return exceeds and bool(is_image_name(info.filename))
 
 
 def _zip_name(info: zipfile.ZipInfo) -> str:

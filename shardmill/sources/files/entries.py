@@ -122,7 +122,7 @@ def _refusal(entry: Entry) -> InputError | None:
         return _absent(entry)
     if (entry.length or 0) > MAX_PARSED_BYTES:
         return InputError(
-            f"{entry.source} passes the limit of {MAX_PARSED_BYTES >> 30} GiB for a table or an annotation "
+            f"{entry.source} exceeds the limit of {MAX_PARSED_BYTES >> 30} GiB for a table or an annotation "
             "file; split it."
         )
     return None

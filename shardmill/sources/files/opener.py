@@ -108,7 +108,7 @@ class Opener:
             depth, allowance = within.depth + 1, within.allowance
         if depth > MAX_NESTING:
             raise InputError(
-                f"{entry.source} passes the limit on nesting ({MAX_NESTING} archives, one inside another); "
+                f"{entry.source} exceeds the limit on nesting ({MAX_NESTING} archives, one inside another); "
                 "unpack the outer ones."
             )
         private = self._private_folder / str(entry.stamp)

@@ -37,7 +37,7 @@ def parse_coco(data: bytes, name: str) -> dict[str, Any]:
     for section in _SECTIONS:
         records = document[section] = document.get(section) or []
         if not isinstance(records, list) or not all(isinstance(record, dict) for record in records):
-            raise InputError(f"{name} is not a COCO file: its {section} are not a list of objects; mend it.")
+            raise InputError(f"{name} is not a COCO file: its {section} are not a list of objects; fix it.")
     return document
 
 

@@ -33,9 +33,7 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
         kinds = sorted(
             f".{ending}" if ending else "no suffix" for ending in set(suffixes(others).to_pylist())
         )
-        notes.append(
-            f"Passed over {counted(len(others), 'file')} in {tree.source}: not images ({some(kinds)})."
-        )
+        notes.append(f"Skipped {counted(len(others), 'file')} in {tree.source}: not images ({some(kinds)}).")
     samples = _arrange(images, tree.source, notes)
     if source.label is not None:
         return Found(with_columns(samples, {"label": pa.repeat(source.label, len(samples))}), notes=notes)
@@ -85,7 +83,7 @@ def _arrange(images: pa.Table, where: str, notes: list[str]) -> pa.Table:
         listed = place.is_valid()
         if strays := sorted(pc.unique(top.filter(pc.invert(listed))).to_pylist()):
             notes.append(
-                f"Passed over {some(strays)} in {where}, beside its split folders; add a source for each "
+                f"Skipped {some(strays)} in {where}, beside its split folders; add a source for each "
                 "that you want."
             )
     else:

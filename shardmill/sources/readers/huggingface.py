@@ -134,7 +134,7 @@ def _unpack(entry: Entry, source: HuggingFaceSource, packer: Packer) -> Found:
         entries = to_table(_images(parquet, image, entry, packer))
     if plain and len(table) != len(entries):
         raise InputError(
-            f"{entry.source} is not a whole Parquet file (its columns differ in length); fetch it again."
+            f"{entry.source} is not a valid Parquet file (its columns differ in length); fetch it again."
         )
     names = _class_names(schema)
     label = source.columns.label or next(

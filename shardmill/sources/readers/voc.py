@@ -57,7 +57,7 @@ def parse_voc(data: bytes, name: str) -> VocAnnotation:
         if _tag(root) != "annotation":
             raise ElementTree.ParseError(f"it starts with <{root.tag}>")
     except (ElementTree.ParseError, ValueError) as error:
-        raise InputError(f"{name} is not a VOC annotation ({error}); mend it, or export it again.") from error
+        raise InputError(f"{name} is not a VOC annotation ({error}); fix it, or export it again.") from error
     for element in root.iter():
         element.tag = _tag(element)
     objects = []

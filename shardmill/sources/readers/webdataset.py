@@ -72,9 +72,9 @@ def _expand(pattern: str) -> Iterator[str]:
             return braceexpand(pattern, escape=False)
     except (ValueError, IndexError, RecursionError) as error:
         raise InputError(
-            f"{files.redact(pattern)} has a brace without its partner; mend the pattern."
+            f"{files.redact(pattern)} has a brace without its partner; fix the pattern."
         ) from error
-    raise InputError(f"{files.redact(pattern)} passes the limit of {MAX_SHARD_NAMES:,} tars; narrow it.")
+    raise InputError(f"{files.redact(pattern)} exceeds the limit of {MAX_SHARD_NAMES:,} tars; narrow it.")
 
 
 def _count_names(pattern: str) -> int:

@@ -75,8 +75,8 @@ def to_arrow(given: Any, name: str) -> pa.Table:
     """A pandas or Arrow table, or dicts."""
     if _is_pandas(given):
         named = [level for level in given.index.names if level is not None and level not in given.columns]
-        given = given.reset_index(named) if named else given
-        return pa.table([_column(column) for _, column in given.items()], names=list(map(str, given.columns)))
+        columns = [*given.items(), *((level, given.index.get_level_values(level)) for level in named)]
+        return pa.table([_column(values) for _, values in columns], names=[str(key) for key, _ in columns])
     if is_table(given):
         return pa.table(given)
     return records_table(({key: _plain(value) for key, value in row.items()} for row in given), name)

@@ -63,7 +63,7 @@ def parquet_errors(name: str) -> Iterator[None]:
             raise
         problem = str(error).strip().partition("\n")[0]
         raise InputError(
-            f"{name} is not a whole Parquet file ({problem}); fetch or write it again."
+            f"{name} is not a valid Parquet file ({problem}); fetch or write it again."
         ) from error
 
 

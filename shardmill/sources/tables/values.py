@@ -36,7 +36,7 @@ def parse_json(data: bytes, name: str) -> Any:
     try:
         return decode_json(json_text(data))
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{name} is not valid JSON ({error}); mend it, or export it again.") from error
+        raise InputError(f"{name} is not valid JSON ({error}); fix it, or export it again.") from error
 
 
 def whole_number(value: object) -> int | None:
