@@ -12,7 +12,6 @@ from shardmill.outcome import RunResult
 if TYPE_CHECKING:
     from shardmill.recipe import Recipe
 
-_DRAIN_SECONDS = 5
 
 
 def run(
@@ -98,17 +97,4 @@ def _on_a_server() -> Iterator[Any]:
         from shardmill.flows.ui.terminal import progress_on_stderr
 
     with embedded.in_use() if embedded else server.answering(), progress_on_stderr():
-        try:
-            yield build
-        finally:
-            if embedded:
-                _send_what_is_queued()
-
-
-def _send_what_is_queued() -> None:
-    """Prefect sends logs and task states in the background, and an embedded server ends with the process."""
-    from prefect.events.worker import EventsWorker
-    from prefect.logging.handlers import APILogWorker
-
-    EventsWorker.drain_all(timeout=_DRAIN_SECONDS)
-    APILogWorker.drain_all(timeout=_DRAIN_SECONDS)
+        yield build

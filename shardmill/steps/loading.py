@@ -20,6 +20,8 @@ from shardmill.store.keys import key_of
 from shardmill.store.objects import file_sha256
 
 _importing = threading.RLock()
+# The folder that was last left on the path, since a function may import its neighbours when it is called.
+_left_on_path: list[str] = []
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ def _imported(step: Step) -> ModuleType:
     # A folder without __init__.py may be data that happens to have the name of an installed package.
     if beside and beside.origin:
         _make_room(step, top, Path(beside.origin))
-    search, skips_bytecode = list(sys.path), sys.dont_write_bytecode
+    search, skips_bytecode = [each for each in sys.path if each not in _left_on_path], sys.dont_write_bytecode
     # Cached bytecode is judged by the second and the size, so it can outlive a quick edit.
-    sys.path[:0], sys.dont_write_bytecode = [step.folder] if beside and step.folder else [], True
+    sys.path[:], sys.dont_write_bytecode = [step.folder, *search] if beside and step.folder else search, True
     try:
         return importlib.import_module(name)
     except Exception as error:
@@ -80,8 +82,8 @@ def _imported(step: Step) -> ModuleType:
         problem = f"{type(error).__name__}: {error}"
         raise InputError(f"The step {step.use} can't be imported ({problem}).") from error
     finally:
-        # The function may import its neighbours when it is called.
         added = [each for each in sys.path if each not in search]
+        _left_on_path[:] = [each for each in added if each == step.folder]
         sys.path[:], sys.dont_write_bytecode = [*search, *added], skips_bytecode
 
 

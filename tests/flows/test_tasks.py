@@ -19,13 +19,21 @@ from support.runs import NO_AUDIT, computed, recipe_for, rows_of
 from support.servers import wait_until
 from support.web import serving
 
-STAGES = (tasks.ingest, tasks.embed, tasks.neighbors, tasks.audit, tasks.apply_steps, tasks.select, tasks.write)
+STAGES = (
+    tasks.ingest,
+    tasks.embed,
+    tasks.neighbors,
+    tasks.audit,
+    tasks.apply_steps,
+    tasks.select,
+    tasks.write,
+)
 
 
 @task
 def without_owls(samples):
     rows = samples.table().to_pylist()
-    samples = samples.with_columns({"name_length": [len(row["label"]) for row in rows]})
+    samples = samples.with_columns({"name_length": [len(row["label"] or "") for row in rows]})
     return samples.drop([row["id"] for row in rows if row["label"] == "owl"], reason="An owl.")
 
 
@@ -40,7 +48,9 @@ def through(recipe, *stages):
     return mine()
 
 
-def test_submitted_tasks_give_the_version_of_run_all_cached_with_edges_that_follow_the_data(photos, store, model):
+def test_submitted_tasks_give_the_version_of_run_all_cached_with_edges_that_follow_the_data(
+    photos, store, model
+):
     recipe = recipe_for(photos, store, model, select={"per_class": 5})
     first = flows.run(recipe)
 
@@ -62,7 +72,9 @@ def test_submitted_tasks_give_the_version_of_run_all_cached_with_edges_that_foll
     runs = {run.id: run for run in wait_until(ended, "the task runs")}
     assert (result.version, computed(result)) == (first.version, {})
     assert {run.state_name for run in runs.values()} == {"Cached"}
-    edges = {run.name: [runs[each.id].name for each in run.task_inputs.get("samples", ())] for run in runs.values()}
+    edges = {
+        run.name: [runs[each.id].name for each in run.task_inputs.get("samples", ())] for run in runs.values()
+    }
     names = list(result.stages)
     assert edges == {name: names[place - 1 : place] if place else [] for place, name in enumerate(names)}
 

@@ -13,7 +13,8 @@ from shardmill.samples.schema import COLUMNS, conform
 
 def rows(prefix, count, **columns):
     return [
-        {"id": f"{prefix}{n}", "source": f"/{prefix}/{n}.jpg", "sha256": f"{prefix}#{n}", "label": "a"} | columns
+        {"id": f"{prefix}{n}", "source": f"/{prefix}/{n}.jpg", "sha256": f"{prefix}#{n}", "label": "a"}
+        | columns
         for n in range(count)
     ]
 

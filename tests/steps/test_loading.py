@@ -38,7 +38,7 @@ def written(folder, number=1, factor=1):
 
 def test_an_edit_of_the_module_or_of_one_beside_it_is_loaded_and_changes_the_key(tmp_path):
     seen = []
-    for folder, number, factor in (("a", 1, 1), ("a", 2, 1), ("a", 2, 3), ("b", 5, 7), ("b", 1, 1)):
+    for folder, number, factor in (("a", 1, 1), ("a", 2, 1), ("a", 2, 30), ("b", 5, 70), ("b", 1, 1)):
         step = load_step(written(tmp_path / folder, number, factor))
         assert step.function(None) == number * factor
         seen.append(step.key)
