@@ -13,7 +13,6 @@ if TYPE_CHECKING:
     from shardmill.recipe import Recipe
 
 
-
 def run(
     recipe: "Recipe | Mapping[str, Any] | str | os.PathLike[str]",
     *,
@@ -29,7 +28,7 @@ def run(
     Parameters
     ----------
     recipe
-        A Recipe, a mapping of its keys, a recipe file, or a folder of images.
+        A Recipe, a mapping of its keys, a recipe file, a folder of images, or a pandas or Arrow table.
     store
         Where results go, in place of the recipe's `store`.
     overrides
@@ -51,13 +50,15 @@ def run(
         from shardmill.preflight.checks import check_before_work, checked_stages
         from shardmill.preflight.recipes import load_recipe
         from shardmill.recipe.secrets import resolved
+        from shardmill.sources import tables_as_files
 
     stages = list(checked_stages(refresh))
     checked_stages(until or (), "--until")
-    loaded = resolved(load_recipe(recipe, overrides, store))
-    check_before_work(loaded, writes=not dry_run)
-    with _without_prefect(loaded) if dry_run else _on_a_server() as build:
-        result: RunResult = build(loaded, stages, accept_loss, until)
+    with tables_as_files(recipe) as given:
+        loaded = resolved(load_recipe(given, overrides, store))
+        check_before_work(loaded, writes=not dry_run)
+        with _without_prefect(loaded) if dry_run else _on_a_server() as build:
+            result: RunResult = build(loaded, stages, accept_loss, until)
     return result
 
 

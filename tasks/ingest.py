@@ -69,7 +69,7 @@ def ingest_rows(executor: Executor, samples: pa.Table) -> tuple[pa.Table, int]:
         at_once = recipe.compute.workers or ingesting.parts_at_once(plan, recipe.download)
         _read(executor, tables, at_once)
     joined = ingesting.join(samples, run.store, recipe.download)
-    executor.ledger.remember(joined.uses, [])
+    executor.ledger.remember(joined.uses, joined.notes)
     return joined.samples, count if run.dry else 0
 
 

@@ -9,11 +9,12 @@ import pyarrow as pa
 from shardmill.errors import DamagedError, InputError
 from shardmill.outcome import RunResult, facts_of
 from shardmill.samples.schema import STATUSES
-from shardmill.store import files, gc
+from shardmill.store import files
 from shardmill.store.history import History, Record
 from shardmill.store.keys import table_key
 from shardmill.store.publishing import Entries, describes_version
 from shardmill.store.results import save_result
+from shardmill.store.retention import apply_retention
 from shardmill.store.versions import FORMAT_VERSION, MANIFEST, SAMPLES, Version
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.progress import log
@@ -27,7 +28,7 @@ from shardmill.tasks.support.dry_runs import preview
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
-from shardmill.tasks.support.state import Run, RunState, Written
+from shardmill.tasks.support.state import RunState, Written
 from shardmill.tasks.support.table import kept, tally
 from shardmill.tasks.write import ENTRIES
 
@@ -42,6 +43,10 @@ def publish(samples: Samples) -> RunResult:
     version = History(run.store, run.recipe.name).open(written.version)
     assert version
     end_session(run)
+    recipe = run.recipe
+    freed = apply_retention(
+        run.store, recipe.name, recipe.keep_last, recipe.keep_days, recipe.keep_downloads_days
+    )
     result = RunResult(
         name=run.recipe.name,
         version=written.version,
@@ -50,7 +55,7 @@ def publish(samples: Samples) -> RunResult:
         stages=state.ledger.totals(),
         splits=version.manifest["splits"],
         label_agreement=state.label_agreement,
-        notes=[*state.ledger.notes, *_free_old_versions(run)],
+        notes=[*state.ledger.notes, *freed],
         published=state.moved_latest,
         table=version.file_uri(SAMPLES),
     )
@@ -91,7 +96,7 @@ def _publish(state: RunState, executor: Executor) -> RunState:
         executor.ledger.count("publish", **{"reused" if repairs == {} else "computed": written.kept})
         return state
     # The record comes first, so that gc never sees a version without knowing what it needs.
-    uses, listed = [*state.ledger.uses, f"cache/write/{written.version}"], state.listing.summary
+    uses, listed = [*state.ledger.uses, history.parts_folder(written.version)], state.listing.summary
     history.save_record(written.version, Record(state.listed_at, uses, listed["classes"], listed["sources"]))
     version = _complete(state, written, history)
     moved = history.advance(written.version)
@@ -161,18 +166,6 @@ def _counts_and_splits(table: pa.Table) -> dict[str, Any]:
         "counts": {status: counts[status] for status in STATUSES if status in counts},
         "splits": tally(kept(table.select(["status", "split"]))["split"]),
     }
-
-
-def _free_old_versions(run: Run) -> list[str]:
-    if not run.recipe.keep_last:
-        return []
-    days = run.recipe.keep_days
-    policy = gc.Policy(run.recipe.keep_last, days, unfinished_days=max(days, 7), dataset=run.recipe.name)
-    try:
-        versions = gc.collect(run.store, policy, delete=True).versions
-    except InputError as error:  # a newer release shares the store, and the version is published all the same
-        return [f"keep_last deleted nothing: {error}"]
-    return [f"keep_last deleted {', '.join(versions)}."] if versions else []
 
 
 def _summarised(result: RunResult) -> RunResult:

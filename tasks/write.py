@@ -19,6 +19,7 @@ from shardmill.recipe.outputs import Output
 from shardmill.samples.objects import objects_by_rows
 from shardmill.samples.pixels import read_images
 from shardmill.samples.schema import with_columns
+from shardmill.store.history import History
 from shardmill.store.publishing import Target
 from shardmill.store.results import MARKER, Result, find_result, save_result
 from shardmill.store.segments import read_matrix
@@ -63,8 +64,8 @@ def _writer(run: Run, output: Output, listing: Result) -> Writer[Any]:
     return writer_class(output.format)(output, dataset)
 
 
-def _cache_folder(written: Written, output: Output) -> str:
-    return f"cache/write/{written.version}/{output.format}"
+def _cache_folder(run: Run, written: Written, output: Output) -> str:
+    return f"{History(run.store, run.recipe.name).parts_folder(written.version)}/{output.format}"
 
 
 @stage_task("write")
@@ -140,7 +141,7 @@ def _plan(
         table = with_columns(table, {f"{column}.{name}": vectors[column] for column in ("segment", "vector")})
     sizes, parts, objects_of = written.target.sizes(), [], objects_by_rows(objects, table)
     for number, part in enumerate(_writer(run, output, listing).plan(table)):
-        folder, inputs = f"{_cache_folder(written, output)}/{number:06d}", None
+        folder, inputs = f"{_cache_folder(run, written, output)}/{number:06d}", None
         earlier = find_result(run.store, folder)
         if not (earlier and written.target.has(earlier.summary["files"], sizes)):
             contents = {
@@ -194,5 +195,5 @@ def _finish(run: Run, listing: Result, written: Written, output: Output, parts: 
     with run.store.scratch() as scratch:
         _writer(run, output, listing).finish(tables, scratch)
         entries.update(written.target.add(scratch, f"{output.format}/"))
-    folder = _cache_folder(written, output)
+    folder = _cache_folder(run, written, output)
     return save_result(run.store, f"{folder}/all", {ENTRIES: json.dumps(entries).encode()})

@@ -65,7 +65,7 @@ def losses(before: Snapshot, now: Snapshot) -> list[str]:
     if comparison.is_other_data():
         return [
             f"{comparison.new_sources[0]} has none of its images, which came from "
-            f"{comparison.old_sources[0].options['uri']}; if it is another dataset, give it its own name "
+            f"{comparison.old_sources[0].location}; if it is another dataset, give it its own name "
             "with --set name=NAME."
         ]
     said = [*comparison.lost_images()] or [*comparison.lost_annotations()]

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from shardmill.samples.codes import encode, equals
 from shardmill.samples.schema import AVOID
+from shardmill.sources.tables.in_memory import shown
 from shardmill.store import files
 
 SOURCE_COLUMNS = ("source_name", "position", "split")
@@ -26,12 +27,17 @@ class SourceRows:
     @property
     def place(self) -> tuple[Any, ...]:
         """Where its data lies. A query is left out, since a signature changes from night to night."""
-        uris = (str(self.options.get(key)) for key in ("uri", "annotations", "config"))
+        uris = (shown(str(self.options.get(key))) for key in ("uri", "annotations", "config"))
         return self.avoided, self.options["kind"], *(uri.partition("?")[0] for uri in uris)
 
+    @property
+    def location(self) -> str:
+        return files.redact(
+            shown(str(self.options.get("annotations") or self.options.get("uri") or self.name))
+        )
+
     def __str__(self) -> str:
-        where = files.redact(str(self.options.get("annotations") or self.options["uri"]))
-        return f"{'The audit.avoid source' if self.avoided else 'The source'} {where}"
+        return f"{'The audit.avoid source' if self.avoided else 'The source'} {self.location}"
 
 
 def source_rows(samples: pa.Table, counts: Mapping[str, int], recipe: Mapping[str, Any]) -> list[SourceRows]:

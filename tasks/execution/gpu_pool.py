@@ -12,6 +12,7 @@ from pydantic import TypeAdapter
 from shardmill.errors import DamagedError, InputError, ShardmillError
 from shardmill.outcome import Ledger
 from shardmill.samples.features import FeatureSpec
+from shardmill.store.ownership import delete_units, owned_units
 from shardmill.store.results import Result, find_result, save_result
 from shardmill.tasks.execution.child_runs import wait_for_child
 from shardmill.tasks.execution.executor import Executor
@@ -75,7 +76,7 @@ def on_gpu_pool(executor: Executor, request: Request) -> Reply:
     if (stored := find_result(store, reply_to)) is None:
         raise InputError(f"{deployment} left no answer in {store.url}; both pools must reach the same store.")
     reply = TypeAdapter(Reply).validate_json(stored.read(_REPLY))
-    store.delete(*store.list(reply_to))
+    delete_units(store, owned_units(store, reply_to).get(reply_to, ()))
     executor.cached = False
     executor.book_time(setup_seconds=float("inf"))  # The pool has timed its work.
     _absorb(executor, reply.ledger)

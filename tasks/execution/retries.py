@@ -1,6 +1,7 @@
 """Prefect tasks that retry transient errors, and leave reuse to the store."""
 
 import errno
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,9 @@ from prefect import Task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
+from shardmill.store.disk import explain_full_disk
 from shardmill.tasks.execution.redaction import redacts_errors
+from shardmill.tasks.support.state import Run
 
 _PERMANENT = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.EFBIG)
 _RETRIED = "It failed in a part, which was retried."
@@ -42,9 +45,15 @@ TASK_OPTIONS: dict[str, Any] = {
 
 def part_task(title: str) -> Callable[[Callable[..., Any]], Task[..., Any]]:
     """Work within a stage that may run elsewhere. `title` names its runs, with arguments in braces."""
-    return lambda function: Task(
-        redacts_errors(function),
-        name=function.__name__.replace("_", " "),
-        task_run_name=title,
-        **TASK_OPTIONS,
-    )
+
+    def decorate(function: Callable[..., Any]) -> Task[..., Any]:
+        @functools.wraps(function)
+        def call(run: Run, *args: Any, **kwargs: Any) -> Any:
+            # Here, since the disk may be another machine's.
+            with explain_full_disk(run.store.url):
+                return function(run, *args, **kwargs)
+
+        name = function.__name__.replace("_", " ")
+        return Task(redacts_errors(call), name=name, task_run_name=title, **TASK_OPTIONS)
+
+    return decorate

@@ -8,6 +8,7 @@ from shardmill import ingest
 from shardmill.errors import DamagedError
 from shardmill.samples.pixels import ImagesChangedError
 from shardmill.store.objects import Store
+from shardmill.store.ownership import discard_cached
 
 
 def discard_corrupt(store: Store, errors: Sequence[BaseException]) -> bool:
@@ -18,18 +19,10 @@ def discard_corrupt(store: Store, errors: Sequence[BaseException]) -> bool:
 def _discard_cause(store: Store, error: BaseException) -> bool:
     if isinstance(error, DamagedError):
         # An error that names the whole store is about something that is gone already.
-        return error.uri == store.url or _discard(store, error.uri)
+        return error.uri == store.url or discard_cached(store, error.uri)
     if isinstance(error, ImagesChangedError):
-        ingest.forget(error.rows, store)
+        ingest.invalidate(error.rows, store)
         for uri in pc.unique(error.rows["uri"]).to_pylist():
-            _discard(store, uri)
+            discard_cached(store, uri)
         return True
     return False
-
-
-def _discard(store: Store, uri: str) -> bool:
-    path = store.path_of(uri)
-    if path is None or not path.startswith("cache/"):
-        return False
-    store.delete(path)
-    return True

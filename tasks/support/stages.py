@@ -8,6 +8,7 @@ from typing import TypeVar
 
 from shardmill.errors import DamagedError, ShardmillError
 from shardmill.outcome import Ledger
+from shardmill.store.disk import explain_full_disk
 from shardmill.store.results import Result
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.progress import log
@@ -52,7 +53,8 @@ def with_repair(state: RunState, action: Callable[[RunState], T]) -> T:
     abandoned = Ledger()
     for retry in range(_RETRY_LIMIT):
         try:
-            return _discarding(_replayed(state, abandoned) if retry else state, action)
+            with explain_full_disk(state.run.store.url):
+                return _discarding(_replayed(state, abandoned) if retry else state, action)
         except StaleCacheError as error:
             log(f"Repairing the cache: {error}", logging.WARNING)
             abandoned, cause = _carried_over(error.ledger), error.cause
