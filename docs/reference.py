@@ -1,12 +1,15 @@
 """Writes recipe.md from the recipe's model."""
 
 import json
+from collections import defaultdict
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardmill.recipe import Recipe
 
 PAGE = Path(__file__).with_name("recipe.md")
+_HEAD = ["| Key | Value | Default | Meaning |", "| --- | --- | --- | --- |"]
 _INTRODUCTION = """\
 # Recipe reference
 
@@ -22,19 +25,30 @@ def render() -> str:
     schema = Recipe.model_json_schema()
     models = {"Recipe": schema} | schema["$defs"]
     order, sections = ["Recipe"], []
+    shown_in: dict[str, str] = {}
     for name in order:
-        model = models[name]
-        lines = [f"## {name}", "", " ".join(model.get("description", "").split()), ""]
-        lines += ["| Key | Value | Default | Meaning |", "| --- | --- | --- | --- |"]
-        for key, field in sorted(
-            model["properties"].items(), key=lambda item: item[0] not in ("kind", "format")
-        ):
-            required = key in model.get("required", ()) or key in ("kind", "format")
-            default = "required" if required else _default(field)
-            meaning = " ".join(field.get("description", "").split()).replace("<", "&lt;")
-            lines.append(f"| `{key}` | {_kind(field, order)} | {default} | {meaning} |")
-        sections.append("\n".join(lines))
+        rows, repeated = [], defaultdict(list)
+        for key, row in _rows(models[name], order):
+            if (first := shown_in.setdefault(row, name)) == name:
+                rows.append(row)
+            else:
+                repeated[first].append(f"`{key}`")
+        summary = [" ".join(models[name].get("description", "").split())]
+        summary += [f"As in {_link(first)}: {', '.join(keys)}." for first, keys in repeated.items()]
+        sections.append("\n".join([f"## {name}", "", " ".join(summary), "", *_HEAD, *rows]))
     return "\n".join([_INTRODUCTION, "\n\n".join(sections), ""])
+
+
+def _rows(model: dict[str, Any], order: list[str]) -> Iterator[tuple[str, str]]:
+    for key, field in sorted(model["properties"].items(), key=lambda item: item[0] not in ("kind", "format")):
+        required = key in model.get("required", ()) or key in ("kind", "format")
+        default = "required" if required else _default(field)
+        meaning = " ".join(field.get("description", "").split()).replace("<", "&lt;")
+        yield key, f"| `{key}` | {_kind(field, order)} | {default} | {meaning} |"
+
+
+def _link(name: str) -> str:
+    return f"[{name}](#{name.lower()})"
 
 
 def _default(field: dict[str, Any]) -> str:
@@ -49,7 +63,7 @@ def _kind(field: dict[str, Any], order: list[str]) -> str:
         name = field["$ref"].rsplit("/", 1)[-1]
         if name not in order:
             order.append(name)
-        return f"[{name}](#{name.lower()})"
+        return _link(name)
     if choices := field.get("anyOf") or field.get("oneOf"):
         return " or ".join(_kind(choice, order) for choice in choices if choice.get("type") != "null")
     if "const" in field or "enum" in field:

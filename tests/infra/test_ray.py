@@ -12,6 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from support.docs import ROOT
 from support.models import tiny_model
 from support.pictures import image_folder
 from support.ray_cluster import CLIENT, HEAD, sandbox
@@ -21,6 +22,7 @@ from support.servers import wait_until
 pytestmark = pytest.mark.platform
 
 OUTPUTS = [{"format": "webdataset", "shard_size": "20KB"}]
+STEPS = [{"use": "custom_step:sharpness", "folder": str(ROOT / "examples")}]
 PIPES = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
 
 
@@ -56,7 +58,7 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="module")
 def local(started, photos, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("local")
-    keys = recipe_for(photos, folder / "store", model, outputs=OUTPUTS)
+    keys = recipe_for(photos, folder / "store", model, outputs=OUTPUTS, steps=STEPS)
     done = started.run(run_command(write_recipe(folder / "recipe.json", keys)))
     assert done.returncode == 0, done.stderr
     return SimpleNamespace(**json.loads(done.stdout))
@@ -65,7 +67,7 @@ def local(started, photos, model, tmp_path_factory):
 @pytest.fixture
 def recipe(tmp_path, photos, model):
     compute = {"ray": HEAD, "part_size": 4}
-    keys = recipe_for(photos, tmp_path / "store", model, outputs=OUTPUTS, compute=compute)
+    keys = recipe_for(photos, tmp_path / "store", model, outputs=OUTPUTS, steps=STEPS, compute=compute)
     return write_recipe(tmp_path / "recipe.json", keys)
 
 
@@ -98,6 +100,7 @@ def test_two_nodes_give_the_local_version_though_workers_are_killed(cluster, rec
     assert {note["task"] for note in of_stage(notes, "neighbors: rows")} == {
         f"neighbors: rows {start} to {stop}" for start, stop in [(0, 16), (16, 20)]
     }
+    assert len({note["task"] for note in of_stage(notes, "step custom_step:sharpness: part")}) == 20
     assert {note["OMP_NUM_THREADS"] for note in notes} == {"1"}
     assert not any(note["CUDA_VISIBLE_DEVICES"] for note in notes)
 

@@ -12,6 +12,7 @@ import tomllib
 import pytest
 import yaml
 
+import shardmill
 from shardmill.cli import main
 from shardmill.recipe import Recipe
 from shardmill.recipe.loading import make_recipe
@@ -178,3 +179,20 @@ def test_the_training_example_trains(made_up, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["train.py", made_up.version, "--epochs=1"])
     runpy.run_path(str(ROOT / "examples/train.py"), run_name="__main__")
     assert "epoch 0: training accuracy" in capsys.readouterr().out
+
+
+def test_the_example_flow_leaves_out_what_has_no_licence(made_up, monkeypatch, capsys):
+    paths = sorted(made_up.folder.glob("photos/cat/*.jpg"))
+    rows = [f"{path},{'CC0' if number % 2 else ''}" for number, path in enumerate(paths)]
+    (made_up.folder / "licensed.csv").write_text("\n".join(["path,license", *rows]))
+    monkeypatch.setattr(sys, "argv", ["custom_flow.py", "licensed.csv"])
+    runpy.run_path(str(ROOT / "examples/custom_flow.py"), run_name="__main__")
+    assert "{'kept': 7, 'filtered': 7}" in capsys.readouterr().out
+
+
+def test_the_example_step_keeps_the_sharpest_half(made_up, monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["custom_step.py", "photos"])
+    runpy.run_path(str(ROOT / "examples/custom_step.py"), run_name="__main__")
+    rows = shardmill.open_dataset("shardmill-store/datasets/sharp-photos").samples.to_pylist()
+    cats = sorted((row["sharpness"], row["status"]) for row in rows if row["label"] == "cat")
+    assert [status for _, status in cats] == ["unselected"] * 7 + ["kept"] * 7
