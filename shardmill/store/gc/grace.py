@@ -7,10 +7,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.store.gc.usage import Usage, in_segments, is_among
 from shardmill.store.history import RECORDS
 from shardmill.store.objects import Store
 from shardmill.store.tables import from_parquet, to_parquet
-from shardmill.store.usage import Usage, in_segments, is_among
 
 UNUSED = f"{RECORDS}/.unused-downloads.parquet"
 # An `item` is an image's SHA-256, or the path of a fetched table or archive.

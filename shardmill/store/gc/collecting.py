@@ -1,4 +1,4 @@
-"""Freeing old versions, and then the cache and downloads that no remaining version uses."""
+"""Making a plan of what to free, and carrying it out."""
 
 import time
 from collections.abc import Callable, Iterable
@@ -7,18 +7,18 @@ from dataclasses import dataclass, field
 import pyarrow as pa
 
 from shardmill.errors import InputError
-from shardmill.store import files, grace
+from shardmill.store import files
 from shardmill.store.compaction import pack_bytes, repair_records, rewrite, used_bytes
 from shardmill.store.disk import no_space_error
-from shardmill.store.duplicates import merge_duplicates
-from shardmill.store.garbage import Plan, Policy, find_garbage
+from shardmill.store.gc import grace
+from shardmill.store.gc.duplicates import merge_duplicates
+from shardmill.store.gc.plan import Plan, Policy, find_garbage
 from shardmill.store.history import DATASETS, ORIGINALS, RECORDS
 from shardmill.store.leases import announce
 from shardmill.store.objects import Store
 from shardmill.store.ownership import delete_units
 from shardmill.store.segments import PACK
 
-__all__ = ["Garbage", "Policy", "check_store", "collect"]
 _LAST_PRINTABLE_TIME = 2**37
 
 

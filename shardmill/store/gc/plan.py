@@ -10,15 +10,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.store import grace
 from shardmill.store.compaction import Folder, open_folder, pack_bytes, used_bytes
-from shardmill.store.duplicates import ORIGINAL, Merge, find_duplicates, with_rows
+from shardmill.store.gc import grace
+from shardmill.store.gc.duplicates import ORIGINAL, Merge, find_duplicates, with_rows
+from shardmill.store.gc.usage import DAY, Usage, in_segments, is_among, needed_rows, origins
 from shardmill.store.history import ORIGINALS, PACKS, PACKS_FORMAT, PINS, RECORDS, History
 from shardmill.store.objects import SCRATCH, Store
 from shardmill.store.ownership import Objects, candidate_units, owned_versions, proven_units
 from shardmill.store.results import MARKER, read_marker
 from shardmill.store.segments import INDEX, SPAN, origin_of, parse_segment
-from shardmill.store.usage import DAY, Usage, in_segments, is_among, needed_rows, origins
 from shardmill.store.versions import MANIFEST, newer_format
 from shardmill.store.walking import ObjectInfo
 
