@@ -6,9 +6,8 @@ after the old one and starts with the same time, so precedence and age stay. Wri
 after a kill the old segment is a leftover, which the next compaction deletes.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -23,6 +22,7 @@ from shardmill.store.objects import Store
 from shardmill.store.segments import INDEX, PACK, SPAN, next_name, parse_segment, read_index
 from shardmill.store.tables import to_parquet
 from shardmill.store.walking import ObjectInfo
+from shardmill.threads import thread_map
 
 _COPIED_AT_ONCE = 16 << 20
 Mask = np.ndarray | pa.Array | pa.ChunkedArray
@@ -43,16 +43,24 @@ class Folder:
     corrupt: list[str]
 
     def rows(self) -> pa.Table:
-        """Every row in order of precedence, with its `segment`. A column that its index lacks is null."""
+        """Every row in order of precedence, with its `segment`.
+
+        A column that a row's index lacks is null. One whose type differs between indexes is left out.
+        """
+        fields = {(field.name, field.type) for index in self.indexes.values() for field in index.schema}
+        types = Counter(name for name, kind in fields if kind != pa.null())
         tables = [
-            index.append_column("segment", pa.repeat(name, len(index)))
+            index.select([column for column in index.column_names if types[column] <= 1]).append_column(
+                "segment", pa.repeat(name, len(index))
+            )
             for name, index in self.indexes.items()
         ]
-        return pa.concat_tables(tables, promote_options="permissive")
+        names = pa.schema([("key", pa.string()), ("segment", pa.string())]).empty_table()
+        return pa.concat_tables([names, *tables], promote_options="default")
 
     def split(self, values: np.ndarray) -> dict[str, np.ndarray]:
         """One value for each of `rows`, by segment."""
-        ends = np.cumsum([len(index) for index in self.indexes.values()])
+        ends = np.cumsum([len(index) for index in self.indexes.values()], dtype=int)
         return dict(zip(self.indexes, np.split(values, ends)[:-1], strict=True))
 
 
@@ -71,15 +79,14 @@ def open_folder(store: Store, objects: Mapping[str, ObjectInfo]) -> Folder:
         return read_index(store, name, objects[name + PACK].size if name + PACK in objects else 0)
 
     folder, seen = Folder(store, {}, [], []), set()
-    with ThreadPoolExecutor(1 if store.is_local else 16) as pool:
-        for name, index in zip(names, pool.map(read, names), strict=True):
-            if segments[name].origin in seen:
-                folder.replaced.append(name)
-            elif index is None:
-                folder.corrupt.append(name)
-            else:
-                folder.indexes[name] = index
-                seen.add(segments[name].origin)
+    for name, index in zip(names, thread_map(read, names, 1 if store.is_local else 16), strict=True):
+        if segments[name].origin in seen:
+            folder.replaced.append(name)
+        elif index is None:
+            folder.corrupt.append(name)
+        else:
+            folder.indexes[name] = index
+            seen.add(segments[name].origin)
     unfinished = [name for name in folder.corrupt if segments[name].origin in seen]
     corrupt = [name for name in folder.corrupt if name not in unfinished]
     return Folder(store, folder.indexes, folder.replaced + unfinished, corrupt)

@@ -7,7 +7,6 @@ import contextlib
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor
 
 from shardmill.store.history import DATASETS, RECORDS, History
 from shardmill.store.objects import SCRATCH, Store
@@ -15,6 +14,7 @@ from shardmill.store.results import MARKER, read_marker
 from shardmill.store.segments import INDEX, parse_segment
 from shardmill.store.versions import MANIFEST
 from shardmill.store.walking import ObjectInfo
+from shardmill.threads import thread_map
 
 Objects = dict[str, ObjectInfo]
 
@@ -54,8 +54,8 @@ def proven_units(store: Store, units: Mapping[str, Objects]) -> dict[str, Object
         by_name = unit.startswith(f"{SCRATCH}/") or parse_segment(unit + INDEX)
         return units[unit] if by_name else _result_files(store, unit, units[unit])
 
-    with ThreadPoolExecutor(1 if store.is_local else 16) as pool:
-        return {unit: own for unit, own in zip(units, pool.map(prove, units), strict=True) if own}
+    proven = thread_map(prove, units, 1 if store.is_local else 16)
+    return {unit: own for unit, own in zip(units, proven, strict=True) if own}
 
 
 def owned_units(store: Store, folder: str) -> dict[str, Objects]:

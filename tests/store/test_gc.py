@@ -11,6 +11,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,6 +25,7 @@ from shardmill.store.objects import Store
 from shardmill.store.ownership import discard_cached
 from shardmill.store.results import find_result, save_result
 from shardmill.store.retention import apply_retention
+from shardmill.store.segments import Segments
 from support.collected import (
     DAY,
     IMAGES,
@@ -350,3 +352,15 @@ def test_gc_compacts_on_a_disk_that_is_really_full(store, tmp_path):
     assert f"The store {Path(disk, 'store')} is full" in said
     assert (left_of(after, 0), left_of(after, 1)) == (ALL, set())
     assert verify(History(after, "pets").open(latest)) == {}
+
+
+def test_a_deleted_row_leaves_indexes_that_have_no_pack_and_columns_of_their_own(store):
+    tables = [
+        pa.table({"key": ["a", "b"], "sha256": [sha256(0), sha256(1)], "user.text": values})
+        for values in ([1, 2], ["kept", "gone"])
+    ]
+    steps = [Segments(store, f"cache/steps/{KEY}", table.schema) for table in tables]
+    uses = [append(segments, table.to_pylist()) for segments, table in zip(steps, tables, strict=True)]
+    run(store, [0, 1], uses=uses), run(store, [0], uses=uses)
+    assert collect(store).bytes_under("cache")
+    assert steps[1].rows()["user.text"].to_pylist() == ["kept", "1"]

@@ -8,16 +8,19 @@ import pyarrow as pa
 
 from shardmill.errors import InputError
 from shardmill.store import files
-from shardmill.store.compaction import pack_bytes, repair_records, rewrite, used_bytes
+from shardmill.store.compaction import repair_records, rewrite, used_bytes
 from shardmill.store.disk import no_space_error
 from shardmill.store.gc import grace
+from shardmill.store.gc.cache import choose_cache
+from shardmill.store.gc.downloads import choose_downloads, refuse_newer_packs
 from shardmill.store.gc.duplicates import merge_duplicates
-from shardmill.store.gc.plan import Plan, Policy, find_garbage
+from shardmill.store.gc.plan import Plan, Policy
+from shardmill.store.gc.versions import choose_versions
 from shardmill.store.history import DATASETS, ORIGINALS, RECORDS
 from shardmill.store.leases import announce
 from shardmill.store.objects import Store
 from shardmill.store.ownership import delete_units
-from shardmill.store.segments import PACK
+from shardmill.store.segments import INDEX, PACK
 
 _LAST_PRINTABLE_TIME = 2**37
 
@@ -60,13 +63,24 @@ def collect(store: Store, policy: Policy, *, delete: bool) -> Garbage:
     """Find the garbage and, with `delete`, free it. Runs that start meanwhile wait."""
     with announce(store, "gc") as lease:
         running = sorted(set(lease.others("run")))
-        plan = find_garbage(store, policy, running)
-        cut = {name + PACK: pack_bytes(index) - used_bytes(index) for name, index in plan.rewrites.items()}
-        sizes = {path: info.size for path, info in (plan.files | plan.records).items()} | cut
+        plan = _plan(store, policy, running)
+        sizes = {path: info.size for path, info in (plan.files | plan.records).items()} | plan.savings
         garbage = Garbage(plan.versions, running, sizes, plan.held_bytes, plan.held_until)
         if delete:
             _free(store, plan, garbage)
         return garbage
+
+
+def _plan(store: Store, policy: Policy, running: list[str]) -> Plan:
+    plan, originals = Plan(store, policy, time.time()), store.list(ORIGINALS)
+    refuse_newer_packs(store, originals)
+    usages = choose_versions(plan, running)
+    kept, released = ([usage for usage in usages if usage.kept == wanted] for wanted in (True, False))
+    if not running:
+        choose_cache(plan, kept, released)
+        if not any(usage.lacks_record for usage in kept):
+            choose_downloads(plan, originals, kept, released)
+    return plan
 
 
 def _free(store: Store, plan: Plan, garbage: Garbage) -> None:
@@ -87,7 +101,8 @@ def _free(store: Store, plan: Plan, garbage: Garbage) -> None:
     else:
         garbage.sizes = {path: size for path, size in garbage.sizes.items() if path not in plan.records}
     for name in _compact(store, plan):
-        garbage.postponed[name + PACK] = garbage.sizes.pop(name + PACK)
+        path = name + PACK if name + PACK in plan.savings else name + INDEX
+        garbage.postponed[path] = garbage.sizes.pop(path)
     _if_room(repair_records, store, *plan.repaired)
     if not garbage.postponed:
         _if_room(remember, plan.still_unused)

@@ -12,8 +12,6 @@ from shardmill.errors import DamagedError
 from shardmill.store.segments import origin_of
 from shardmill.store.versions import Version
 
-DAY = 86_400
-
 
 @dataclass
 class Usage:
@@ -25,6 +23,8 @@ class Usage:
     until: float
     # Results, and segments by their names before any compaction.
     uses: set[str]
+    # Then nothing says which downloads it needs.
+    lacks_record: bool
 
     @functools.cached_property
     def hashes(self) -> pa.Array | None:
@@ -38,15 +38,15 @@ class Usage:
         return pc.unique(table["sha256"].drop_null().cast(pa.string()))
 
 
-def origins(uses: Iterable[str]) -> set[str]:
-    return set(map(origin_of, uses))
+def uses_of(usages: Iterable[Usage]) -> set[str]:
+    return {used for usage in usages for used in usage.uses}
 
 
 def needed_rows(usages: Iterable[Usage], hashes: pa.ChunkedArray, segments: pa.ChunkedArray) -> np.ndarray:
     """Which rows of an index these versions need, given each row's image and segment."""
     usages = list(usages)
     images = pa.chunked_array([usage.hashes for usage in usages if usage.hashes is not None], pa.string())
-    unread = {used for usage in usages if usage.hashes is None for used in usage.uses}
+    unread = uses_of(usage for usage in usages if usage.hashes is None)
     return is_among(hashes, images) | in_segments(segments, unread)
 
 
