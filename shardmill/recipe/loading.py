@@ -13,10 +13,8 @@ from shardmill.errors import InputError
 from shardmill.recipe.base import Anchor
 from shardmill.recipe.messages import explain, shortened
 from shardmill.recipe.model import Recipe
-from shardmill.recipe.secrets import resolved
 from shardmill.store import files
 from shardmill.store.objects import open_store
-from shardmill.store.shapes import is_text
 
 _MOST_STEPS = 16
 # What aliases may repeat, in characters.
@@ -98,16 +96,12 @@ def make_recipe(
         raise InputError(problem if problem.endswith("?") else f"{problem}.") from None
     recipe.store = open_store(store or recipe.store).url
     # It travels to the flow, and into the manifest, as JSON.
-    if odd := next((text for text in _texts_in(recipe.model_dump()) if not is_text(text)), None):
+    texts = _texts_in(recipe.model_dump())
+    if odd := next((text for text in texts if text.encode(errors="replace").decode() != text), None):
         raise InputError(
             f"{origin or 'The recipe'}: {shortened(ascii(odd))} is not valid text; retype or rename it."
         )
     return recipe
-
-
-def settled(recipe: Recipe) -> Recipe:
-    """A recipe that is about to run: its references resolved, its paths absolute and its store chosen."""
-    return make_recipe(resolved(recipe).model_dump())
 
 
 def _parse(text: str, origin: str) -> Any:

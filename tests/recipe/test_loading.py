@@ -3,7 +3,7 @@ from pydantic import BaseModel
 
 from shardmill.errors import InputError
 from shardmill.recipe import Recipe
-from shardmill.recipe.loading import make_recipe, read_recipe, settled
+from shardmill.recipe.loading import make_recipe, read_recipe
 
 SMALLEST = {"name": "a", "sources": [{"kind": "folder", "uri": "/photos"}]}
 TEXT = """\
@@ -31,7 +31,7 @@ def test_a_recipe_reads_the_same_however_it_was_saved(tmp_path, encoding, newlin
     assert recipe.classes == ["007", "no", "1.50", "café"]
     assert recipe.sources[0].uri == str(tmp_path / "photos")
     assert recipe.outputs[0].shard_size == 2_000_000
-    assert settled(recipe) == recipe
+    assert make_recipe(recipe.model_dump()) == recipe
 
 
 def test_the_store_is_the_flag_then_the_recipe_then_the_variable(tmp_path, monkeypatch):
