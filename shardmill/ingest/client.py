@@ -121,7 +121,7 @@ class Client:
     async def _outlast_shortage(
         self, url: URL, use: Callable[[Body], Awaitable[T]], met: list[_Host], is_robots: bool
     ) -> T:
-        """One try. A shortage of files, ports or memory doesn't count as one."""
+        """One try. A shortage of files, ports, memory or disk doesn't count as one."""
         waited = 0.0
         while True:
             try:

@@ -83,7 +83,10 @@ def as_mask(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
 
 def first_rows(values: pa.Array | pa.ChunkedArray) -> np.ndarray:
     """The number of the first row of each distinct value, in order."""
-    return np.asarray(pc.index_in(pc.unique(values), value_set=values))
+    chunks = pc.dictionary_encode(pa.table([values], [""])[0], null_encoding="encode").chunks
+    codes = np.concatenate([[-1], *(chunk.indices for chunk in chunks)])
+    # Codes are given out in order of first appearance.
+    return np.flatnonzero(np.diff(np.maximum.accumulate(codes)))
 
 
 def rows_for(table: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -> pa.Table:

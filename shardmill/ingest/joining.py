@@ -22,7 +22,7 @@ _ABOUT_IMAGE = ("captions", "tokens")
 
 class Joined(NamedTuple):
     samples: pa.Table
-    uses: list[str]  # the segments that the rows lean on, as store paths without a suffix
+    uses: list[str]  # the segments that the rows use, as store paths without a suffix
     notes: list[str]  # for the run's summary
 
 

@@ -37,6 +37,8 @@ def _is_placeholder(rows: pa.Table) -> np.ndarray:
 
 def largest_stored(rows: pa.Table, urls: pa.Array, names: pa.Array, store: Store) -> pa.Table:
     """For each URL, whose identity is in `names`, the row of `current_rows` with its largest original."""
+    if not (len(rows) and len(urls)):
+        return rows.take(pa.nulls(len(urls), pa.int64()))
     keys = url_keys(names)
     rows = _rows_of(rows, urls, names, keys, store)
     latest = rows_for(rows, "url", rows["url"])

@@ -7,15 +7,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.cores import core_count
-from shardmill.ingest import indexes
-from shardmill.ingest.failures import MAY_LIFT
-from shardmill.ingest.indexes import TERMS, as_mask, first_rows, pack_locators, signatures, spread
-from shardmill.ingest.lookup import look_up
+from shardmill.ingest.indexes import as_mask, first_rows, pack_locators, spread
+from shardmill.ingest.lookup import Known, look_up
 from shardmill.ingest.originals import largest_stored
+from shardmill.ingest.reuse import is_enough, is_refused, is_resigned, is_settled, meets_terms
 from shardmill.recipe.stages import Download
 from shardmill.store.locators import Locator
 from shardmill.store.objects import Store
-from shardmill.store.tombstones import FORGOTTEN
 from shardmill.store.urls import url_keys
 
 # One host's URLs stay in one part, and so on one machine, up to this many times the part size.
@@ -47,96 +45,61 @@ class Plan:
 def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int, refresh: bool) -> Plan:
     """Find the misses, each distinct file or URL once. It reads no image and writes nothing."""
     known = look_up(samples, store, download)
-    fetched, is_download = known.fetched, known.is_download & known.wanted
-    has_own = as_mask(fetched["sha256"].is_valid())
-    resigned = _is_resigned(fetched, samples["uri"])
-    unsettled = is_download & (refresh | resigned | ~_is_settled(fetched, download))
+    resigned = is_resigned(known.fetched, samples["uri"])
+    unsettled = known.is_download & (refresh | resigned | ~is_settled(known.fetched, download))
+    substitutes, places = _substitutes(known, samples["uri"], store, download)
+    copy = (places >= 0) & (unsettled | ~is_refused(known.fetched))
+    readable = ~known.is_download | as_mask(known.fetched["sha256"].is_valid())
+    unmeasured = readable & (refresh | ~as_mask(pc.invert(known.measured["again"])))
 
-    # A URL without an original under its own key, or with too small a one, may have another.
-    lacking = is_download & ~(has_own & _is_enough(fetched, download))
-    urls = samples["uri"].filter(lacking).combine_chunks()
-    largest = largest_stored(known.originals, urls, known.identity.filter(lacking), store)
-    has_other = np.zeros(len(samples), bool)
-    has_other[lacking] = as_mask(largest["sha256"].is_valid()) & (
-        ~has_own[lacking] | _is_enough(largest, download)
-    )
-    has_other &= unsettled | ~_is_refused(fetched)
-
-    unmeasured = refresh | ~as_mask(pc.invert(known.measured["again"]))
-    readable = known.wanted & (~is_download | has_own)
-    misses = np.flatnonzero(unsettled | has_other | (readable & unmeasured))
+    misses = np.flatnonzero(known.wanted & (unsettled | copy | unmeasured))
     # Of one URL's signatures, one that hasn't failed goes first.
     misses = misses[np.argsort(~resigned[misses], kind="stable")]
     misses = np.sort(misses[first_rows(known.key.take(misses))])
 
-    own, other, is_download = fetched.take(misses), has_other[misses], is_download[misses]
-    places = np.where(other, len(own) + np.cumsum(lacking)[misses] - 1, np.arange(len(own)))
-    stored = pa.concat_tables([own, largest]).take(places)
-    allowed, enough = _meets_terms(stored, download), _is_enough(stored, download)
-    fetch = np.where(other, refresh | ~(allowed & enough), unsettled[misses])
-    parts = _cut_by_host(misses[fetch], samples["uri"].take(misses[fetch]), part_size)
-    parts += [misses[~fetch][start : start + part_size] for start in range(0, (~fetch).sum(), part_size)]
+    own, copy, is_download = known.fetched.take(misses), copy[misses], known.is_download[misses]
+    places = np.where(copy, len(own) + places[misses], np.arange(len(own)))
+    stored = pa.concat_tables([own, substitutes]).take(places)
+    allowed, enough = meets_terms(stored, download), is_enough(stored, download)
+    fetch = np.where(copy, refresh | ~(allowed & enough), unsettled[misses])
+    reads, fetches = misses[~fetch], misses[fetch]
+    parts = _cut_by_host(fetches, samples["uri"].take(fetches), part_size)
+    parts += [reads[start : start + part_size] for start in range(0, len(reads), part_size)]
 
-    listed = samples.select(["source", *Locator._fields]).take(misses)
+    listed, keys = samples.select(["source", *Locator._fields]).take(misses), known.key.take(misses)
+    # Without a resize, a URL's own key is that of its original.
+    plain = (
+        url_keys(known.identity.take(misses[is_download])) if download.resize else keys.filter(is_download)
+    )
     locators = pack_locators(stored, store)
     work = {name: pc.if_else(is_download, values, listed[name]) for name, values in locators.items()}
     work |= {name: stored[name] for name in ("sha256", "received", "resize", "allow_private", "obey_robots")}
+    work |= {name: own[name] for name in ("again", "failed_since")}
+    work |= {"fetch": fetch, "copy": copy, "allowed": allowed, "enough": enough}
     work |= {
         "source": listed["source"],
-        "key": known.key.take(misses),
+        "key": keys,
         "url": pc.if_else(is_download, listed["uri"], None),
-        "url_key": spread(url_keys(known.identity.take(misses[is_download])), is_download),
-        "fetch": fetch,
-        "copy": other,
-        "allowed": allowed,
-        "enough": enough,
-        "again": own["again"],
-        "failed_since": own["failed_since"],
+        "url_key": spread(plain, is_download),
     }
     # In one chunk, because taking from many joins them first, and would do so for each part.
     table = pa.table(work).combine_chunks()
     return Plan(parts, int(known.wanted.sum()) - len(misses), misses, table, part_size)
 
 
-def _is_settled(fetched: pa.Table, download: Download) -> np.ndarray:
-    """Which URLs have an outcome that these options would give too, and that is not worth another try."""
-    final = as_mask(pc.invert(fetched["again"])) & ~as_mask(pc.less(fetched["refused_by"], indexes.VERSION))
-    # The first release gave up on these at once.
-    undated = pc.and_(
-        fetched["failed_since"].is_null(), pc.match_substring_regex(fetched["reason"], MAY_LIFT)
+def _substitutes(
+    known: Known, urls: pa.ChunkedArray, store: Store, download: Download
+) -> tuple[pa.Table, np.ndarray]:
+    """Originals under other keys, for URLs that have none or too small a one, and each row's place or -1."""
+    has_own = as_mask(known.fetched["sha256"].is_valid())
+    lacking = known.is_download & ~(has_own & is_enough(known.fetched, download))
+    found = largest_stored(
+        known.originals, urls.filter(lacking).combine_chunks(), known.identity.filter(lacking), store
     )
-    return final & ~as_mask(undated) & _meets_terms(fetched, download)
-
-
-def _is_refused(fetched: pa.Table) -> np.ndarray:
-    """Which URLs an option or a takedown keeps out, whatever is stored of them."""
-    by_option = np.any([as_mask(fetched[option].is_valid()) for option in TERMS.names], axis=0)
-    return (by_option & as_mask(fetched["reason"].is_valid())) | as_mask(
-        pc.equal(fetched["reason"], FORGOTTEN)
-    )
-
-
-def _meets_terms(fetched: pa.Table, download: Download) -> np.ndarray:
-    meets = ~as_mask(pc.greater(fetched["received"], download.max_bytes))
-    for option in TERMS.names:
-        meets &= ~as_mask(pc.not_equal(fetched[option], getattr(download, option)))
-    return meets
-
-
-def _is_enough(stored: pa.Table, download: Download) -> np.ndarray:
-    """Which originals have all the pixels that a download would keep."""
-    if download.resize is None:
-        return as_mask(stored["resize"].is_null())
-    return ~as_mask(pc.less(stored["resize"], download.resize))
-
-
-def _is_resigned(fetched: pa.Table, urls: pa.ChunkedArray) -> np.ndarray:
-    """Which URLs failed under another signature than they have now."""
-    failed = np.array(as_mask(fetched["signature"].is_valid()))
-    failed[failed] = as_mask(
-        pc.not_equal(fetched["signature"].filter(failed), signatures(urls.filter(failed)))
-    )
-    return failed
+    better = as_mask(found["sha256"].is_valid()) & (~has_own[lacking] | is_enough(found, download))
+    places = np.full(len(urls), -1)
+    places[lacking] = np.where(better, np.arange(len(found)), -1)
+    return found, places
 
 
 def parts_at_once(plan: Plan, download: Download) -> int:

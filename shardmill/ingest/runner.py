@@ -81,7 +81,7 @@ def _lanes(hosts: list[str], per_host: int) -> Iterator[deque[int]]:
     for row, host in enumerate(hosts):
         queues[host].append(row)
     shares = ([rows] * min(len(rows), per_host) for rows in queues.values())
-    return (rows for turn in itertools.zip_longest(*shares) for rows in turn if rows)
+    return (rows for batch in itertools.zip_longest(*shares) for rows in batch if rows)
 
 
 _lock = threading.Lock()

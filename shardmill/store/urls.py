@@ -73,11 +73,11 @@ def identity(url: str, *, guess: bool = True) -> str:
     parts = query.split("&")
     names = tuple(part.partition("=")[0] for part in parts)
     dropped = _signing_names(names, guess, is_named=False)
-    if guess and any(map(_IMAGE_NAME.search, [start, *parts])):
-        dropped = _signing_names(names, guess, is_named=True)
+    if guess and (more := _signing_names(names, guess, is_named=True) - dropped):
+        named = {name for name, part in zip(names, parts, strict=True) if _IMAGE_NAME.search(part)}
         # In `/get.jpg?token=cat.jpg` the token is the name.
-        if any(name in dropped and _IMAGE_NAME.search(part) for name, part in zip(names, parts, strict=True)):
-            dropped = _signing_names(names, False, is_named=False)
+        if (named or _IMAGE_NAME.search(start)) and not named & more:
+            dropped |= more
     if not dropped:
         return url
     kept = "&".join(part for name, part in zip(names, parts, strict=True) if part and name not in dropped)
