@@ -4,7 +4,8 @@
 #   prefect work-pool create shardmill-gpu --type process
 #   prefect deploy --all --prefect-file prefect.yaml
 #
-# Paths are not made absolute here, so write URLs or absolute paths. Credentials never go in a recipe.
+# Paths are not made absolute here, so write URLs or absolute paths. For a URL with a password or a signature,
+# write env://SHARDMILL_SECRET_<NAME>, and set that variable on the workers.
 name: shardmill
 
 # Workers import the flows from their installed shardmill, so there is no code to fetch. With no step at all,

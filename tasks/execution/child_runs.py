@@ -75,5 +75,5 @@ def _given_up(run: FlowRun, silent_polls: int) -> str | None:
         if silent_polls > _STARTING_POLLS:
             return f"The pool {run.work_pool_name} did not start this run in an hour; check its worker."
     elif silent_polls > _SILENT_POLLS:
-        return "The GPU run sent no heartbeat for three minutes, so its machine is gone; run again to resume."
+        return "The GPU run sent no heartbeat for minutes; check its machine, and run again to resume."
     return None

@@ -139,6 +139,6 @@ def test_aliases_and_merges_spare_typing(tmp_path):
 def test_every_option_has_help_and_a_name_that_prefect_can_pass():
     schema = Recipe.model_json_schema()
     for model in [schema, *schema["$defs"].values()]:
-        for name, field in model["properties"].items():
+        for name, field in model.get("properties", {}).items():
             assert name != "keys" and not hasattr(BaseModel, name)
             assert {"description", "$ref", "const"} & set(field), f"{model['title']}.{name}"
