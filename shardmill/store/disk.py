@@ -13,6 +13,7 @@ from shardmill.store import files
 
 # Flushes that wait together share one commit of the file system's journal.
 _FLUSHED_AT_ONCE = 32
+_LEAST_FREE_BYTES = 1 << 20
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT)
 
 
@@ -21,7 +22,7 @@ class DiskFullError(ShardmillError):
 
 
 def flush(paths: Sequence[str]) -> None:
-    """Wait until these files and folders are on the disk. Missing ones are skipped."""
+    """Wait until these files and folders are on the disk. Those that can't be opened are skipped."""
 
     def flush_share(first: int) -> None:
         for path in paths[first::_FLUSHED_AT_ONCE]:
@@ -34,7 +35,7 @@ def flush(paths: Sequence[str]) -> None:
 def _flush(path: str) -> None:
     try:
         descriptor = os.open(path, os.O_RDONLY)
-    except FileNotFoundError:
+    except (FileNotFoundError, PermissionError):
         return
     try:
         os.fsync(descriptor)
@@ -60,9 +61,12 @@ def writing_to(path: str | os.PathLike[str]) -> Iterator[None]:
     """A failed write names no file, and its partial file is soon gone. This adds the place."""
     try:
         yield
-    except OSError as error:
-        if error.errno in _NO_SPACE and error.filename is None:
-            error.filename = os.fspath(path)
+    except (OSError, RuntimeError) as error:
+        if cause := no_space_error(error):
+            cause.filename = cause.filename or os.fspath(path)
+        # NumPy and HDF5 report a short write without its reason.
+        elif getattr(error, "errno", None) is None and _is_full(os.fspath(path)):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), os.fspath(path)) from error
         raise
 
 
@@ -90,17 +94,20 @@ def _explanation(error: OSError, store_url: str | None) -> str:
             "store",
             f"free space there, for example with `shardmill gc --store {store_url}`",
         )
-    path = os.path.abspath(error.filename) if isinstance(error.filename, str | os.PathLike) else None
-    if path is None:
-        folder = min(reversed(places), key=_free_bytes)
-    else:
+    reason = os.strerror(error.errno or 0)
+    if isinstance(error.filename, str | os.PathLike):
+        path = os.path.abspath(error.filename)
         inside = (folder for folder in places if f"{path}/".startswith(f"{folder}/"))
         folder = max(inside, key=len, default=os.path.dirname(path))
+    elif not (folder := next(filter(_is_full, reversed(places)), "")):
+        choices = ", or ".join(f"the {what} {place}" for place, (what, _) in reversed(places.items()))
+        return f"A folder was full ({reason}): {choices}; free space there, and run again."
     what, remedy = places.get(folder, ("folder", "free space there"))
-    return f"The {what} {folder} is full ({os.strerror(error.errno or 0)}); {remedy}, and run again."
+    return f"The {what} {folder} is full ({reason}); {remedy}, and run again."
 
 
-def _free_bytes(folder: str) -> float:
+def _is_full(folder: str) -> bool:
     with suppress(OSError):
-        return shutil.disk_usage(folder).free
-    return float("inf")
+        usage = shutil.disk_usage(folder)
+        return usage.free < _LEAST_FREE_BYTES and usage.total > 0  # some mounts give no figures
+    return False

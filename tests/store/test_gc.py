@@ -320,7 +320,7 @@ def test_when_nothing_can_be_written_gc_deletes_what_it_can_and_forgets_no_grace
 
 
 ON_A_FULL_DISK = """
-import contextlib, shutil, sys
+import contextlib, shutil, sys, numpy
 from shardmill.cli.gc import gc
 from shardmill.store.disk import explain_full_disk
 from shardmill.store.objects import Store
@@ -331,8 +331,8 @@ with contextlib.suppress(OSError), open(f"{disk}/filler", "wb", buffering=0) as 
     while filler.write(bytes(4096)):
         pass
 try:
-    with explain_full_disk(store.url):
-        store.write("pins/a", b"a")
+    with explain_full_disk(store.url), store.scratch() as scratch:
+        numpy.zeros(100_000).tofile(scratch / "a")
 except Exception as error:
     print(error)
 gc(store=store.url, keep_last=1, keep_days=0, keep_downloads_days=0, yes=True)
