@@ -56,7 +56,7 @@ class History:
         return _text(self.store.read(self.folder(LATEST)))
 
     def open(self, version: str | None) -> Version | None:
-        """The version, if it has a whole manifest."""
+        """The version, if it has a valid manifest."""
         if version is None:
             return None
         path = f"{self.folder(version)}/{MANIFEST}"
@@ -94,7 +94,7 @@ class History:
         self.store.write_durably(self.record_path(version), json.dumps(record._asdict()).encode())
 
     def advance(self, version: str) -> bool:
-        """Point `latest` at a whole version, unless it names a newer listing. Says whether it moved there."""
+        """Point `latest` at a complete version, unless it names a newer listing. Says whether it moved there."""
         path, wanted, moved = self.folder(LATEST), version, False
         while (current := _text(content := self.store.read(path))) != wanted:
             if self._supersedes(current, wanted):

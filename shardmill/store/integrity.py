@@ -117,6 +117,6 @@ def _copy(version: Version, path: str, sha256: str, target: Store) -> bool:
                 version.file_uri(path), "is missing; run the recipe again to rebuild it."
             ) from None
         if file_sha256(copy) != sha256:
-            raise DamagedError(version.file_uri(path), "is damaged; run the recipe with --refresh write.")
+            raise DamagedError(version.file_uri(path), "is corrupt; run the recipe with --refresh write.")
         target.write(path, copy)
     return True

@@ -1,4 +1,4 @@
-"""The store's objects. Each appears whole or not at all, locally and on S3."""
+"""The store's objects. Each is written atomically, locally and on S3."""
 
 import contextlib
 import hashlib

@@ -1,4 +1,4 @@
-"""What stored JSON must look like, since damage or an edit may have changed it.
+"""What stored JSON must look like, since corruption or an edit may have changed it.
 
 These are schemas of pydantic's core: its models would add a fifth of a second to the start of each loader.
 """

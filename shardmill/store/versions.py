@@ -65,7 +65,7 @@ class Version:
             return from_parquet(data, columns)
         except (pa.ArrowException, OSError, UnicodeError) as error:
             raise DamagedError(
-                uri, "is not a whole table; delete its version and run the recipe again."
+                uri, "is not a valid table; delete its version and run the recipe again."
             ) from error
 
 
@@ -112,7 +112,7 @@ def parse_manifest(data: bytes, uri: str) -> dict[str, Any]:
     if numbered and numbered["format_version"] > FORMAT_VERSION:
         raise newer_format(uri, numbered["format_version"], FORMAT_VERSION)
     if manifest is None:
-        raise DamagedError(uri, "is not a whole manifest; run the recipe again to rebuild it.")
+        raise DamagedError(uri, "is not a valid manifest; run the recipe again to rebuild it.")
     return manifest
 
 

@@ -199,7 +199,7 @@ def test_export_replaces_an_earlier_export_and_nothing_else(history, tmp_path):
     ("change", "error", "message"),
     [
         ({"format_version": 2}, InputError, "format version 2"),
-        ({"files": {"../../escape": {"sha256": "", "bytes": 0}}}, DamagedError, "not a whole manifest"),
+        ({"files": {"../../escape": {"sha256": "", "bytes": 0}}}, DamagedError, "not a valid manifest"),
     ],
 )
 def test_a_manifest_that_cannot_be_trusted_is_refused(history, change, error, message):

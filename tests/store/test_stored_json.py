@@ -92,7 +92,7 @@ def test_export_goes_on_after_a_damaged_list_of_its_files(version, tmp_path):
 )
 def test_a_manifest_of_another_shape_is_damaged(version, fields):
     rewrite(version, **fields)
-    with pytest.raises(DamagedError, match="not a whole manifest"):
+    with pytest.raises(DamagedError, match="not a valid manifest"):
         open_version(version.uri)
 
 
@@ -132,7 +132,7 @@ def test_an_index_is_held_to_its_manifest(version, column, value):
 def test_an_index_must_be_parquet_and_may_have_more_columns(version):
     index = with_columns(version.table(INDEX), {"later": [1, None]})
     assert read_index(with_index(version, to_parquet(index)), "webdataset") == index
-    with pytest.raises(DamagedError, match="not a whole table"):
+    with pytest.raises(DamagedError, match="not a valid table"):
         read_index(with_index(version, b"PAR1"), "webdataset")
 
 
