@@ -18,7 +18,7 @@ from shardmill.sources.tables.parquet import parquet_errors, read_columns
 from shardmill.sources.tables.values import redacted
 from shardmill.store import files
 
-HEAD_BYTES = 1024
+HEAD_BYTES = 2048
 _CHUNK_BYTES = 1 << 22
 _LONGEST_URL = 1 << 14
 _TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
@@ -41,11 +41,12 @@ def _redacted(column: pa.ChunkedArray) -> pa.Array:
 
 def _holds_a_secret(values: pa.Array) -> bool:
     if values.type in _TEXT_TYPES:
+        if values.null_count == len(values):
+            return False
         texts = values.cast(pa.large_string())
-        return (
-            values.null_count < len(values)
-            and pc.match_substring_regex(texts, files.HAS_SECRET).true_count > 0
-        )
+        suspects = texts.filter(pc.match_substring_regex(texts, files.HAS_SECRET))
+        unmasked = pc.replace_substring(suspects, "=***", "")
+        return bool(pc.match_substring_regex(unmasked, files.HAS_SECRET).true_count)
     if pa.types.is_struct(values.type):
         return any(map(_holds_a_secret, values.flatten()))
     if pa.types.is_dictionary(values.type):
@@ -84,8 +85,12 @@ def _text_holds_a_secret(data: bytes) -> bool:
     data = data.translate(None, b"\0\\")
     if b"://" not in data or not (b"=" in data or b"@" in data):
         return False
-    text = pa.scalar(data.replace(b"u0026", b"&").replace(b"&amp;", b"&"))
-    return bool(pc.match_substring_regex(text, files.HAS_SECRET).as_py())
+    data = data.replace(b"u0026", b"&").replace(b"&amp;", b"&")
+    if (
+        len(data) < HEAD_BYTES
+    ):  # Arrow compiles the pattern in each call, which costs more than a sidecar does
+        return files.redact(text := data.decode("latin-1")) != text
+    return bool(pc.match_substring_regex(pa.scalar(data), files.HAS_SECRET).as_py())
 
 
 def _parquet_holds_a_secret(file: IO[bytes], size: int) -> bool:

@@ -24,11 +24,15 @@ _is_constant_part = re.compile(r"(?i)x-id=|response-content-|.*=\*\*\*$|[^=]*$")
 def image_keys(given: pa.Array) -> pa.Array:
     """Each URL's key, which its id hashes. It may hold a secret of a kind that `_MASKED` lacks."""
     keys = rewrite(given, f"(?is){_USER_INFO}|://.*{_MASKED}", _masked)
-    has_query = pc.match_substring(keys, "?").fill_null(False)
-    queried = given.filter(has_query)
+    unsure = pc.match_substring(keys, "?").fill_null(False)
+    # A list has few sets of parameter names, and most sets need nothing more.
+    names = pc.replace_substring_regex(given.filter(unsure), r"^[^?]*\?|=[^&]*", "")
+    unsettled = pa.array(filter(_may_lose_parts, names.unique().to_pylist()), pa.string())
+    unsure = pc.replace_with_mask(unsure, unsure, pc.is_in(names, unsettled))
+    queried = given.filter(unsure)
     identities = urls.identities(queried)
     signed = pc.not_equal(identities, queried)
-    chosen = pc.replace_with_mask(has_query, has_query, signed)
+    chosen = pc.replace_with_mask(unsure, unsure, signed)
     shorter = map(_without_dropped_parts, each(keys.filter(chosen)), each(identities.filter(signed)))
     return pc.replace_with_mask(keys, chosen, pa.array(shorter, keys.type))
 
@@ -37,6 +41,11 @@ def file_key(url: str) -> str:
     """What the stored copy of a table or an archive is found by. Store only its hash."""
     # `identity` takes a token for a signature only beside an image's name.
     return _without_dropped_parts(_masked(url), urls.identity(f"file.jpg?{url.partition('?')[2]}"))
+
+
+def _may_lose_parts(names: str) -> bool:
+    url = "file.jpg?" + "&".join(f"{name}=1" for name in names.split("&"))
+    return file_key(url) != _masked(url)
 
 
 def _masked(url: str) -> str:

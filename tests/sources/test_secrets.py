@@ -27,6 +27,7 @@ def parquet(**columns):
 TABLES = {
     "t.csv": f"path\n{URL}\nb.jpg\n".encode(),
     "t.tsv": f"path\n{URL}\nb.jpg\n".encode("utf-16"),
+    "long.csv": f"path,note\n{URL},{'x' * 5000}\nb.jpg,\n".encode(),
     "t.csv.gz": gzip.compress(f"path\n{URL}\nb.jpg\n".encode()),
     "t.jsonl": (json.dumps({"path": URL}).replace("/", r"\/").replace("&", r"\u0026") + '\n"b.jpg"').encode(),
     "t.parquet": parquet(path=[URL, "b.jpg"]),

@@ -1,5 +1,6 @@
 """An archive's members that hold a password or a signature. They are unpacked for one listing only."""
 
+import io
 import shutil
 import tempfile
 from contextlib import closing
@@ -28,8 +29,10 @@ def unpack(archive: Entry, allowance: Allowance, cached: Packer | None, private_
             return cache(content)
         if not can_hold_urls(head := content.read(HEAD_BYTES)):
             return cache(head, content)
+        if not (more := content.read(1)):
+            return private.add(head) if file_holds_a_secret(io.BytesIO(head)) else cache(head)
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as copy:
-            copy.write(head)
+            copy.write(head + more)
             shutil.copyfileobj(content, copy)
             is_secret = file_holds_a_secret(copy)
             copy.seek(0)
