@@ -66,7 +66,9 @@ class Dataset:
         """A sample's image file: as an output stores it, or else from its source, if that is unchanged."""
         sample = self._describe(self._row(id))
         if sample["sha256"] is None:
-            raise InputError(f"The sample {id} is {sample['status']} and was never read, so it has no image.")
+            raise InputError(
+                f"The sample {id} was never read (its status is {sample['status']}), so it has no image."
+            )
         if (data := self._from_output(sample) or _from_source(sample)) is None:
             raise InputError(
                 f"The sample {id} is in no output, and {sample['source']} is a URL, is gone or has changed."

@@ -55,7 +55,7 @@ def test_what_is_not_there_is_named(dataset, tmp_path):
     for call, message in [
         (lambda: dataset.image("nothing"), "no sample 'nothing'"),
         (lambda: dataset.features([sample_id(1), 3]), "no sample 3"),
-        (lambda: dataset.image(sample_id(0)), "failed and was never read"),
+        (lambda: dataset.image(sample_id(0)), "never read .its status is failed"),
         (lambda: dataset.image(sample_id(2)), "in no output, and 2.jpg"),
         (lambda: dataset.similar(np.zeros(2)), "ndarray"),
         (lambda: shardmill.open_dataset(publish(tmp_path / "bare", ROWS[:1]).uri).features(), "no features"),

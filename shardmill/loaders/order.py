@@ -115,19 +115,19 @@ def _deal(sizes: np.ndarray, shard_of: np.ndarray, seed: int, epoch: int) -> tup
     return starts, lanes
 
 
-def _turns(lanes: int) -> np.ndarray:
-    """The lane of each turn. Bit reversal spreads any run of turns evenly, and is its own inverse."""
-    turns = np.zeros(1, np.int64)
-    while len(turns) < lanes:
-        turns = np.concatenate([2 * turns, 2 * turns + 1])
-    return turns
+def _lane_order(lanes: int) -> np.ndarray:
+    """The round-robin order of the lanes. Bit reversal spreads any run evenly, and is its own inverse."""
+    lane_order = np.zeros(1, np.int64)
+    while len(lane_order) < lanes:
+        lane_order = np.concatenate([2 * lane_order, 2 * lane_order + 1])
+    return lane_order
 
 
 def _interleave(count: int, lanes: int) -> np.ndarray:
-    turns = _turns(lanes)
-    lengths = (count - turns + lanes - 1) // lanes
-    depth, turn = np.divmod(np.arange(count), lanes)
-    return (np.cumsum(lengths) - lengths)[turns[turn]] + depth
+    lane_order = _lane_order(lanes)
+    lengths = (count - lane_order + lanes - 1) // lanes
+    depth, slot = np.divmod(np.arange(count), lanes)
+    return (np.cumsum(lengths) - lengths)[lane_order[slot]] + depth
 
 
 def step_count(samples: int, global_batch: int, drop_last: bool) -> int:
@@ -138,12 +138,12 @@ def steps(
     order: Order, start: int, *, batch_size: int, rank: int, world_size: int, drop_last: bool
 ) -> Iterator[Step]:
     """A rank's steps from a position on. Together the ranks take the next `batch_size * world_size`."""
-    total, global_batch, turns = len(order.rows), batch_size * world_size, _turns(order.lanes)
+    total, global_batch, lane_order = len(order.rows), batch_size * world_size, _lane_order(order.lanes)
     for number in range(step_count(total - start, global_batch, drop_last)):
         first = start + number * global_batch
         end = min(first + global_batch, total)
         positions = np.arange(first, end)
-        positions = positions[np.argsort(turns[positions % order.lanes], kind="stable")]
+        positions = positions[np.argsort(lane_order[positions % order.lanes], kind="stable")]
         low, high = (-(-len(positions) * edge // world_size) for edge in (rank, rank + 1))
         # A rank with nothing left repeats its neighbour's sample, so that no collective waits for it.
         yield Step(positions[min(low, high - 1) : high], low == high, end)

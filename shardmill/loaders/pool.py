@@ -96,7 +96,7 @@ class _Worker:
         while (reply := self._receive()) is None:
             deaths += 1
             code = self._process.exitcode
-            how = f"was killed ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+            how = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
             if deaths == _DEATHS_A_TASK:
                 raise WorkerDiedError(f"A loader worker {how}, {deaths} times in a row.", list(self._tasks))
             _log.warning("A loader worker %s. A new one redoes its batches.", how)

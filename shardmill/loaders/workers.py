@@ -49,10 +49,13 @@ def decoding(record: Record) -> Iterator[None]:
 
 
 class _Decoder:
-    def __init__(self, reader: Reader, transform: Transform | None, slots: torch.Tensor) -> None:
+    def __init__(
+        self, reader: Reader, transform: Transform | None, slots: torch.Tensor, in_worker: bool
+    ) -> None:
         self.reader = reader
         self.transform = transform
-        self.slots = slots
+        self.slots = slots.share_memory_() if in_worker else slots
+        self.in_worker = in_worker
 
     def __call__(self, task: tuple[int, Job]) -> tuple[Any, np.ndarray | None]:
         slot, job = task
@@ -75,7 +78,7 @@ class _Decoder:
                     picture = decode(self.reader.read(record))
                 seed_generators(seed)
                 results.append(apply_transform(transform, picture, sample=record.id))
-        return collate(results)
+        return collate(results, shared=self.in_worker)
 
 
 def unchanged(result: Any) -> Any:
@@ -122,5 +125,5 @@ class Workers:
 
             resize_kernel()  # forked workers inherit it
         slots = torch.empty(self._shape, dtype=torch.uint8, device="cpu")
-        decoder = _Decoder(self._reader, self._transform, slots.share_memory_() if self._count else slots)
+        decoder = _Decoder(self._reader, self._transform, slots, in_worker=bool(self._count))
         return Pool(decoder, self._count, self._context), slots

@@ -41,8 +41,8 @@ class Locator(NamedTuple):
 def read_locators(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
     """Yield each locator's bytes. A missing file, or an unreadable whole one, yields its error.
 
-    A range that passes the end of its file comes back short. Any other failure is raised: it may pass, and
-    says nothing against the pack or archive that was read.
+    A range that passes the end of its file comes back short. Any other failure is raised: it may be transient,
+    and says nothing against the pack or archive that was read.
     """
     for local, run in itertools.groupby(locators, lambda locator: is_local(locator.uri)):
         for window in _windows(run, _LOCAL_WINDOW_BYTES if local else _WINDOW_BYTES):
@@ -64,9 +64,9 @@ def _read_ahead(window: list[Locator]) -> Iterator[bytes | OSError]:
         yield from _read_local(rest)
         return
     size = len(rest) // (4 * _READERS) + 1
-    turns = (rest[at : at + size] for at in range(0, len(rest), size))
+    chunks = (rest[at : at + size] for at in range(0, len(rest), size))
     with ThreadPoolExecutor(_READERS) as pool:
-        for found in pool.map(lambda turn: list(_read_local(turn, most_open=1)), turns):
+        for found in pool.map(lambda chunk: list(_read_local(chunk, most_open=1)), chunks):
             yield from found
 
 

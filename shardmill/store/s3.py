@@ -1,6 +1,7 @@
 """What S3 does that fsspec's interface hides."""
 
 import contextlib
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -16,6 +17,10 @@ _UNSIGNED_HINT = (
 
 _single_attempt = ContextVar("single_attempt", default=False)
 _has_credentials: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()  # by botocore session
+# A forked child must never collect its parent's clients: closing them there disturbs the parent's sockets.
+_clients: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+_inherited: list[Any] = []
+os.register_at_fork(before=lambda: _inherited.extend(_clients.values()), after_in_parent=_inherited.clear)
 
 
 def is_s3(uri: str) -> bool:
@@ -31,6 +36,7 @@ def connect(protocol: str, **options: Any) -> Any:
     if _single_attempt.get():
         options["config_kwargs"] = _SINGLE_ATTEMPT | fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
     fs = fsspec.filesystem(protocol, **options)
+    _clients[id(fs)] = fs
     try:
         if fs.s3 and fs.session not in _has_credentials:
             given = fs.anon or fs.key or fs.client_kwargs.get("aws_access_key_id")
@@ -39,6 +45,7 @@ def connect(protocol: str, **options: Any) -> Any:
         raise ValueError(error) from error
     if not _has_credentials[fs.session]:
         fs = fsspec.filesystem(protocol, anon=True, **options)
+        _clients[id(fs)] = fs
         fs.s3.meta.events.register("after-call.s3", _explain_refusal, unique_id=__name__)
     if _single_attempt.get():
         fs.retries = 1
@@ -69,13 +76,19 @@ def is_transient(error: BaseException) -> bool:
     if isinstance(error, exceptions.ClientError):
         status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0)
         code = error.response.get("Error", {}).get("Code")
-        return (status >= 500 and status != 501) or status in (408, 429) or code == "RequestTimeout"
+        return _is_transient_status(status) or code == "RequestTimeout"
+    if isinstance(error, aiohttp.ClientResponseError):
+        return _is_transient_status(error.status)
     broken = (
         *(ConnectionError, TimeoutError, aiohttp.ClientConnectionError, aiohttp.ClientPayloadError),
         *(exceptions.ConnectionError, exceptions.HTTPClientError, exceptions.IncompleteReadError),
         parsers.ResponseParserError,
     )
     return isinstance(error, broken) or (error.__cause__ is not None and is_transient(error.__cause__))
+
+
+def _is_transient_status(status: int) -> bool:
+    return (status >= 500 and status != 501) or status in (408, 429)
 
 
 def error_code(error: BaseException) -> str | None:

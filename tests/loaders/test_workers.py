@@ -56,6 +56,18 @@ def test_stop_iteration_in_a_transform_is_an_error(pets, workers):
             list(batches)
 
 
+def two_views(picture):
+    return picture.resize((4, 4)), {"noise": torch.rand(2), "width": picture.width}
+
+
+def test_workers_collate_views_as_the_caller_does(pets):
+    own, theirs = (
+        next(iter(small_loader(pets, transform=two_views, num_workers=n)))["image"] for n in (0, 1)
+    )
+    assert theirs[0].shape == (8, 3, 4, 4)
+    torch.testing.assert_close(theirs, own, rtol=0, atol=0)
+
+
 class NeedsTwo(Exception):
     def __init__(self, first, second):
         super().__init__(f"{first} and {second}")

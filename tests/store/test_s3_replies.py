@@ -100,7 +100,7 @@ def test_an_archived_object_without_a_suffix_does_not_end_the_listing(store, ans
         store.write(f"photos/{name}", b"\xff\xd8\xff")
     answer("GetObject", refusing("InvalidObjectState", key="cold"))
     listing = listed(tmp_path, {"kind": "folder", "uri": store.uri("photos")})
-    assert rows(listing, "key") == ["warm"] and "Passed over 1 file" in listing.notes[0]
+    assert rows(listing, "key") == ["warm"] and "Skipped 1 file" in listing.notes[0]
 
 
 @pytest.mark.parametrize("code", ["AccessDenied", "InvalidObjectState", "ExpiredToken"])
