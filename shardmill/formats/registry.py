@@ -4,7 +4,6 @@ from pkgutil import resolve_name
 
 from shardmill.errors import InputError
 from shardmill.formats.base import Writer
-from shardmill.recipe.outputs import FORMATS
 
 WRITERS = {
     "webdataset": "shardmill.formats.webdataset:WebDatasetWriter",
@@ -22,11 +21,13 @@ WRITERS = {
 def writer_class(format: str) -> type[Writer]:
     if format in WRITERS:
         return resolve_name(WRITERS[format])
+    # Not at the top: the loaders import this module, and need no pydantic.
+    from shardmill.formats.plugin import writer_for
+    from shardmill.recipe.outputs import FORMATS
+
     if format not in FORMATS.names():
         raise InputError(
             f"There is no output format {format!r}; choose one of {', '.join(FORMATS.names())}, or install "
             "the package that adds it."
         )
-    from shardmill.formats.plugin import writer_for
-
     return writer_for(FORMATS.load(format))

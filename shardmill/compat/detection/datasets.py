@@ -80,7 +80,7 @@ class _Annotated(data.Dataset):
     def __getitem__(self, index: int) -> tuple[Any, BoxList, int]:
         ((image, target),) = self.load([range(len(self))[index]])
         if self.transforms is not None:
-            return *apply_transform(self.transforms, image, target, sample=index), index
+            image, target = apply_transform(self.transforms, image, target, sample=index)
         return image, target, index
 
 

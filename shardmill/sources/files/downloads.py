@@ -59,7 +59,7 @@ def fetch(
             raise wrong_hash(files.redact(url), actual, sha256)
         result: Result | Path
         if private and _is_a_table_with_secrets(download.file):
-            result = shutil.move(download.file, private)
+            result = Path(shutil.move(download.file, private))
             if stored:
                 store.delete(f"{folder}/{MARKER}", stored.path(FILE))
         else:
