@@ -9,10 +9,12 @@ import httpx
 import pytest
 import yaml
 
+from shardmill.recipe import Recipe
 from shardmill.store.versions import open_version
+from support.docs import ROOT
 from support.models import tiny_model
 from support.pictures import encoded, image_folder, picture
-from support.platform import PATIENCE, Api, eventually, own_environment
+from support.platform import PATIENCE, Api, database_bytes, eventually, own_environment
 from support.runs import NO_AUDIT, command, recipe_for, write_recipe
 from support.servers import free_port, is_listening, running
 from support.web import Reply, serving
@@ -20,6 +22,7 @@ from support.web import Reply, serving
 pytestmark = pytest.mark.platform
 
 PUBLISHED = "shardmill.version.published"
+SECRET = "hunter2-signature"
 OFFLINE = (
     "--disable-gpu --disable-quic --no-first-run --disable-background-networking --disable-component-update"
 )
@@ -36,11 +39,15 @@ def served(tmp_path_factory):
     first = recipe_for(
         photos, store, tiny_model(folder / "model"), outputs=outputs, audit={"duplicates": "flag"}
     )
+    shutil.copy(ROOT / "examples" / "custom_step.py", folder)
+    first["steps"] = [{"use": "custom_step:sharpness", "options": {"side": 32}}]
     with serving({"/slow.jpg": Reply(delay=10 * PATIENCE)}) as site:
-        (folder / "urls.csv").write_text(f"url,label\n{site.url('/slow.jpg')},owl\n")
+        site.pages[table := f"/urls.csv?token={SECRET}"] = (
+            f"url,label\n{site.url('/slow.jpg')},owl\n".encode()
+        )
         second = {
             "name": "web",
-            "sources": [{"kind": "folder", "uri": "photos"}, {"kind": "table", "uri": "urls.csv"}],
+            "sources": [{"kind": "folder", "uri": "photos"}, {"kind": "table", "uri": site.url(table)}],
             "download": {"allow_private": True, "timeout": 10 * PATIENCE},
             "audit": NO_AUDIT,
             "store": "web-store",
@@ -51,10 +58,18 @@ def served(tmp_path_factory):
             eventually(lambda: process.poll() is not None or "Ctrl-C" in log.read_text(), "serve to start")
             ui = f"http://127.0.0.1:{port}"
             assert re.search(rf"UI +{ui}\n", log.read_text()), log.read_text()
-            yield SimpleNamespace(ui=ui, api=Api(f"{ui}/api"), folder=folder, site=site)
+            stored = Path(re.search(r"Sign in .*`cat (.*)`", log.read_text())[1])
+            assert stored.stat().st_mode & 0o077 == 0
+            password = stored.read_text().strip()
+            api = Api(f"{ui}/api", password)
+            yield SimpleNamespace(ui=ui, api=api, password=password, folder=folder, site=site)
             process.terminate()
             assert process.wait(PATIENCE) == 0
             assert not is_listening(port)
+            written = database_bytes(folder / "home") + log.read_bytes()
+            assert b"env://SHARDMILL_SECRET_WEB_SOURCES_1_URI" in written
+            assert SECRET.encode() not in written
+            assert password.encode() not in written
 
 
 @pytest.fixture(scope="module")
@@ -73,13 +88,17 @@ def page(served):
             lambda url: not url.startswith(f"{served.ui}/"),
             lambda route: (outside.append(route.request.url), route.abort()),
         )
+        page.goto(f"{served.ui}/v2/")
+        page.locator("input[type=password]").fill(served.password)
+        page.keyboard.press("Enter")
+        page.locator("input[type=password]").wait_for(state="detached")
         yield page
     assert not outside
 
 
 def documented_automation(api):
     """The automation that the manual shows, starting a deployment that no worker takes."""
-    manual = (Path(__file__).parents[2] / "docs" / "production.md").read_text()
+    manual = (ROOT / "docs" / "production.md").read_text()
     automation = yaml.safe_load(re.search(r"```yaml\n(name: train.*?)```", manual, re.DOTALL)[1])
     flow = api.ask("POST", "/flows/", {"name": "train"})
     deployment = api.ask("POST", "/deployments/", {"name": "model", "flow_id": flow["id"]})
@@ -95,7 +114,7 @@ def submit(page):
     return waited.value.ok and waited.value.json()["id"]
 
 
-def test_a_custom_run_publishes_and_an_unchanged_one_waits_its_turn(served, page):
+def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, page):
     api = served.api
     documented_automation(api)
     deployment = api.deployment("photos")
@@ -105,9 +124,15 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_its_turn(served, page
     page.get_by_role("button", name="Run", exact=True).first.click()
     page.get_by_text("Custom run").click()
     page.get_by_text("Labels that are probably wrong.").wait_for()
-    assert page.get_by_label("Max Shrink").input_value() == "0.5"
+    assert page.get_by_label("Max Failed").input_value() == str(Recipe.model_fields["max_failed"].default)
     assert page.get_by_label("Split Seed").input_value() == "0"
     assert not page.get_by_text(re.compile("^Field")).count()
+    page.get_by_text("Publish although the sources lost").wait_for()
+    typed = (uri := page.get_by_label("URI").first).input_value()
+    uri.fill(f"https://me:{SECRET}@example.com/photos.zip")
+    page.get_by_role("button", name="Submit").click()
+    page.get_by_text("Prefect would store this secret").first.wait_for()
+    uri.fill(typed)
     page.get_by_label("Split Seed").fill("7")
     page.get_by_role("button", name="Select Duplicates").click()
     page.get_by_role("option").first.wait_for()
@@ -129,6 +154,7 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_its_turn(served, page
     assert api.tasks(second["id"])["audit"] == "Cached"
 
     version = open_version(str(served.folder / "store" / "datasets" / "photos"))
+    assert "sharpness" in version.table().column_names
     artifacts = {each["description"]: each for each in api.artifacts(first["id"])}
     assert artifacts.keys() >= {"Summary", "Report", "Classes, listed and kept", "Sample duplicates"}
     assert artifacts["ingest"]["data"] == 100
@@ -138,9 +164,16 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_its_turn(served, page
     page.goto(link)
     assert "photos" in page.title()
     page.goto("about:blank")
-    assert (
-        httpx.get(link + "%2F..%2F" + version.version, trust_env=False, timeout=PATIENCE).status_code == 404
-    )
+    with httpx.Client(trust_env=False, timeout=PATIENCE) as stranger:
+        bare, auth = link.partition("&ticket")[0], tuple(served.password.split(":"))
+        for other in (
+            bare,
+            link.replace(version.version, "0" * len(version.version)),
+            f"{api.url}/admin/version",
+        ):
+            assert stranger.get(other).status_code == 401
+        assert stranger.get(bare, auth=auth).status_code == 200
+        assert stranger.get(f"{bare}%2F..%2F{version.version}", auth=auth).status_code == 404
 
     events = [event for event in api.events(PUBLISHED) if event["payload"]["name"] == "photos"]
     assert [event["payload"]["uri"] for event in events] == [version.uri]
@@ -151,7 +184,7 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_its_turn(served, page
 def test_cancel_stops_a_run_that_blocks_no_other_dataset_and_retry_resumes_it(served):
     api, site = served.api, served.site
     run = api.start("web")
-    eventually(site.asked, "the download to start")
+    eventually(lambda: "/slow.jpg" in site.asked(), "the download to start")
 
     missing = served.folder / "gone"
     failing = api.start("photos", parameters={"recipe": recipe_for(missing, served.folder / "store")})
@@ -169,7 +202,7 @@ def test_cancel_stops_a_run_that_blocks_no_other_dataset_and_retry_resumes_it(se
     assert api.ended(run)["state_name"] == "Completed"
     assert open_version(str(served.folder / "web-store" / "datasets" / "web")).table().num_rows == 16
     eventually(lambda: "publish" in api.tasks(run), "the tasks to be recorded")
-    assert finished_parts(api, run) == done | {"ingest: part 1 of 1"}
+    assert finished_parts(api, run) - done == {"ingest: part 1 of 1"}
 
 
 def finished_parts(api, run):

@@ -32,6 +32,11 @@ def own_environment(home, **variables):
     return kept | {"PREFECT_HOME": str(home), "PREFECT_SERVER_ANALYTICS_ENABLED": "false"} | variables
 
 
+def database_bytes(home):
+    """The embedded server's database and its journal."""
+    return b"".join(path.read_bytes() for path in sorted(Path(home).glob("prefect.db*"), reverse=True))
+
+
 class Api:
     def __init__(self, url, password=None):
         self.url = url
