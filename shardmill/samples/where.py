@@ -34,7 +34,7 @@ _SETTINGS: dict[str, Any] = {
     "temp_directory": "",
     "threads": 1,  # with more, ties in a window and sums of floats vary
 }
-_EXAMPLE = "give one SQL condition, such as license = 'cc0' AND score > 0.5"
+_EXAMPLE = """give one SQL condition, such as score > 0.5 AND "group" = 'a'"""
 _NUMERIC = re.compile(r"INT(EGER)?$|^(FLOAT|DOUBLE|DECIMAL|NUMERIC|REAL)")
 _LITERALS: dict[str, _Use] = {
     "STRING": "text",
@@ -45,17 +45,11 @@ _LITERALS: dict[str, _Use] = {
 _ORDERINGS = re.compile("LESSTHAN|GREATERTHAN|BETWEEN")
 # Their result has the type of their arguments.
 _GENERIC_FUNCTIONS = {
-    "min",
-    "max",
-    "least",
-    "greatest",
-    "if",
-    "nullif",
-    "ifnull",
-    "lag",
-    "lead",
-    "list_value",
+    *("min", "max", "least", "greatest", "if", "nullif", "ifnull", "list_value", "unnest", "mode"),
+    *("lag", "lead", "first", "last", "first_value", "last_value", "any_value"),
 }
+# Their second argument is a sort key.
+_SORTED_BY = re.compile(r"arg_?(min|max)|(min|max)_by").match
 
 
 class Condition(NamedTuple):
@@ -110,7 +104,9 @@ def _database(where: str) -> Iterator[Any]:
         with _opened(os.getpid()).cursor() as database:
             yield database
     except (duckdb.Error, UnicodeError, RecursionError) as error:
-        raise _refused(where, str(error)) from error
+        aggregates = f'"{_ROW}" must appear' in str(error)
+        problem = "an aggregate needs a window, as in avg(score) OVER ()" if aggregates else str(error)
+        raise _refused(where, problem) from error
 
 
 @functools.cache
@@ -282,13 +278,19 @@ class _Views:
             use = self._common(operands)
         elif node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":
             use = "boolean"
+        elif node.get("function_name") in ("contains", "list_contains"):  # `score IN [1, 2]` too
+            use = "number" if self._common(operands) == "number" else "text"
         elif _is_generic(node):
             use = use or self._common(_results(node))
             use = "present" if use == "text" and node["type"] == "OPERATOR_COALESCE" else use
         else:
             use = _function(node["function_name"]).takes if "function_name" in node else "present"
         keys: dict[int, _Use] = {id(one): "text" for one in node.get("partitions", ())}
-        keys |= {id(one["expression"]): None for one in node.get("orders", ())}
+        keys |= {id(order["expression"]): None for one in _nodes(node) for order in one.get("orders", ())}
+        if _SORTED_BY(node.get("function_name", "")):
+            keys |= {id(one): None for one in list(_operands(node["arguments"]))[1:2]}
+        if node["class"] == "SUBQUERY":
+            keys[id(node["subquery"]["node"].get("where_clause"))] = "boolean"
         keys |= {id(one["when_expr"]): "boolean" for one in node.get("case_checks", ())}
         for operand in operands:
             self._visit(operand, keys.get(id(operand), use))
@@ -311,11 +313,8 @@ class _Views:
             column = self._plain(self._uses[id(node)][0])
             if is_text(column.type):
                 return None if holds_numbers(column) else "text"
-            return (
-                "number"
-                if pa.types.is_integer(column.type) or pa.types.is_floating(column.type)
-                else "present"
-            )
+            kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal
+            return "number" if any(is_kind(column.type) for is_kind in kinds) else "present"
         if node["class"] == "CONSTANT":
             return _LITERALS.get(node["literal"]["kind"])
         if node["class"] == "CAST":

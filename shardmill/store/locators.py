@@ -41,8 +41,8 @@ class Locator(NamedTuple):
 def read_locators(locators: Iterable[Locator]) -> Iterator[bytes | OSError]:
     """Yield each locator's bytes. A missing file, or an unreadable whole one, yields its error.
 
-    A range that passes the end of its file comes back short. Any other failure is raised: it may be transient,
-    and says nothing against the pack or archive that was read.
+    A range that passes the end of its file comes back short. Any other failure is raised: it may be
+    transient, and says nothing against the pack or archive that was read.
     """
     for local, run in itertools.groupby(locators, lambda locator: is_local(locator.uri)):
         for window in _windows(run, _LOCAL_WINDOW_BYTES if local else _WINDOW_BYTES):
