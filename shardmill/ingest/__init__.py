@@ -7,8 +7,6 @@ from shardmill.ingest.originals import originals_of
 from shardmill.ingest.part import ingest_part
 from shardmill.ingest.planning import Plan, parts_at_once, plan
 
-forget = invalidate
-
 __all__ = [
     "VERSION",
     "Joined",

@@ -43,6 +43,7 @@ ORIGINALS = pa.schema(
             pa.int32(),
         ),  # the shorter side that the original was shrunk to, or null if it is as received
         ("resized_from", pa.string()),  # the SHA-256 of the stored original that it was made from
+        ("earlier_resize", pa.int32()),  # and the `resize` of that one
         ("signature", pa.string()),  # a short hash of the whole URL, as it was when it failed
         ("failed_since", pa.int64()),  # in seconds of Unix time
     ]

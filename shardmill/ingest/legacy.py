@@ -32,6 +32,13 @@ def rows_of(rows: pa.Table, urls: pa.Array, names: pa.Array, keys: pa.Array, sto
     return pa.concat_tables(found)
 
 
+def origins_of(rows: pa.Table, resized: pa.Table) -> pa.Table:
+    """Those that later rows were made from. This link outlasts the versions and the signatures."""
+    return _named(
+        rows_for(rows, "sha256", resized["resized_from"]), resized["url"], resized["earlier_resize"]
+    )
+
+
 def _published(store: Store) -> tuple[set[int | None], list[Version]]:
     """Each `download.resize` that a version was made with, and the latest versions that have downloads."""
     resizes: set[int | None] = {None}

@@ -73,5 +73,7 @@ def _rows_of(rows: pa.Table, urls: pa.Array, names: pa.Array, keys: pa.Array, st
     earlier = rows.filter(rows["url"].is_null())
     if not (len(earlier) and len(urls)):
         return found
-    found = pa.concat_tables([found, legacy.rows_of(earlier, urls, names, keys, store)])
+    found = pa.concat_tables(
+        [found, legacy.origins_of(earlier, found), legacy.rows_of(earlier, urls, names, keys, store)]
+    )
     return found.sort_by([("segment", "descending")])

@@ -102,8 +102,10 @@ class Receiver:
             (row, data, fetched) for row, data, fetched in images if data
         ):
             if "reason" not in measured:
-                origin = self._stored[row] if measured["sha256"] != self._stored[row] else None
-                self._keep(row, data, fetched | more | {"resized_from": origin}, measured)
+                if measured["sha256"] != self._stored[row]:
+                    fetched["resized_from"] = self._stored[row]
+                    fetched["earlier_resize"] = self._rows["resize"][row].as_py()
+                self._keep(row, data, fetched | more, measured)
                 left.remove(row)
                 progress(1)
         return sorted(left)

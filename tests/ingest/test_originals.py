@@ -93,7 +93,9 @@ def test_a_shrunk_original_of_format_1_is_found_through_its_version(get, site, s
     row = {"source": redact(url), "sha256": hashlib.sha256(SHRUNK).hexdigest(), "width": 150, "height": 100}
     publish_format_1(store, segment, 100, [row])
     assert heights(get(paths=[signed("/a", night)], resize=50)) == [50] and site.requests == []
-    assert heights(get(paths=[signed("/a", night)])) == [100] and len(site.asked()) == 1
+    shutil.rmtree(store.uri("records"))
+    assert heights(get(paths=[signed("/a", 3)], resize=80)) == [80] and site.requests == []
+    assert heights(get(paths=[signed("/a", 3)])) == [100] and len(site.asked()) == 1
 
 
 def test_a_url_that_is_signed_again_is_not_downloaded_or_stored_again(get, site, store):
