@@ -1,27 +1,24 @@
 """The select stage."""
 
-from contextlib import ExitStack
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from shardmill import audit
 from shardmill import select as selecting
+from shardmill.audit import decisions
 from shardmill.samples.schema import SELECTED
 from shardmill.store.keys import key_of, table_key
 from shardmill.tasks.execution.executor import Executor
-from shardmill.tasks.support.arrays import mapped, mapped_neighbors
-from shardmill.tasks.support.caching import (
-    Contents,
-    reuse_or_compute,
-)
+from shardmill.tasks.support.arrays import mapped
+from shardmill.tasks.support.caching import Contents, reuse_or_compute
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import RunState
 from shardmill.tasks.support.table import COLUMNS
 
-_VERDICT = ["status", "reason", "label"]
+_PATHS = ("source", "key")
 
 
 @stage_task("select")
@@ -34,20 +31,27 @@ def select(samples: Samples) -> Samples:
 def _select(state: RunState, executor: Executor) -> RunState:
     run, graphs, options = state.run, state.graphs, state.run.recipe.select
     state.require("neighbors" if options.needs_features else "ingest", "tasks.select")
-    table, classes, notes = state.table.load(*selecting.INPUT_COLUMNS), state.listing.summary["classes"], []
-    if decisions := run.recipe.audit.decisions:
-        reviewed = audit.apply_decisions(table, audit.read_decisions(decisions), classes)
-        table, notes = reviewed.samples, reviewed.notes
+    reviewing = run.recipe.audit.decisions
+    names = [*selecting.INPUT_COLUMNS, *(decisions.READ_COLUMNS if reviewing else ())]
+    named = selecting.named_columns(state.table.so_far(), options) if options.where or options.by else {}
+    table = undecided = state.table.load(*dict.fromkeys([*names, *named.values()]))
+    classes, notes, changed = state.listing.summary["classes"], [], ["status", "reason", *SELECTED.names]
+    if reviewing:
+        table, notes, classes = decisions.apply_decisions(table, decisions.read_decisions(reviewing), classes)
+        changed = list(dict.fromkeys([*changed, *decisions.CHANGED_COLUMNS]))
+    matrix = graphs.matrix if graphs and options.needs_features else None
 
     def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        with ExitStack() as stack:
-            features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
-            graph = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
-            selection = selecting.select(table, features, graph, classes, options)
-        columns = selection.samples.select([*_VERDICT, "labels", *SELECTED.names])
-        return {COLUMNS: columns}, {"notes": [*notes, *selection.notes]}
+        with mapped(matrix) if matrix else nullcontext() as features:
+            selection = selecting.select(table, features, classes, options, undecided)
+        return {COLUMNS: selection.samples.select(changed)}, {"notes": [*notes, *selection.notes]}
 
-    inputs = table_key(table)
-    key = key_of(selecting.VERSION, inputs, graphs and graphs.graph.key, classes, options.model_dump(), notes)
+    # Paths only find the samples that decisions name, and a folder that moved changes no result.
+    inputs = [
+        table_key(one.select([name for name in one.column_names if name in named or name not in _PATHS]))
+        for one in ([table, undecided] if reviewing else [table])
+    ]
+    key = key_of(selecting.VERSION, inputs, matrix and matrix.key, classes, options.model_dump(), notes)
     result = executor.take(reuse_or_compute(run, "select", key, len(table), compute))
-    return replace(state, table=state.table.under(result))
+    listing = replace(state.listing, summary=state.listing.summary | {"classes": classes})
+    return replace(state, table=state.table.under(result), listing=listing)

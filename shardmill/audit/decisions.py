@@ -1,107 +1,185 @@
 """A reviewer's decisions, which overrule the audit."""
 
-import csv
-import io
 import re
+from collections import defaultdict
+from typing import NamedTuple
 from unicodedata import normalize
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.audit.evidence import Findings
+from shardmill.audit.decisions_file import Decision, Decisions, read_decisions
 from shardmill.errors import InputError
-from shardmill.samples.codes import KEPT_BY_REVIEW, equals, places, replace, sentence, some
-from shardmill.samples.schema import AVOID, with_columns
+from shardmill.samples.codes import equals, places, replace, some, whole
+from shardmill.samples.schema import AVOID, COLUMNS, conform, with_columns
 from shardmill.store import files
 
-_SCHEMA = pa.schema([("id", pa.string()), ("decision", pa.string()), ("label", pa.string())])
-_DECISIONS = ("keep", "drop", "relabel")
-# The apostrophe that stops a spreadsheet from running a cell as a formula, as the report writes it.
-_GUARD = re.compile(r"^'(?='*(?:\s*[=+\-@]|[\t\r]))")
+__all__ = ["CHANGED_COLUMNS", "READ_COLUMNS", "Reviewed", "apply_decisions", "read_decisions"]
+
+CHANGED_COLUMNS = [
+    "status",
+    "reason",
+    "label",
+    "labels",
+    "flags",
+    "label_score",
+    "suggested_label",
+    "decision",
+]
+READ_COLUMNS = ["id", "source", "key", "split", "duplicate_of", *CHANGED_COLUMNS]
 
 
-def read_decisions(uri: str) -> pa.Table:
-    """The id, decision and label of each line that decides something. The last line for an id holds."""
-    name = files.redact(uri)
-    decided: dict[str, tuple[str, str | None]] = {}
-    for line, cells in _records(files.read_text(uri), name):
-        sample, decision, label = (cells.get(column, "").strip() for column in _SCHEMA.names)
-        decision = decision.lower()
-        if not decision:
-            continue
-        if decision not in _DECISIONS:
-            raise InputError(f"{name}, line {line}: the decision is '{decision}'; use keep, drop or relabel.")
-        if not sample:
-            raise InputError(
-                f"{name}, line {line}: the id is empty; copy it from samples.parquet or the report."
-            )
-        if decision == "relabel" and not label:
-            raise InputError(f"{name}, line {line}: relabel needs the new class in the label column.")
-        decided[sample.lstrip("'").lower()] = (
-            decision,
-            _GUARD.sub("", label) if decision == "relabel" else None,
-        )
-    return pa.Table.from_pylist(
-        [dict(zip(_SCHEMA.names, (sample, *decided[sample]), strict=True)) for sample in sorted(decided)],
-        _SCHEMA,
+class Reviewed(NamedTuple):
+    """`classes` are the dataset's, then those that the decisions add."""
+
+    samples: pa.Table
+    notes: list[str]
+    classes: list[str]
+
+
+def apply_decisions(samples: pa.Table, decisions: Decisions, classes: list[str]) -> Reviewed:
+    """Set the decision, status, reason and label that a reviewer chose. A sample's last line holds."""
+    samples = conform(samples, pa.schema(map(COLUMNS.field, READ_COLUMNS)))
+    matches = _find_samples(samples, decisions)
+    decided = {row: line for line in decisions.lines for row in matches[line.sample]}
+    # The audit filters only placeholders. What a condition or a task of the user's filtered stays out.
+    flags, placeholder = whole(samples["flags"]), np.zeros(len(samples), bool)
+    placeholder[np.asarray(pc.list_parent_indices(flags))[equals(pc.list_flatten(flags), "duplicate")]] = True
+    barred = equals(samples["status"], "filtered") & ~(
+        placeholder & np.asarray(samples["duplicate_of"].is_null())
     )
+    barred |= equals(samples["status"], "failed") | equals(samples["split"], AVOID)
+    stuck = [line.sample for row, line in decided.items() if barred[row] and line.decision != "drop"]
+    decided = {row: line for row, line in sorted(decided.items()) if not barred[row]}
+    labels = _class_names(sorted(set(decided.values())), classes, decisions.uri)
 
-
-def _records(text: str, name: str) -> list[tuple[int, dict[str, str]]]:
-    """The lines below the first one that, under some delimiter, names the columns."""
-    for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
-        try:
-            for cells in reader:
-                header = [cell.strip().lower() for cell in cells]
-                if {"id", "decision"} <= set(header):
-                    return [(reader.line_num, dict(zip(header, row, strict=False))) for row in reader]
-        except csv.Error as error:
-            raise InputError(f"{name}, line {reader.line_num}: {error}; save it again as CSV.") from error
-    raise InputError(f"{name} has no header; its first line should be: id,decision,label")
-
-
-def apply_decisions(samples: pa.Table, decisions: pa.Table, classes: list[str]) -> Findings:
-    """Set the status, reason and label that a reviewer chose. The audit's flags and scores stay."""
-    line = places(samples["id"], decisions["id"])
-    listed = np.isin(np.arange(len(decisions)), line[line >= 0])
-    unusable = equals(samples["status"], "failed") | equals(samples["split"], AVOID)
-    rows = np.flatnonzero((line >= 0) & ~unusable)
-    chosen = decisions.take(line[rows])
-    drop, relabel = equals(chosen["decision"], "drop"), equals(chosen["decision"], "relabel")
-    labels = _as_classes(chosen["label"].filter(relabel).to_pylist(), classes)
-    sole = pa.ListArray.from_arrays(np.arange(len(labels) + 1, dtype=np.int32), labels)
-    several = samples["labels"].take(rows[relabel]).is_valid().to_numpy()
-
-    reason = pc.if_else(
-        relabel, sentence(KEPT_BY_REVIEW, " as '", chosen["label"], "'."), f"{KEPT_BY_REVIEW}."
-    )
-    changed = {
-        "status": replace(samples["status"], rows, pc.if_else(drop, "filtered", "kept")),
-        "reason": replace(samples["reason"], rows, pc.if_else(drop, "Dropped by a reviewer.", reason)),
-        "label": replace(samples["label"], rows[relabel], labels),
-        "labels": replace(samples["labels"], rows[relabel][several], sole.filter(several)),
-    }
     notes = []
-    if missing := decisions["id"].filter(~listed).to_pylist():
-        notes.append(f"audit.decisions names ids that no source lists: {some(missing, 3)}.")
-    if stuck := samples["id"].filter((line >= 0) & unusable).to_pylist():
+    if missing := [name for name, rows in matches.items() if not rows]:
+        notes.append(f"audit.decisions names samples that no source lists: {some(missing, 3)}.")
+    if stuck:
         notes.append(
-            f"audit.decisions can't change samples that failed or are in audit.avoid: {some(stuck, 3)}."
+            "audit.decisions can't keep samples that failed, are in audit.avoid or were filtered "
+            f"by a condition or a task: {some(stuck, 3)}."
         )
-    if leaks := chosen["id"].filter(equals(samples["status"], "leak")[rows] & ~drop).to_pylist():
+    leaked = equals(samples["status"], "leak")
+    if leaks := [line.sample for row, line in decided.items() if leaked[row] and line.decision != "drop"]:
         notes.append(f"audit.decisions keeps training images that the audit found to leak: {some(leaks, 3)}.")
-    return Findings(with_columns(samples, changed), notes)
+    listed = {
+        *pc.unique(samples["label"]).to_pylist(),
+        *pc.unique(pc.list_flatten(samples["labels"])).to_pylist(),
+    }
+    if added := [repr(name) for name in dict.fromkeys(labels.values()) if name not in listed]:
+        notes.append(f"audit.decisions relabels to classes that no listed sample has: {some(added)}.")
+    all_classes = list(dict.fromkeys([*classes, *labels.values()]))
+    return Reviewed(_decide(samples, decided, labels), list(map(files.redact, notes)), all_classes)
 
 
-def _as_classes(labels: list[str], classes: list[str]) -> pa.Array:
-    """The classes that the labels name. A Mac's folders and a keyboard spell one accent in two ways."""
-    known = {normalize("NFKC", name): name for name in classes} | {name: name for name in classes}
-    found = {label: known.get(label) or known.get(normalize("NFKC", label)) for label in labels}
-    if unknown := [repr(label) for label, name in found.items() if name is None]:
-        raise InputError(
-            f"audit.decisions relabels to {some(unknown)}, which the dataset has no class for; "
-            f"use one of: {some(classes) or '(it has none)'}."
+def _decide(samples: pa.Table, decided: dict[int, Decision], labels: dict[str, str]) -> pa.Table:
+    rows = np.fromiter(decided, np.int64, len(decided))
+    records = samples.select(CHANGED_COLUMNS).take(rows).to_pylist()
+    for record, line in zip(records, decided.values(), strict=True):
+        status, reason = "kept", "Kept by a reviewer."
+        if line.decision == "drop":
+            status, reason = "filtered", "Dropped by a reviewer."
+        elif line.label:
+            label = labels[line.label]
+            reason = f"Kept by a reviewer as '{label}'."
+            record.update(label=label, label_score=None, suggested_label=None)
+            record["labels"] = None if record["labels"] is None else [label]
+            record["flags"] = record["flags"] and [flag for flag in record["flags"] if flag != "mislabeled"]
+        record.update(decision=line.decision, status=status, reason=line.reason or reason)
+    new = pa.Table.from_pylist(records, samples.select(CHANGED_COLUMNS).schema)
+    return with_columns(samples, {name: replace(samples[name], rows, new[name]) for name in CHANGED_COLUMNS})
+
+
+def _find_samples(samples: pa.Table, decisions: Decisions) -> dict[str, list[int]]:
+    """The rows that each name stands for: by id, else by the best kind of match with a path."""
+    lines = {line.sample: line for line in decisions.lines}
+    ids = [name.lstrip("'").lower() for name in lines]
+    distinct = list(dict.fromkeys(ids))
+    place = places(samples["id"], distinct)
+    row_of = {distinct[place[row]]: row for row in np.flatnonzero(place >= 0).tolist()}
+    matches = {name: [row_of[id]] if id in row_of else [] for name, id in zip(lines, ids, strict=True)}
+
+    paths = {name: _plain_path(files.redact(name)) for name, rows in matches.items() if not rows}
+    namesakes = _by_file_name(samples, {_file_name(path) for path in paths.values()}) if paths else {}
+    folder = decisions.uri.rpartition("/")[0]
+    for name, path in paths.items():
+        among = namesakes.get(_file_name(path), [])
+        found = (
+            [one for one in among if one.source == path]
+            or [one for one in among if one.key == path]
+            or [one for one in among if one.source.endswith(f"/{path}")]
+            or [one for one in among if one.source == _plain_path(files.absolute(path, folder))]
         )
-    return pa.array([found[label] for label in labels], pa.string())
+        # One file may be listed twice, but a name that fits two files must not decide on both.
+        if len(sources := list(dict.fromkeys(one.source for one in found))) > 1:
+            raise InputError(
+                f"{files.redact(decisions.uri)}, line {lines[name].line}: '{path}' fits {len(sources):,} "
+                f"samples ({some(sources, 3)}); give more of its path, or its id."
+            )
+        matches[name] = [one.row for one in found]
+    return matches
+
+
+class _Located(NamedTuple):
+    row: int
+    source: str
+    key: str
+
+
+def _by_file_name(samples: pa.Table, wanted: set[str]) -> dict[str, list[_Located]]:
+    """The samples, outside audit.avoid, whose source or key ends in each of these names."""
+    spellings = [normalize(form, name) for name in wanted for form in ("NFC", "NFD")]
+    fits = np.zeros(len(samples), bool)
+    for column in ("source", "key"):
+        parts = pc.split_pattern(pc.replace_substring(whole(samples[column]).fill_null(""), "\\", "/"), "/")
+        fits |= places(parts.values.take(parts.offsets.to_numpy()[1:] - 1), spellings) >= 0
+    rows = np.flatnonzero(fits & ~equals(samples["split"], AVOID))
+    found = defaultdict(list)
+    for row, record in zip(
+        rows.tolist(), samples.select(["source", "key"]).take(rows).to_pylist(), strict=True
+    ):
+        one = _Located(row, _plain_path(record["source"] or ""), _plain_path(record["key"] or ""))
+        for name in {_file_name(one.source), _file_name(one.key)}:
+            found[name].append(one)
+    return found
+
+
+def _plain_path(path: str) -> str:
+    """Windows separates folders in its own way, and a Mac's disk spells accents in its own."""
+    return normalize("NFC", path).replace("\\", "/").removeprefix("file://").removeprefix("./")
+
+
+def _file_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def _class_names(lines: list[Decision], classes: list[str], uri: str) -> dict[str, str]:
+    """The class that each new label names. One that matches no class, however it is spelt, is a new class."""
+    known, names = set(classes), {}
+    by_spelling = defaultdict(list)
+    for name in classes:
+        by_spelling[_spelling(name)].append(name)
+    for line in lines:
+        if (label := line.label) is None or label in names:
+            continue
+        alike = by_spelling[_spelling(label)]
+        same = [name for name in alike if normalize("NFKC", name) == normalize("NFKC", label)]
+        fitting = [label] if label in known else same or alike
+        parts = [part.strip() for part in re.split("[,;|]", label)]
+        if len(fitting) > 1 or (not fitting and known.issuperset(parts)):
+            raise InputError(
+                f"{files.redact(uri)}, line {line.line}: relabel takes one class, and '{label}' could be "
+                f"any of: {some(fitting or parts)}; write one of them."
+            )
+        names[label] = fitting[0] if fitting else label
+        if not fitting:
+            alike.append(label)
+    return names
+
+
+def _spelling(label: str) -> str:
+    """Without what a keyboard or a spreadsheet changes: case, accents' form, and a number's leading zeros."""
+    return re.sub(r"^0*(\d+)(\.0+)?$", r"\1", normalize("NFKC", label).casefold().strip())

@@ -28,19 +28,19 @@ class Select(Options):
     per_class: int | None = Field(default=None, ge=1)
     """Samples of each class."""
     total: int | None = Field(default=None, ge=1)
-    """Samples in all, as evenly over classes (or clusters, without labels) as they allow."""
+    """Samples in all, as evenly over classes as they allow. Without labels, rare kinds are favoured."""
     fraction: float | None = Field(default=None, gt=0, le=1)
     """A share of what the audit left, in the same proportions."""
     clusters: int | None = Field(default=None, ge=1)
-    """For data without labels: how many clusters stand in for classes. By default, as many as lie apart."""
+    """For data without labels: how many clusters stand in for classes, each with an equal share."""
     strategy: Literal["representative", "random", "first", "top"] = "representative"
-    """How to choose within a class."""
+    """How to choose within a class. With `total` or `fraction`, `top` ranks across classes."""
     by: str | None = Field(default=None, min_length=1)
     """For `top`: the column of numbers whose highest values are kept."""
     short: Literal["keep", "oversample", "error"] = "keep"
     """What to do with a class that has too few samples."""
     apply_to: list[str] = ["train"]
-    """The splits to filter and select from. The others stay whole."""
+    """The splits to filter and select from. `where` acts on all."""
     seed: int = Field(default=0, ge=0)
     """The seed of every random choice."""
     filters: Filters = Filters()

@@ -9,9 +9,6 @@ import pyarrow.compute as pc
 
 Column: TypeAlias = pa.Array | pa.ChunkedArray
 
-# How the reason starts of a sample that a reviewer kept. Filters leave such a sample alone.
-KEPT_BY_REVIEW = "Kept by a reviewer"
-
 
 def encode(column: Column) -> tuple[np.ndarray, pa.Array]:
     """Each value's number, −1 for null, and the values in order of first appearance."""

@@ -31,6 +31,14 @@ class Classes:
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
         return cls(names, len(sole), pairs >> 32, pairs & 0xFFFFFFFF)
 
+    @classmethod
+    def numbered(cls, label: np.ndarray, count: int) -> Self:
+        return cls(list(map(str, range(count))), len(label), np.arange(len(label)), label)
+
+    @classmethod
+    def none(cls, items: int) -> Self:
+        return cls([], items, np.empty(0, np.int64), np.empty(0, np.int64))
+
     @property
     def several(self) -> bool:
         return bool((np.diff(self.item) == 0).any())

@@ -2,18 +2,15 @@
 
 import numpy as np
 
-from shardmill.samples.blocks import blocks
-from shardmill.select.pool import Pool
-
 _ROUNDS = 15
 
 
-def kmeans(vectors: np.ndarray, count: int, lots: np.ndarray) -> np.ndarray:
-    """The centres of `count` clusters. The rows with the lowest lots are the candidates to start from."""
-    centres = _seeds(vectors[np.argsort(lots, kind="stable")[: max(512, 4 * count)]], count)
+def kmeans(vectors: np.ndarray, count: int, priority: np.ndarray) -> np.ndarray:
+    """The centres of `count` clusters. The rows with the lowest priority are the candidates to start from."""
+    centres = _seeds(vectors[np.argsort(priority, kind="stable")[: max(512, 4 * count)]], count)
     before = np.full(len(vectors), -1)
     for _ in range(_ROUNDS):
-        cluster = _nearest(vectors, centres)
+        cluster = nearest(vectors, centres)
         if (cluster != before).mean() < 0.01:
             break
         member = (cluster == np.arange(len(centres))[:, None]).astype(np.float32)
@@ -23,19 +20,10 @@ def kmeans(vectors: np.ndarray, count: int, lots: np.ndarray) -> np.ndarray:
     return centres
 
 
-def clusters(pool: Pool, count: int) -> np.ndarray:
-    """Each candidate's cluster. The centres come from a sample, so memory holds few vectors."""
-    sample = pool.sample(min(max(4096, 32 * count), max(count, 16384)))
-    centres = kmeans(sample.vectors(), count, sample.lots)
-    return np.concatenate([_nearest(pool[part].vectors(), centres) for part in blocks(len(pool), 4096)])
-
-
-def natural_count(pool: Pool, most: int) -> int:
-    """The most clusters that still lie well apart. More would cut a common kind into many, and favour it."""
-    sample = pool.sample(4096)
-    vectors = sample.vectors()
+def natural_count(vectors: np.ndarray, most: int, priority: np.ndarray) -> int:
+    """The most clusters that still lie well apart."""
     counts = np.unique(np.rint(np.geomspace(2, most, 8)).astype(int))
-    apart = np.array([_silhouette(vectors, kmeans(vectors, count, sample.lots)) for count in counts])
+    apart = np.array([_silhouette(vectors, kmeans(vectors, count, priority)) for count in counts])
     return int(counts[apart >= apart.max() - 0.15 * abs(apart.max())][-1])
 
 
@@ -58,12 +46,12 @@ def _seeds(vectors: np.ndarray, count: int) -> np.ndarray:
     nearness = vectors @ vectors.T
     best, seeds = np.full(len(vectors), -1, np.float32), []
     tries = np.arange(32)
-    for turn in range(count):
-        tried = (tries + turn * len(tries)) % len(vectors)
+    for step in range(count):
+        tried = (tries + step * len(tries)) % len(vectors)
         seeds.append(tried[np.maximum(nearness[tried], best).sum(1).argmax()])
         best = np.maximum(best, nearness[seeds[-1]])
     return vectors[seeds]
 
 
-def _nearest(vectors: np.ndarray, centres: np.ndarray) -> np.ndarray:
+def nearest(vectors: np.ndarray, centres: np.ndarray) -> np.ndarray:
     return (vectors @ centres.T - 0.5 * np.vecdot(centres, centres)).argmax(1)

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.samples.codes import Column, whole
+from shardmill.samples.hashing import mix
 
 
 @dataclass(frozen=True)
@@ -15,36 +16,45 @@ class Pool:
     """Candidates, in source order. Index it as an array for a smaller pool."""
 
     rows: np.ndarray
-    # A number for each, drawn from the seed and its id alone, so that other samples don't move it.
-    lots: np.ndarray
-    # How little the audit and its neighbours trust each, from 0 up.
-    doubt: np.ndarray
+    # Lower comes first.
+    priority: np.ndarray
+    # Whether the audit found fault with each.
+    suspect: np.ndarray
+    # How much each counts toward what the pool is like.
+    weight: np.ndarray
     vectors_of: Callable[[np.ndarray], np.ndarray]
 
     def __len__(self) -> int:
         return len(self.rows)
 
     def __getitem__(self, which: np.ndarray | slice) -> "Pool":
-        return Pool(self.rows[which], self.lots[which], self.doubt[which], self.vectors_of)
+        parts = (self.rows, self.priority, self.suspect, self.weight)
+        rows, priority, suspect, weight = (part[which] for part in parts)
+        return Pool(rows, priority, suspect, weight, self.vectors_of)
 
     def vectors(self) -> np.ndarray:
         return self.vectors_of(self.rows)
 
-    def sample(self, most: int) -> "Pool":
-        return self[np.sort(np.argsort(self.lots, kind="stable")[:most])]
+    def first(self, most: int) -> "Pool":
+        return self[np.sort(np.argsort(self.priority, kind="stable")[:most])]
 
 
 # Gives the rows of so many of the pool's candidates: at least one, and fewer than all.
 Strategy = Callable[[Pool, int], np.ndarray]
 
 
-def draw_lots(ids: Column, seed: int) -> np.ndarray:
+def by_priority(pool: Pool, count: int) -> np.ndarray:
+    return pool.first(count).rows
+
+
+def random_priorities(ids: Column, seed: int) -> np.ndarray:
+    """An exponential draw from the seed and each id alone, so that other samples don't move it.
+
+    Divided by weights, the lowest draws are a weighted sample.
+    """
     fixed = whole(pc.binary_slice(pc.utf8_rpad(ids, 24).cast(pa.binary()), 0, 24).cast(pa.binary(24)))
     words = np.frombuffer(fixed.buffers()[1], "<u8", 3 * len(fixed), 24 * fixed.offset).reshape(-1, 3)
-    lots = np.full(len(fixed), np.random.SeedSequence(seed).generate_state(1, np.uint64))
+    hashes = np.full(len(fixed), np.random.SeedSequence(seed).generate_state(1, np.uint64))
     for word in words.T:
-        lots ^= word
-        # SplitMix64's finaliser.
-        for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
-            lots = (lots ^ lots >> shift) * np.uint64(factor)
-    return lots
+        hashes = mix(hashes ^ word)
+    return -np.log1p(-((hashes >> np.uint64(12)) + 0.5) / 2**52)

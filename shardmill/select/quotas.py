@@ -10,7 +10,8 @@ def even(sizes: np.ndarray, total: int) -> np.ndarray:
     # The level if every class before this one were taken whole.
     levels = (total - (ascending.cumsum() - ascending)) // np.arange(len(sizes), 0, -1)
     quotas = np.minimum(sizes, levels.max(initial=0))
-    quotas[np.argsort(quotas - sizes, kind="stable")[: total - quotas.sum()]] += 1
+    # The odd ones go by order. By size, one more sample in a class could change two others.
+    quotas[np.flatnonzero(quotas < sizes)[: total - quotas.sum()]] += 1
     return quotas
 
 

@@ -1,53 +1,87 @@
-"""Samples that stand for their class: one near each k-means centre, among those not in doubt."""
+"""Samples that stand for their class: together they have its mean vector.
+
+Nothing outside the pool has a say. Picking one sample after another would let one change alter every later
+pick, so all get a share at once, and those with the least are eliminated.
+"""
 
 import numpy as np
 
 from shardmill.samples.codes import members
-from shardmill.select.kmeans import clusters, kmeans
+from shardmill.samples.hashing import mix
 from shardmill.select.pool import Pool
-from shardmill.select.quotas import proportional
+from shardmill.select.quotas import even
 
-# Nearly all of its neighbours have another label, or the audit flagged it.
-_DOUBTED = 0.8
-# Beside closeness to its centre, what a pick's doubt and its help toward the mean count for.
-_CAUTION, _MAKE_UP = 0.1, 0.3
-# Beyond this many centres, a pool is first cut into regions, so that time grows with the data and no faster.
-_CENTRES, _REGIONS = 128, 16
-_CANDIDATES = 8192
+# A larger choice is made in independent buckets, so that time grows with the data and no faster.
+_BUCKET = 128
+_MOST_VECTORS = 8192
+# What a sample's random priority counts for, by the root of the count. It settles the many near ties in the
+# same way on every run. More would hold stiller, and match the mean less well.
+_TIE_BREAK = 0.01
+_STEPS_A_ROUND = 4
+_SURVIVING = 0.7
+# A few picks from very many are each worth choosing well, and a change seldom reaches them.
+_FEW, _MANY_TIMES = 16, 100
 
 
 def choose(pool: Pool, count: int) -> np.ndarray:
-    # In a class that is hard all over, the better half is still trusted.
-    trusted = max(count, len(pool) // 2, np.count_nonzero(pool.doubt <= _DOUBTED))
-    return _cover(pool[np.sort(np.lexsort((pool.lots, pool.doubt))[:trusted])], count)
+    trusted = pool[~pool.suspect]
+    if count >= len(trusted):
+        return np.concatenate([trusted.rows, pool[pool.suspect].first(count - len(trusted)).rows])
+    buckets = 1 << ((count - 1) // _BUCKET).bit_length()
+    parts = members((mix(trusted.priority.view(np.uint64)) % np.uint64(buckets)).astype(np.int64), buckets)
+    quotas = even(np.array([len(part) for part in parts]), count).tolist()
+    return np.concatenate(
+        [_match_mean(trusted[part], quota) for part, quota in zip(parts, quotas, strict=True)]
+    )
 
 
-def _cover(pool: Pool, count: int) -> np.ndarray:
+def _match_mean(pool: Pool, count: int) -> np.ndarray:
     if count in (0, len(pool)):
         return pool.rows[:count]
-    if count > _CENTRES:
-        region = clusters(pool, min(_REGIONS, 2 + count // _CENTRES))
-        if np.bincount(region).max() > 0.9 * len(pool):
-            # Equal vectors can't be told apart, so halve them.
-            region = np.arange(len(pool)) % 2
-        parts = members(region, region.max() + 1)
-        quotas = proportional(np.bincount(region), count)
-        return np.concatenate([_cover(pool[part], quota) for part, quota in zip(parts, quotas, strict=True)])
+    pool = pool.first(_MOST_VECTORS)
+    vectors, weight = pool.vectors(), (pool.weight / pool.weight.sum()).astype(np.float32)
+    vectors -= weight @ vectors
+    vectors /= np.sqrt(weight @ np.vecdot(vectors, vectors)) or 1
+    priority = pool.priority / pool.weight
+    if count <= _FEW and len(pool) > _MANY_TIMES * count:
+        return pool.rows[_herd(vectors, count)]
+    shortlist = np.argsort(priority, kind="stable")[: max(512, 8 * count)]
+    cost = (_TIE_BREAK * count**0.5 * np.log(priority[shortlist])).astype(np.float32)
+    return pool.rows[shortlist[_eliminate(vectors[shortlist], cost, count)]]
 
-    pool = pool.sample(_CANDIDATES)
-    vectors = pool.vectors()
-    centres = kmeans(vectors, count, pool.lots)
-    closeness = centres @ vectors.T - _CAUTION * pool.doubt
-    # Each pick also makes up for how the others miss, so that together they have the class's mean.
-    mean = vectors.mean(0)
-    picks, chosen, taken = np.full(count, -1), np.tile(mean, (count, 1)), np.zeros(len(pool), bool)
-    missing = np.zeros_like(mean)
-    for turn in range(2 * count):
-        centre = turn % count
-        if turn >= count:
-            taken[picks[centre]] = False
-        missing += chosen[centre]
-        picks[centre] = np.where(taken, -np.inf, closeness[centre] + _MAKE_UP * (vectors @ missing)).argmax()
-        chosen[centre], taken[picks[centre]] = vectors[picks[centre]], True
-        missing -= chosen[centre]
-    return pool.rows[picks]
+
+def _herd(vectors: np.ndarray, count: int) -> list[int]:
+    """Each pick is the row that brings the sum of the picks nearest to zero."""
+    cost, picks = np.vecdot(vectors, vectors) / 2, []
+    for _ in range(count):
+        picks.append(int(cost.argmin()))
+        cost += vectors @ vectors[picks[-1]]
+        cost[picks[-1]] = np.inf
+    return picks
+
+
+def _eliminate(vectors: np.ndarray, cost: np.ndarray, count: int) -> np.ndarray:
+    """Rows whose sum is near zero and whose cost is low, by projected gradient descent on their shares."""
+    rows, share = np.arange(len(vectors)), np.full(len(vectors), count / len(vectors), np.float32)
+    while len(rows) > count:
+        squares = np.vecdot(vectors, vectors)
+        for _ in range(_STEPS_A_ROUND):
+            # The middle term is the variance of taking a row with that chance, which drives shares to 0 or 1.
+            gradient = vectors @ (share @ vectors) + (0.5 - share) * squares + cost
+            free = (share > 0) | (gradient < gradient[share > 0].mean())
+            direction = (gradient - gradient[free].mean()) * free
+            length, moved = direction @ direction, direction @ vectors
+            wanted = share - length / (moved @ moved + 1e-3 * length + 1e-12) * gradient
+            share = _project(wanted, count)
+        best = np.argsort(-wanted, kind="stable")[: count + int((len(rows) - count) * _SURVIVING)]
+        rows, vectors, cost, share = rows[best], vectors[best], cost[best], share[best]
+    return rows
+
+
+def _project(values: np.ndarray, total: int) -> np.ndarray:
+    """The nearest shares from 0 to 1 that have this sum. The sum is piecewise linear in a common shift."""
+    knots = np.concatenate([values, values - 1]).astype(np.float64)
+    order = np.argsort(-knots)
+    slopes = np.where(order < len(values), 1, -1).cumsum()[:-1]
+    sums = np.concatenate([[0], (slopes * -np.diff(knots[order])).cumsum()])
+    return np.clip(values - np.float32(np.interp(total, sums, knots[order])), 0, 1)

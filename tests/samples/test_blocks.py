@@ -75,7 +75,7 @@ def test_the_stages_read_features_and_neighbours_only_by_copying():
 
     unlabelled = audited.set_column(audited.column_names.index("label"), "label", audited["group"])
     for table in (unlabelled, audited):
-        chosen = select(table, features, graph, [], Select(total=10)).samples
+        chosen = select(table, features, [], Select(total=10)).samples
         assert chosen["repeat"].to_numpy()[6:].sum() == 10
     inputs = report_inputs(chosen, classes=["a", "b"], features=features, neighbor_indices=graph.indices)
     assert "<canvas" in render_report(inputs)

@@ -10,9 +10,8 @@ from threadpoolctl import threadpool_limits
 from shardmill.errors import InputError
 from shardmill.images.thumbnails import make_thumbnails
 from shardmill.recipe.select import Select
-from shardmill.samples.schema import AUDITED, conform
-from shardmill.select import INPUT_COLUMNS, quotas, select
-from support.curation import evidence, table
+from shardmill.select import quotas, select
+from support.curation import table
 
 STRATEGIES = ["first", "random", "representative"]
 UNEVEN = list("a" * 40 + "b" * 16 + "c" * 4)
@@ -20,11 +19,8 @@ UNEVEN = list("a" * 40 + "b" * 16 + "c" * 4)
 
 def selected(options, features=None, **columns):
     count = len(features) if features is not None else len(next(iter(columns.values())))
-    samples = conform(table(count, **columns), AUDITED).select(INPUT_COLUMNS)
-    known = evidence(
-        samples, np.random.default_rng(0).normal(size=(count, 8)) if features is None else features
-    )
-    return select(samples, known.features, known.graph, [], Select(**options))
+    features = np.random.default_rng(0).normal(size=(count, 8)) if features is None else features
+    return select(table(count, **columns), features, [], Select(**options))
 
 
 def written(selection):
@@ -95,12 +91,14 @@ def test_a_random_draw_follows_its_seed_and_one_more_sample_displaces_one_at_mos
     assert len(draw(200, 0) - draw(201, 0)) <= 1
 
 
-def test_representatives_cover_their_class_and_avoid_wrong_labels():
+def test_representatives_cover_their_class_and_pass_over_flagged_samples():
     features, mode = modes([30, 30, 30, 90])
     label = np.where(mode < 3, "a", "b")
     label[-3:] = "a"
-    picks = [row for row in written(selected({"per_class": 9}, features, label=label)) if label[row] == "a"]
-    assert set(mode[picks]) == {0, 1, 2}
+    flags = [["lookalike"]] * 177 + [["mislabeled"]] * 3
+    picks = written(selected({"per_class": 9}, features, label=label, flags=flags))
+    assert np.bincount(mode[picks]).tolist() == [3, 3, 3, 9]
+    assert max(picks) < 177
 
 
 @pytest.mark.parametrize("features", [modes([500, 300, 100])[0], np.ones((900, 4))], ids=["modes", "equal"])
@@ -191,3 +189,102 @@ def test_unlabelled_samples_fill_their_share_of_a_total():
 
 def test_clusters_beside_labels_are_said_to_do_nothing():
     assert "select.clusters" in selected({"total": 6, "clusters": 2}, label=UNEVEN).notes[0]
+
+
+@pytest.mark.parametrize(("size", "each"), [(80, 30), (1200, 10), (400, 200)])
+def test_a_class_keeps_the_same_whatever_the_others_hold(size, each):
+    features = np.random.default_rng(0).normal(size=(3 * size, 16))
+    label = np.repeat(list("abc"), size)
+    alone = written(selected({"per_class": each}, features[:size], label=label[:size]))
+    assert written(selected({"per_class": each}, features, label=label))[:each] == alone
+    assert np.linalg.norm(features[alone].mean(0) - features[:size].mean(0)) < 0.6 * (16 / each) ** 0.5
+
+
+def test_losing_a_pick_moves_few_others():
+    features = np.random.default_rng(0).normal(size=(70, 64))
+    before = written(selected({"per_class": 30}, features, label=["a"] * 70))
+    moved = []
+    for lost in before[:10]:
+        status = np.where(np.arange(70) == lost, "failed", "kept")
+        after = written(selected({"per_class": 30}, features, label=["a"] * 70, status=status))
+        moved.append(len(set(after) - set(before)))
+    assert np.mean(moved) <= 4
+
+
+def test_without_labels_every_seed_favours_rare_kinds_and_sees_the_same_clusters():
+    features, mode = modes([900, 50, 50])
+    for seed in range(4):
+        found = selected({"total": 60, "seed": seed}, features)
+        assert 34 <= np.count_nonzero(mode[written(found)]) <= 46
+        cluster = found.samples["cluster"].to_pylist()
+        assert len(set(cluster)) == len(set(zip(cluster, mode, strict=True))) == 3
+    assert np.bincount(mode[written(selected({"fraction": 0.1}, features))])[0] in range(86, 95)
+    assert selected({"total": 6}, label=UNEVEN).samples["cluster"].null_count == 60
+
+
+@pytest.mark.parametrize("count", [1, 2, 5, 40])
+@pytest.mark.parametrize("scale", [0, 1e-30, 1e30])
+def test_awkward_vectors_still_fill_the_total(count, scale):
+    features = np.random.default_rng(0).normal(size=(count, 3)) * scale
+    assert len(written(selected({"total": 3}, features))) == min(3, count)
+
+
+def test_where_acts_on_every_split_before_balancing_and_gives_its_reason():
+    columns = {"user.licence": ["cc0", "nc", "cc0", "cc0", "cc0", ""], "split": ["train"] * 4 + ["test"] * 2}
+    columns["user.score"] = ["9", "50", "10", "11", "100", "100"]
+    options = {"where": "licence = 'cc0' AND score > 9.5 AND width = 64", "total": 1, "strategy": "first"}
+    found = selected(options, **columns).samples
+    assert found["status"].to_pylist() == ["filtered", "filtered", "kept", "unselected", "kept", "filtered"]
+    assert found["reason"].to_pylist()[:2] == ["score > 9.5", "licence = 'cc0'"]
+
+
+@pytest.mark.parametrize("options", [{"where": "scor > 1"}, {"strategy": "top", "by": "scor", "total": 1}])
+def test_a_wrong_column_lists_the_right_ones(options):
+    with pytest.raises(InputError, match=r"'scor'.*score, user_cluster"):
+        selected(options, **{"user.score": [1, 2], "user.cluster": [1, 2]})
+
+
+@pytest.mark.parametrize("scores", [["9", "", "10", "N/A", "-1", "2"], [9, None, 10, np.nan, -1, 2]])
+@pytest.mark.parametrize(
+    ("size", "rows"),
+    [({"total": 2}, [0, 2]), ({"fraction": 0.67}, [0, 2, 4, 5]), ({"per_class": 1}, [2, 5])],
+)
+def test_top_keeps_the_highest_scores(scores, size, rows):
+    found = selected(
+        {"strategy": "top", "by": "score"} | size, label=list("aaabbb"), **{"user.score": scores}
+    )
+    assert written(found) == rows
+    assert any("no sample of these classes" in note for note in found.notes) == (rows == [0, 2])
+
+
+@pytest.mark.parametrize("scores", [["good", "bad"], ["", ""], [[1], [2]]])
+def test_top_refuses_a_column_without_numbers(scores):
+    with pytest.raises(InputError, match="'score'"):
+        selected({"strategy": "top", "by": "score", "total": 1}, **{"user.score": scores})
+
+
+@pytest.mark.parametrize(
+    ("options", "columns", "says"),
+    [
+        (
+            {"where": "width > 10"},
+            {"width": [64, 5]},
+            r"test would.*select.where \(width > 10\) leaves out 1",
+        ),
+        (
+            {"where": "height > 1"},
+            {"status": ["kept", "filtered"], "reason": [None, "height > 1"]},
+            "test would",
+        ),
+        ({"filters": {"min_side": 99}}, {"width": [64, 64]}, "train would.*select.filters"),
+        ({}, {"status": ["kept", "filtered"], "decision": [None, "drop"]}, "test would.*audit.decisions"),
+    ],
+)
+def test_a_setting_that_would_empty_a_split_stops_the_run(options, columns, says):
+    with pytest.raises(InputError, match=says):
+        selected(options, split=["train", "test"], **columns)
+
+
+def test_without_an_audit_or_features_data_to_avoid_is_still_left_out():
+    found = select(table(3, split=["train", "avoid", "train"]), None, [], Select(total=1, strategy="first"))
+    assert found.samples["status"].to_pylist() == ["kept", "filtered", "unselected"]
