@@ -4,6 +4,17 @@ from shardmill.cli.printing import print_facts, print_json, print_line, size_tex
 from shardmill.errors import InputError, ShardmillError
 
 _SHOWN = 20
+# The heading of each kind of change, and what is said of each sample.
+_CHANGES = {
+    "added": ("added", ""),
+    "removed": ("removed", "  ({status})"),
+    "relabeled": ("relabeled", "  ({old_label} -> {label})"),
+    "moved": ("moved", "  ({old_split} -> {split})"),
+    "changed": ("changed", ""),
+    "captions": ("with changed captions", "  ({old_captions} -> {captions})"),
+    "objects": ("with changed objects", "  ({old_objects} -> {objects} objects)"),
+    "columns": ("changed values in columns", "  ({column}: {old_value} -> {value})"),
+}
 
 
 def inspect(dataset: str, /, *, json: bool = False) -> None:
@@ -58,7 +69,7 @@ def _counted(counts: dict[str, int]) -> str:
 
 
 def diff(old: str, new: str, /, *, json: bool = False) -> None:
-    """Say which kept samples were added, removed, relabeled, moved to another split or changed.
+    """Say which kept samples were added or removed, and whose label, split, image or annotations changed.
 
     Parameters
     ----------
@@ -69,29 +80,29 @@ def diff(old: str, new: str, /, *, json: bool = False) -> None:
     json
         Print every change as one JSON object.
     """
-    from shardmill.samples.changes import COMPARED_COLUMNS, compare
-    from shardmill.store.versions import open_version
+    from shardmill.samples.changes import compare
+    from shardmill.samples.schema import from_published
+    from shardmill.store.versions import OBJECTS, open_version
 
     before, after = open_version(old), open_version(new)
-    changes = compare(*(each.table(columns=list(COMPARED_COLUMNS)) for each in (before, after)))._asdict()
+    was, now = (each.table(OBJECTS) if OBJECTS in each.files else None for each in (before, after))
+    changes = compare(from_published(before.table()), from_published(after.table()), (was, now))._asdict()
     if json:
         print_json(
             {"old": before.version, "new": after.version} | {k: v.to_pylist() for k, v in changes.items()}
         )
         return
     print_line(f"{before.version} -> {after.version}")
-    details = {
-        "removed": "  ({status})",
-        "relabeled": "  ({old_label} -> {label})",
-        "moved": "  ({old_split} -> {split})",
-    }
     for kind, rows in changes.items():
-        print_line(f"{len(rows):,} {kind}")
+        heading, detail = _CHANGES[kind]
+        names = (
+            f" ({', '.join(rows['column'].unique().to_pylist())})" if kind == "columns" and len(rows) else ""
+        )
+        print_line(f"{len(rows):,} {heading}{names}")
         for row in rows.slice(0, _SHOWN).to_pylist():
-            detail = details.get(kind, "").format_map(
-                row | {"status": row.get("status") or "no longer listed"}
-            )
-            print_line(f"  {row['source']}{detail}")
+            texts = {name: "none" if value is None else str(value)[:200] for name, value in row.items()}
+            said = detail.format_map(texts | {"status": row.get("status") or "no longer listed"})
+            print_line(f"  {row['source']}{said}")
         if len(rows) > _SHOWN:
             print_line(f"  and {len(rows) - _SHOWN:,} more, which --json lists")
 
@@ -116,7 +127,7 @@ def verify(dataset: str, /, *, json: bool = False) -> None:
     elif problems:
         print_facts(problems.items())
     else:
-        print_line(f"All {len(version.files):,} files of {version.name} {version.version} are whole.")
+        print_line(f"All {len(version.files):,} files of {version.name} {version.version} are intact.")
     if problems:
         raise ShardmillError(
             f"{len(problems):,} of {len(version.files):,} files are missing or damaged, such as "
@@ -138,8 +149,9 @@ def export(dataset: str, folder: str, /) -> None:
     from shardmill.store.versions import open_version
 
     version = open_version(dataset)
-    copied = integrity.export(version, folder)
-    print_line(f"{folder} holds {version.name} {version.version} ({copied:,} files copied).")
+    copied, deleted = integrity.export_version(version, folder)
+    removed = f", {deleted:,} files of the earlier export deleted" if deleted else ""
+    print_line(f"{folder} holds {version.name} {version.version} ({copied:,} files copied{removed}).")
 
 
 def pin(dataset: str, /, *, remove: bool = False) -> None:

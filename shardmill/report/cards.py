@@ -13,22 +13,33 @@ from PIL import Image
 
 from shardmill.report.columns import pick
 from shardmill.report.inputs import Previews
+from shardmill.report.user_columns import value_text
+from shardmill.samples.schema import user_columns
+from shardmill.store.files import redact
 
 # With the limits on each section's samples, this holds any page under 15 MB.
 _PREVIEW_BYTES = 4500
 _SHOWN = [
     *("id", "source", "key", "split", "label", "labels", "captions", "width", "height", "status", "reason"),
-    *("flags", "duplicate_score", "label_score", "suggested_label", "outlier_score"),
+    *("flags", "duplicate_score", "label_score", "suggested_label", "outlier_score", "decision"),
 ]
+_USER_COLUMNS = 4
 
 
 def read_cards(samples: pa.Table, rows: Iterable[int], previews: Previews) -> dict[int, dict[str, Any]]:
     """The fields of these rows, each with a `picture` unless it failed, from one read of previews."""
     distinct = sorted(set(rows))
     table = pick(samples, np.array(distinct, np.int64))
-    cards = table.select(_SHOWN).to_pylist()
+    # Steps add their columns last.
+    theirs = dict(list(user_columns(samples).items())[-_USER_COLUMNS:])
+    cards = table.select([*_SHOWN, *theirs]).to_pylist()
     for card, preview in zip(cards, previews_or_none(table, previews), strict=True):
         card["picture"] = preview and _data_url(preview)
+        card["columns"] = {
+            name: redact(value_text(card[column])[:1000])
+            for column, name in theirs.items()
+            if card[column] not in (None, "")
+        }
         card["name"] = card["key"] or card["source"] or card["id"]
         card["shown_label"] = card["label"] or ", ".join(card["labels"] or [])
     return dict(zip(distinct, cards, strict=True))

@@ -21,21 +21,24 @@ _PARTICULARS = r"""(HTTP \d+)|\S*[/\\]\S*|'[^']*'|"[^"]*"|0x[0-9a-f]+|\d[\d.,]*"
 class Step:
     status: str
     dropped: int
-    # Kept in spite of the finding.
-    flagged: int
+    # Kept in spite of the finding, by split.
+    flagged_in: dict[str, int]
     left: int
+
+    @property
+    def flagged(self) -> int:
+        return sum(self.flagged_in.values())
 
 
 def steps(samples: pa.Table) -> list[Step]:
     """The checks that dropped or flagged anything, in the order of the statuses."""
-    kept = equals(samples["status"], "kept")
     left = len(samples)
     way = []
     for status in STATUSES[1:]:
         dropped = int(equals(samples["status"], status).sum())
         # An evaluation image is flagged only as the other half of a leak.
         counted = equals(samples["split"], TRAIN) if status == "leak" else True
-        flagged = int((found(samples, status) & kept & counted).sum())
+        flagged = kept_by_split(samples.filter(found(samples, status) & counted))
         left -= dropped
         if dropped or flagged:
             way.append(Step(status, dropped, flagged, left))

@@ -12,10 +12,12 @@ function element(tag, properties, ...children) {
   const CHOICES = { keep: "Keep", drop: "Drop", relabel: "Relabel" };
   // Apostrophes count too, so that a reader can always take exactly one away.
   const FORMULA = /^'*(\s*[=+\-@]|[\t\r])/;
+  const NAMING = ["id", "path", "source", "url", "file", "filename", "file_name"];
   const cards = [...document.querySelectorAll(".card[data-id]")];
   const bar = document.getElementById("decisions");
   const dialog = document.querySelector("dialog");
   const field = dialog.querySelector("input");
+  const addClass = document.getElementById("add-class");
   // Ids are stable between versions, so marks are kept by the dataset's name.
   const storageKey = `shardmill decisions ${data.name}`;
   const decisions = new Map(stored());
@@ -55,8 +57,13 @@ function element(tag, properties, ...children) {
     const id = card.dataset.id;
     if (decisions.get(id)?.decision === decision) decisions.delete(id);
     else if (decision === "relabel") return askForLabel(card);
-    else decisions.set(id, { decision, label: "" });
+    else mark(id, decision, "");
     save();
+  }
+
+  function mark(id, decision, label) {
+    decisions.delete(id);
+    decisions.set(id, { decision, label });
   }
 
   function askForLabel(card) {
@@ -65,10 +72,10 @@ function element(tag, properties, ...children) {
       for (const value of data.classes) names.append(element("option", { value }));
     }
     field.value = card.dataset.suggested ?? "";
-    field.setCustomValidity("");
+    field.oninput();
     dialog.querySelector("form").onsubmit = ({ submitter }) => {
       if (submitter.value !== "relabel") return;
-      decisions.set(card.dataset.id, { decision: "relabel", label: field.value });
+      mark(card.dataset.id, "relabel", field.value);
       save();
     };
     dialog.showModal();
@@ -81,8 +88,10 @@ function element(tag, properties, ...children) {
   }
 
   function download() {
-    const rows = [...decisions].map(([id, { decision, label }]) => [id, decision, label]);
-    const lines = [["id", "decision", "label"], ...rows].map((row) => row.map(cell).join(",") + "\r\n");
+    const rows = [...decisions].map(([id, { decision, label, reason = "" }]) => [id, decision, label, reason]);
+    const width = rows.some((row) => row[3]) ? 4 : 3;
+    const lines = [["id", "decision", "label", "reason"], ...rows].map((row) =>
+      row.slice(0, width).map(cell).join(",") + "\r\n");
     // Without the byte order mark, Excel misreads UTF-8.
     const href = URL.createObjectURL(new Blob(["\ufeff", ...lines], { type: "text/csv" }));
     element("a", { href, download: "decisions.csv" }).click();
@@ -101,24 +110,31 @@ function element(tag, properties, ...children) {
 
   function addEarlier(text) {
     const [header = [], ...rows] = parse(text);
-    const columns = ["id", "decision", "label"].map((name) =>
-      header.findIndex((title) => title.trim().toLowerCase() === name));
-    if (columns[0] < 0 || columns[1] < 0) return "That file has no id and decision columns.";
+    const titles = header.map((title) => title.trim().toLowerCase());
+    if (!titles.includes("decision") || !NAMING.some((name) => titles.includes(name))) {
+      return "That file has no id and decision columns.";
+    }
     const earlier = new Map();
     for (const [place, row] of rows.entries()) {
-      const [id, word, written] = columns.map((column) => row[column] ?? "");
-      const decision = word.trim().toLowerCase();
+      const read = (name) => {
+        const written = (row[titles.indexOf(name)] ?? "").trim();
+        return written[0] === "'" && FORMULA.test(written.slice(1)) ? written.slice(1) : written;
+      };
+      const decision = read("decision").toLowerCase();
       if (!decision) continue;
       if (!Object.hasOwn(CHOICES, decision)) return `Row ${place + 2} is not keep, drop or relabel; nothing was added.`;
-      const label = written[0] === "'" && FORMULA.test(written.slice(1)) ? written.slice(1) : written;
-      earlier.set(id.trim(), { decision, label });
+      const name = NAMING.map(read).find(Boolean) ?? "";
+      earlier.delete(name);
+      earlier.set(name, { decision, label: read("label"), reason: read("reason") });
     }
-    for (const [id, mark] of earlier) if (!decisions.has(id)) decisions.set(id, mark);
+    // A path and an id may name one sample, and the last line holds, so this page's marks go last.
+    const marks = [...[...earlier].filter(([name]) => !decisions.has(name)), ...decisions];
+    decisions.clear();
+    for (const entry of marks) decisions.set(...entry);
     save();
     return `Read ${earlier.size}. Where both decide on an image, this page's mark stays.`;
   }
 
-  // A new label must be one of the dataset's classes, and it may have none.
   const labelled = data.classes.length > 0 || !data.allClasses;
   const offered = Object.entries(CHOICES).filter(([value]) => labelled || value !== "relabel");
   for (const card of cards) {
@@ -128,8 +144,10 @@ function element(tag, properties, ...children) {
     card.append(element("div", { className: "choices" }, ...buttons));
   }
   field.oninput = () => {
-    const unknown = data.allClasses && !data.classes.includes(field.value);
-    field.setCustomValidity(unknown ? "Choose one of the dataset's classes." : "");
+    // So that a slip of the keyboard adds no class.
+    const unknown = data.allClasses && field.value !== "" && !data.classes.includes(field.value);
+    addClass.hidden = !unknown;
+    Object.assign(addClass.control, { required: unknown, checked: false });
   };
   document.getElementById("download").onclick = download;
   document.getElementById("clear").onclick = () => {

@@ -9,13 +9,15 @@ from shardmill.report.columns import found, pick, rows_of_images
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.changes import compare
 from shardmill.samples.codes import encode, equals, numbers, places
-from shardmill.samples.schema import AVOID, TRAIN
+from shardmill.samples.schema import AVOID, TRAIN, from_published
 
 _GROUPS = 60
+_LOOKALIKE_GROUPS = 30
 _COPIES = 4
 _SUSPECTS = 72
 _NEIGHBORS = 4
 _CHANGES = 12
+_DECIDED = 24
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,26 @@ def duplicates(samples: pa.Table) -> Findings:
     splits = encode(samples["split"])[0]
     within = (originals < 0) | (splits[originals] == splits[rows])
     rows, originals = rows[within], originals[within]
+    # An evaluation sample's score is for train, and says nothing of a copy in its own split.
+    scores = np.where(equals(samples["split"], TRAIN), numbers(samples["duplicate_score"], 1), 1)
+    return _grouped(samples, rows, originals, scores, _GROUPS)
+
+
+def lookalikes(samples: pa.Table) -> Findings:
+    """Look-alikes beside their match: the largest groups, then pairs across splits, then the most alike."""
+    # A copy's `duplicate_of` names its original.
+    copies = (found(samples, "duplicate") | found(samples, "leak")) & ~equals(samples["status"], "lookalike")
+    rows = np.flatnonzero(found(samples, "lookalike") & ~copies)
+    matches, splits = _matches(samples, rows), encode(samples["split"])[0]
+    order = -numbers(samples["duplicate_score"], 0)
+    order[rows] -= (matches >= 0) & (splits[matches] != splits[rows])
+    return _grouped(samples, rows, matches, order, _LOOKALIKE_GROUPS)
+
+
+def _grouped(
+    samples: pa.Table, rows: np.ndarray, originals: np.ndarray, scores: np.ndarray, most: int
+) -> Findings:
+    """Rows by their match: the largest groups, then those with the lowest score."""
     # Copies that name each other, or that lead a group, need no group of their own as well.
     match_of = np.full(len(samples) + 1, -1)
     match_of[rows] = originals
@@ -54,15 +76,14 @@ def duplicates(samples: pa.Table) -> Findings:
     rows, originals = rows[wanted], originals[wanted]
     # With no match named, as for a placeholder, identical files form a group.
     keys = np.where(originals >= 0, originals, -2 - numbers(samples["image"])[rows])
-    # An evaluation sample's score is for train, and says nothing of a copy in its own split.
-    scores = np.where(equals(samples["split"], TRAIN), numbers(samples["duplicate_score"], 1), 1)[rows]
+    scores = scores[rows]
     order = np.lexsort((scores, keys))
     leads, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
     weakest = scores[order][starts]
-    largest = np.lexsort((weakest, -sizes))[: _GROUPS // 2]
+    largest = np.lexsort((weakest, -sizes))[: most // 2]
     largest = largest[sizes[largest] > 1]
     doubtful = np.argsort(weakest, kind="stable")
-    shown = np.concatenate([largest, doubtful[~np.isin(doubtful, largest)]])[:_GROUPS]
+    shown = np.concatenate([largest, doubtful[~np.isin(doubtful, largest)]])[:most]
     groups = [
         Group(
             int(leads[group]) if leads[group] >= 0 else None,
@@ -77,12 +98,25 @@ def duplicates(samples: pa.Table) -> Findings:
 def leaks(samples: pa.Table) -> Findings:
     """Each training copy beside its evaluation image, spread from the least certain match to the most."""
     leaking = equals(samples["status"], "leak") | (found(samples, "leak") & equals(samples["split"], TRAIN))
+    leaking |= _between_evaluation_splits(samples, leaking)
     # One that went as a duplicate names its copy in train, which is shown for it.
     rows = np.flatnonzero(leaking & ~equals(samples["status"], "duplicate"))
     by_score = rows[np.argsort(numbers(samples["duplicate_score"], 1)[rows], kind="stable")]
     shown = by_score[np.linspace(0, len(rows) - 1, min(len(rows), _GROUPS)).astype(int)]
     pairs = zip(_matches(samples, shown).tolist(), shown.tolist(), strict=True)
     return Findings([Group(match if match >= 0 else None, [row]) for match, row in pairs], len(rows))
+
+
+def _between_evaluation_splits(samples: pa.Table, leaking: np.ndarray) -> np.ndarray:
+    """One sample of each pair that is flagged as a leak, though neither half is in train."""
+    rows = np.flatnonzero(found(samples, "leak") & ~leaking)
+    matches, splits = _matches(samples, rows), encode(samples["split"])[0]
+    match_of = np.full(len(samples) + 1, -1)
+    match_of[rows] = matches
+    apart = (matches >= 0) & (splits[matches] != splits[rows]) & ~equals(samples["split"], TRAIN)[matches]
+    mask = np.zeros(len(samples), bool)
+    mask[rows] = apart & ~leaking[matches] & ~((match_of[matches] == rows) & (rows < matches))
+    return mask
 
 
 def suspect_labels(samples: pa.Table, neighbor_indices: np.ndarray | None) -> Findings:
@@ -105,6 +139,12 @@ def outliers(samples: pa.Table) -> Findings:
     return Findings([Group(row, []) for row in rows], total)
 
 
+def decided(samples: pa.Table) -> Findings:
+    """Samples that the recipe's decisions file decides on."""
+    rows = np.flatnonzero(samples["decision"].is_valid())
+    return Findings([Group(row, []) for row in rows[:_DECIDED].tolist()], len(rows))
+
+
 @dataclass(frozen=True)
 class Change:
     """One kind of change. An example is a row of `compare`'s table, with its `row` here if it is listed."""
@@ -114,9 +154,11 @@ class Change:
     examples: list[dict]
 
 
-def changes(old: pa.Table, samples: pa.Table) -> list[Change]:
+def changes(
+    old: pa.Table, samples: pa.Table, objects: tuple[pa.Table | None, pa.Table | None]
+) -> list[Change]:
     kinds = []
-    for kind, table in compare(old, samples)._asdict().items():
+    for kind, table in compare(from_published(old), samples, objects)._asdict().items():
         first = table.slice(0, _CHANGES)
         rows = _rows_with_ids(samples, first["id"]).tolist()
         examples = [
@@ -134,7 +176,8 @@ def _dropped_as_copy(samples: pa.Table) -> np.ndarray:
 def _highest(samples: pa.Table, finding: str, score: str) -> tuple[list[int], int]:
     # To keep or relabel a dropped copy here would bring it back unawares.
     rows = np.flatnonzero(found(samples, finding) & ~_dropped_as_copy(samples))
-    order = np.argsort(-numbers(samples[score], 0)[rows], kind="stable")
+    # What a reviewer has settled comes last, so that each round shows new suspects.
+    order = np.lexsort((-numbers(samples[score], 0)[rows], np.asarray(samples["decision"].is_valid())[rows]))
     return rows[order[:_SUSPECTS]].tolist(), len(rows)
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-# Gives a small JPEG for each of some ingested rows of the sample table, in order.
-Previews = Callable[[pa.Table], Iterator[bytes]]
+# Gives a small JPEG for each of some ingested rows of the sample table, in order, or None where it has none.
+Previews = Callable[[pa.Table], Iterator[bytes | None]]
 
 
 @dataclass(frozen=True)
@@ -22,5 +22,7 @@ class ReportInputs:
     features: np.ndarray | None
     neighbor_indices: np.ndarray | None
     previews: Previews
-    # The last version's name and its samples.parquet.
+    # The last version's name and its whole samples.parquet.
     previous: tuple[str, pa.Table] | None
+    # The objects of the last version and of this one.
+    objects: tuple[pa.Table | None, pa.Table | None] = (None, None)

@@ -14,8 +14,10 @@ from shardmill.report.cards import read_cards
 from shardmill.report.columns import pick
 from shardmill.report.featuremap import FeatureMap, feature_map
 from shardmill.report.inputs import ReportInputs
+from shardmill.report.user_columns import summaries, value_text
 from shardmill.samples.codes import equals, numbers
-from shardmill.samples.schema import AVOID
+from shardmill.samples.schema import AVOID, COLUMNS, conform
+from shardmill.store.files import redact
 
 if TYPE_CHECKING:
     import jinja2
@@ -27,17 +29,19 @@ _SCRIPTS = ("decisions.js", "map.js")
 
 def render_report(inputs: ReportInputs) -> str:
     """One HTML page that needs no other file. The same inputs give the same text."""
-    samples = inputs.samples
+    samples = conform(inputs.samples, COLUMNS)
     avoided = equals(samples["split"], AVOID)
     own = samples.select(["split", "status", "flags"]).filter(~avoided)
     sections = {
         "duplicates": findings.duplicates(samples),
         "leaks": findings.leaks(samples),
+        "lookalikes": findings.lookalikes(samples),
+        "decided": findings.decided(samples),
         "labels": findings.suspect_labels(samples, inputs.neighbor_indices),
         "outliers": findings.outliers(samples),
     }
     reasons = {status: counts.reasons(samples, status) for status in ("failed", "filtered")}
-    changes = findings.changes(inputs.previous[1], samples) if inputs.previous else []
+    changes = findings.changes(inputs.previous[1], samples, inputs.objects) if inputs.previous else []
     drawn = feature_map(samples, inputs.classes, inputs.features)
     classes = counts.class_counts(samples, inputs.classes)
 
@@ -62,8 +66,12 @@ def render_report(inputs: ReportInputs) -> str:
         splits=counts.kept_by_split(own),
         steps=counts.steps(own),
         classes=classes,
-        curves=[_curve(values, classes) for values in (classes.before, classes.after)],
+        curves=_curves(classes.before, classes.after),
         reasons=reasons,
+        columns=summaries(samples.filter(~avoided) if avoided.any() else samples),
+        decisions={
+            name: int(equals(samples["decision"], name).sum()) for name in ("keep", "drop", "relabel")
+        },
         previous=inputs.previous and inputs.previous[0],
         changes=changes,
         map=drawn,
@@ -86,24 +94,30 @@ def clip(text: str | None, longest: int = 100) -> str:
     return text if len(text) <= longest else f"{text[: longest // 2]}…{text[1 - longest // 2 :]}"
 
 
-def _curve(values: np.ndarray, classes: counts.ClassCounts) -> str:
-    """The corners of a stepped area in a box of 100 by 100, with the classes from left to right."""
+def _curves(listed: np.ndarray, kept: np.ndarray) -> list[str]:
+    return [_curve(values, max(listed.max(initial=1), kept.max(initial=1))) for values in (listed, kept)]
+
+
+def _curve(values: np.ndarray, top: int) -> str:
+    """The corners of a stepped area in a box of 100 by 100, with the values from left to right."""
     shown = values[np.linspace(0, len(values) - 1, min(len(values), _CURVE_POINTS)).astype(int)]
-    heights = 100 - 100 * shown / max(classes.before.max(initial=1), classes.after.max(initial=1))
+    heights = 100 - 100 * shown / top
     edges = np.linspace(0, 100, len(shown) + 1)
     corners = (f"{edges[i]:.2f},{y:.1f} {edges[i + 1]:.2f},{y:.1f}" for i, y in enumerate(heights))
     return " ".join(["0,100", *corners, "100,100"])
 
 
 def _map_data(drawn: FeatureMap, inputs: ReportInputs, cards: dict[int, dict[str, Any]]) -> dict[str, Any]:
-    points = pick(inputs.samples.select(["key", "status", "split"]), drawn.rows).to_pydict()
+    points = pick(inputs.samples.select(["key", "source", "status", "split"]), drawn.rows).to_pydict()
     present, labels = np.unique(drawn.labels, return_inverse=True)
     x, y = np.rint(drawn.positions.T * 1000).astype(int).tolist()
     names = [clip(inputs.classes[number], 30) if number >= 0 else "no label" for number in present]
     return {
         "x": x,
         "y": y,
-        "name": [clip(key, 40) for key in points["key"]],
+        "name": [
+            clip(key or source, 40) for key, source in zip(points["key"], points["source"], strict=True)
+        ],
         "class": [names[label] for label in labels],
         "status": points["status"],
         "split": [clip(split, 16) for split in points["split"]],
@@ -126,6 +140,8 @@ def _template() -> "jinja2.Template":
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters.update(clip=clip, number="{:,}".format)
+    environment.filters.update(
+        clip=clip, number="{:,}".format, value=value_text, curves=_curves, redact=redact
+    )
     environment.policies["json.dumps_kwargs"] = {"separators": (",", ":"), "ensure_ascii": False}
     return environment.get_template("report.html.j2")

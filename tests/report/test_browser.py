@@ -5,6 +5,7 @@ import pytest
 
 from shardmill.audit import read_decisions
 from shardmill.report import render_report
+from shardmill.samples.schema import published_table
 from support.reports import report_inputs, sample_table
 
 MARKUP = "</script><img src=x onerror=alert(1)>\"'{{7*7}}"
@@ -24,6 +25,7 @@ def browser():
 @pytest.fixture(scope="module")
 def report(tmp_path_factory):
     text = {"key": MARKUP, "source": MARKUP, "label": MARKUP, "captions": [MARKUP]}
+    text |= {"user.note": MARKUP, f"user.{MARKUP}": 1.5}
     rows = [
         text,
         {"status": "duplicate", "duplicate_of": "s0", "reason": MARKUP, "key": "x" * 300},
@@ -33,7 +35,9 @@ def report(tmp_path_factory):
         *[{"flags": ["outlier"], "outlier_score": 0.8}] * 4,
         text | {"status": "failed", "reason": MARKUP},
         {"status": "filtered", "reason": "Blurred."},
-        *[{"label": "dog"}] * 20,
+        *[{"label": "dog"}] * 18,
+        {"flags": ["lookalike"], "duplicate_of": "s11", "duplicate_score": 0.7},
+        {"decision": "keep", "reason": MARKUP},
     ]
     inputs = report_inputs(
         sample_table(rows),
@@ -42,7 +46,7 @@ def report(tmp_path_factory):
         notes=[MARKUP],
         features=np.random.default_rng(0).normal(size=(len(rows), 4)),
         neighbor_indices=np.tile([0, 11, 12], (len(rows), 1)),
-        previous=("v1", sample_table([{}, {}, text | {"id": "gone"}])),
+        previous=("v1", published_table(sample_table([{}, {}, text | {"id": "gone"}]))),
     )
     path = tmp_path_factory.mktemp("report") / "report.html"
     path.write_text(render_report(inputs), encoding="utf-8")
@@ -78,14 +82,20 @@ def downloaded(page):
 
 
 def decisions(path):
-    return {row["id"]: (row["decision"], row["label"]) for row in read_decisions(str(path)).to_pylist()}
+    return {line.sample: (line.decision, line.label) for line in read_decisions(str(path)).lines}
 
 
 def test_users_text_stays_text_and_pictures_load(page):
     for place in ("h1", "#notes li", "#duplicate .name", "#duplicate q", "#duplicate em", "#failed code"):
         assert page.locator(place).first.text_content() == MARKUP
+    assert page.locator("#decided em").text_content() == MARKUP
+    assert MARKUP[:15] in page.locator("#duplicate .column").first.text_content()
+    assert page.locator("#lookalike .score").all_inner_texts() == ["0.70"]
     assert page.evaluate("[...document.images].every(image => image.naturalWidth === 64)")
-    assert page.locator("#changes summary").all_inner_texts() == ["26 added", "2 removed", "1 relabeled"]
+    assert page.locator("#changes summary").all_inner_texts() == [
+        *("26 added", "2 removed", "1 relabeled"),
+        "2 changed values in columns",
+    ]
 
 
 def test_nothing_sticks_out_at_wide_and_phone_widths(page):
@@ -118,6 +128,19 @@ def test_marks_download_as_the_file_that_the_audit_reads(page):
     page.set_input_files("#earlier", path)
     page.get_by_text("Read 7.").wait_for()
     assert decisions(downloaded(page)) == {"s1": ("drop", None), "s10": ("drop", None)} | relabeled
+
+
+def test_a_new_class_is_confirmed_and_an_earlier_file_keeps_its_paths_and_reasons(page, tmp_path):
+    mark(page, "s4", "Relabel", "eel")
+    page.get_by_label("Add this class").check()
+    page.locator("dialog").get_by_role("button", name="Relabel").click()
+    (tmp_path / "old.csv").write_text('path;decision;reason\n4.jpg;drop;"dark, =blurred"\n')
+    page.set_input_files("#earlier", tmp_path / "old.csv")
+    page.get_by_text("Read 1.").wait_for()
+    assert [line[1:] for line in read_decisions(str(downloaded(page))).lines] == [
+        ("4.jpg", "drop", None, "dark, =blurred"),
+        ("s4", "relabel", "eel", None),
+    ]
 
 
 def test_the_map_draws_each_view_and_names_the_point_under_the_pointer(page):

@@ -12,7 +12,8 @@ from PIL import Image
 
 from shardmill.report import class_chart, counts, duplicates_sheet, findings, render_report
 from shardmill.report.featuremap import feature_map, lay_out
-from shardmill.samples.schema import STATUSES
+from shardmill.report.user_columns import summaries
+from shardmill.samples.schema import STATUSES, from_published, published_table
 from support.pictures import encoded
 from support.reports import previews, report_inputs, sample_table
 
@@ -30,7 +31,7 @@ ROW = st.fixed_dictionaries(
         "status": st.sampled_from(STATUSES),
         "split": st.sampled_from(["train", "val", "avoid"]),
         "label": st.sampled_from(["cat", "dog", None]),
-        "flags": st.lists(st.sampled_from(STATUSES[3:7]), unique=True),
+        "flags": st.lists(st.sampled_from(STATUSES[3:8]), unique=True),
         "duplicate_of": st.sampled_from([None, "s0", "s1", "s2", "elsewhere"]),
     }
 )
@@ -40,7 +41,7 @@ ROW = st.fixed_dictionaries(
 def test_any_table_gives_a_page_whose_steps_add_up(rows, k):
     samples = sample_table([row | {"flags": []} if row["status"] == "failed" else row for row in rows])
     graph = {"features": np.eye(8), "neighbor_indices": np.tile(np.arange(k), (8, 1))}
-    page = render_report(report_inputs(samples, **graph, previous=("v1", samples.slice(1))))
+    page = render_report(report_inputs(samples, **graph, previous=("v1", published_table(samples.slice(1)))))
     own = [row["status"] for row in rows if row["split"] != "avoid"]
     assert f"<b>{own.count('kept')}</b> of {len(own)} image" in page
     assert sum(map(int, re.findall(r"<td>−(\d+)</td>", page))) == len(own) - own.count("kept")
@@ -132,8 +133,11 @@ def test_every_section_full_of_long_text_and_noise_stays_under_15_mb():
     rows += [
         {"status": s, "reason": long + "x" * (n % 20)} for n in range(200) for s in ("failed", "filtered")
     ]
+    rows += [copy_of(3800 + number % 50, status="kept", flag="lookalike") for number in range(300)]
+    rows += [{"decision": "keep"}] * 50
     rows += [{}] * (4000 - len(rows))
     text = {"key": long, "source": long, "captions": [long], "reason": long}
+    text |= {f"user.{long}{number}": long for number in range(6)}
     samples = sample_table([text | {"label": classes[n % 1000]} | row for n, row in enumerate(rows)])
     rng = np.random.default_rng(0)
     noise = encoded(Image.fromarray(rng.integers(0, 256, (96, 96, 3), np.uint8)), quality=90)
@@ -142,9 +146,9 @@ def test_every_section_full_of_long_text_and_noise_stays_under_15_mb():
         classes=classes,
         notes=[long * 9] * 99,
         features=rng.normal(size=(4000, 2)),
-        neighbor_indices=rng.integers(1400, 4000, (4000, 8)),
+        neighbor_indices=rng.integers(1750, 4000, (4000, 8)),
         previews=lambda rows: iter([noise] * len(rows)),
-        previous=("v1", sample_table([{"split": "test", "sha256": "old"}] * 200)),
+        previous=("v1", published_table(sample_table([{"split": "test", "sha256": "old"}] * 200))),
     )
     page = render_report(inputs)
     assert page.count("data:image/jpeg") > 1200
@@ -198,3 +202,50 @@ def test_a_dropped_copy_is_not_offered_for_relabelling():
 def test_the_map_leaves_out_data_to_avoid():
     samples = sample_table([{}] * 4 + [{"split": "avoid", "status": "filtered"}])
     assert feature_map(samples, [], np.eye(5)).rows.tolist() == [0, 1, 2, 3]
+
+
+def test_lookalikes_stand_beside_their_match_with_pairs_across_splits_first():
+    alike = {"status": "kept", "flag": "lookalike"}
+    rows = [{}, {"split": "test"}, copy_of(0, 0.9, **alike), copy_of(1, 0.6, **alike)]
+    rows += [
+        copy_of(0) | {"flags": ["duplicate", "lookalike"]},
+        {},
+        copy_of(5, 0.7, "lookalike", "lookalike"),
+    ]
+    assert shown(findings.lookalikes(sample_table(rows))) == [(1, [3], 0), (0, [2], 0), (5, [6], 0)]
+
+
+def test_a_leak_between_two_evaluation_splits_is_shown_once():
+    rows = [copy_of(1 - n, status="kept", flag="leak") | {"split": s} for n, s in enumerate(["val", "test"])]
+    assert shown(findings.leaks(sample_table(rows))) == [(0, [1], 0)]
+
+
+def test_findings_that_are_only_flagged_are_counted_by_split():
+    rows = [{}, copy_of(0), {"split": "test"}, copy_of(2, status="kept") | {"split": "test"}]
+    page = render_report(report_inputs(sample_table(rows)))
+    assert "Flagged and kept: 1 in <bdi>test</bdi>. The audit drops images only in" in page
+
+
+def test_suspects_that_a_reviewer_settled_come_last():
+    rows = [{"flags": ["outlier"], "outlier_score": score} for score in (0.9, 0.6)]
+    assert shown(findings.outliers(sample_table([rows[0] | {"decision": "keep"}, rows[1]]))) == [
+        (1, [], 0),
+        (0, [], 0),
+    ]
+
+
+def test_columns_of_numbers_are_summarised_even_as_text():
+    cells = zip(["9", "10", "", "200"], [0.5, float("nan"), float("inf"), None], strict=True)
+    rows = [{"user.price": price, "user.score": score, "user.note": "a1"} for price, score in cells]
+    rows[3]["status"] = "filtered"
+    price, score = summaries(sample_table(rows))
+    assert (price.name, price.count, price.lowest, price.median, price.highest) == ("price", 3, 9, 10, 200)
+    assert (price.kept_median, price.kept_histogram.sum(), score.count) == (9.5, 2, 1)
+
+
+def test_a_stored_table_of_the_first_release_and_a_missing_thumbnail_give_a_page():
+    stored = published_table(sample_table([{"flags": ["outlier"]}])).drop_columns(["decision", "cluster"])
+    stored = stored.append_column("decision", pa.array(["https://me:secret@host/"]))
+    page = render_report(report_inputs(from_published(stored), previews=lambda rows: iter([None])))
+    assert "no picture" in page
+    assert "<bdi>user_decision</bdi>: <bdi>https://host/</bdi>" in page

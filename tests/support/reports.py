@@ -3,10 +3,8 @@
 import pyarrow as pa
 
 from shardmill.report import ReportInputs
-from shardmill.samples.schema import AUDITED, INGESTED, LISTED, SELECTED
+from shardmill.samples.schema import COLUMNS, USER_PREFIX, with_columns
 from support.pictures import encoded, picture
-
-SCHEMA = pa.unify_schemas([LISTED, INGESTED, AUDITED, SELECTED])
 
 
 def sample_table(rows):
@@ -19,7 +17,9 @@ def sample_table(rows):
         if status != "failed":
             plain |= {"sha256": f"hash{number}", "image": number, "width": 64, "height": 48, "flags": []}
         full.append(plain | row)
-    return pa.Table.from_pylist(full, SCHEMA)
+    theirs = dict.fromkeys(name for row in full for name in row if name.startswith(USER_PREFIX))
+    columns = {name: [row.get(name) for row in full] for name in theirs}
+    return with_columns(pa.Table.from_pylist(full, COLUMNS), columns)
 
 
 def previews(rows):
