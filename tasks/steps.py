@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.audit.decisions import apply_decisions, read_decisions
 from shardmill.errors import DamagedError, InputError
 from shardmill.guard import FAILURE_COLUMNS, check_failures
 from shardmill.recipe.steps import Step
@@ -28,7 +29,7 @@ from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import Run, RunState
-from shardmill.tasks.support.table import VECTORS, StoredTable, fail_without_vector, leave_out, vector_rows
+from shardmill.tasks.support.table import VECTORS, StoredTable, fail_without_vector, overrule, vector_rows
 
 
 @stage_task("steps")
@@ -62,7 +63,7 @@ def add_step_columns(
     indexes = {} if "steps" in run.refresh else cache.indexes()
     if reads_features(indexes) and not vectors:
         raise FeaturesNeededError
-    table, live, samples = _inputs(stored, vectors)
+    table, live, samples = _inputs(run, stored, vectors)
     found = cache.lookup(indexes, samples)
     misses, failures = samples.filter(~found.hit), {}
     executor.take(Outcome(None, cached=True, reused=len(samples) - len(misses)))
@@ -80,13 +81,13 @@ def add_step_columns(
         )
     executor.ledger.remember(found.uses, [])
     reasons = pa.array(list(failures.values()), pa.string()).take(pc.index_in(table["id"], failed))
-    verdicts = leave_out(table.select(["status", "reason"]), reasons.is_valid(), "failed", reasons)
+    verdicts = overrule(table.select(["status", "reason"]), reasons.is_valid(), "failed", reasons)
     rows = pa.array(np.cumsum(live) - 1, mask=~live)
     columns = with_columns(verdicts, {name: values.take(rows) for name, values in found.columns.items()})
     return stored.under(executor.take(save_layer(run, columns)))
 
 
-def _inputs(stored: StoredTable, vectors: Result | None) -> tuple[pa.Table, np.ndarray, pa.Table]:
+def _inputs(run: Run, stored: StoredTable, vectors: Result | None) -> tuple[pa.Table, np.ndarray, pa.Table]:
     """The table, which of its rows a step gets, and what it needs of them."""
     table = stored.so_far()
     own = [name for name in table.column_names if name.startswith(USER_PREFIX)]
@@ -96,6 +97,11 @@ def _inputs(stored: StoredTable, vectors: Result | None) -> tuple[pa.Table, np.n
         table = fail_without_vector(table, rows := vector_rows(table, index))
         samples = with_columns(samples, {name: index[name].take(rows) for name in ("segment", "vector")})
     live = equals(table["status"], "kept") & ~equals(table["split"], AVOID)
+    if uri := run.recipe.audit.decisions:  # select will bring back what a reviewer keeps
+        live |= equals(apply_decisions(table, read_decisions(uri), []).samples["status"], "kept")
+        live &= ~equals(table["split"], AVOID) & np.asarray(
+            samples["vector" if vectors else "sha256"].is_valid()
+        )
     return table, live, samples.filter(live)
 
 

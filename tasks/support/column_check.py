@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+import pyarrow as pa
+
 from shardmill.errors import InputError
 from shardmill.outcome import Ledger
-from shardmill.samples import where
 from shardmill.samples.codes import equals
-from shardmill.samples.schema import AVOID, PUBLISHED, user_columns
+from shardmill.samples.schema import AVOID
+from shardmill.select import named_columns
 from shardmill.steps.batch import FeaturesNeededError
 from shardmill.store.keys import table_key
 from shardmill.store.versions import SAMPLES
@@ -30,28 +32,22 @@ def check_named_columns(samples: Samples) -> Samples:
 
 
 def _checked(state: RunState) -> RunState:
-    select = state.run.recipe.select
-    named = [name for each in where.conditions(select.where) for name in each.columns] if select.where else []
-    named += [select.by] if select.by else []
-    if not named:
+    recipe = state.run.recipe
+    if not (recipe.select.where or recipe.select.by):
         return state
-    columns = [*PUBLISHED, *user_columns(state.table.so_far()).values()]
-    if state.run.recipe.steps and not all(where.resolve(name, columns) for name in named):
-        state, made = _try_the_steps(state)
-        if made is None:
-            return state
-        columns = [*PUBLISHED, *made]
-    if select.where:
-        where.check_columns(select.where, columns)
-    if select.by and not where.resolve(select.by, columns):
-        raise InputError(
-            f"select.by names {select.by!r}, which the table lacks; its columns are {', '.join(columns)}."
-        )
+    try:
+        named_columns(state.table.so_far(), recipe.select)
+    except InputError:
+        if not recipe.steps:
+            raise
+        state, sample = _try_the_steps(state)
+        if sample:
+            named_columns(sample, recipe.select)
     return state
 
 
-def _try_the_steps(state: RunState) -> tuple[RunState, list[str] | None]:
-    """The user's columns of one sample after the steps, if they can be had. The run reuses that work."""
+def _try_the_steps(state: RunState) -> tuple[RunState, pa.Table | None]:
+    """One sample with the columns of the steps, if it can be had. The run reuses that work."""
     if state.run.dry:
         return state, None
     run, made = replace(state.run, refresh=()), None
@@ -70,8 +66,7 @@ def _try_the_steps(state: RunState) -> tuple[RunState, list[str] | None]:
                 table = add_step_columns(executor, table, step, None)
         except FeaturesNeededError:
             break
-        if len(one := kept(table.so_far())):
-            made = list(user_columns(one).values())
+        if made := kept(table.so_far()):
             break
     ledger = Ledger(state.ledger.totals(), [*state.ledger.uses, *executor.ledger.uses], state.ledger.notes)
     ledger.credit(executor.ledger.tally)

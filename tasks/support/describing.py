@@ -1,6 +1,6 @@
 """The files beside a version's manifest: its tables, its graph and its report."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError
 from shardmill.samples.blocks import copy_rows, row_blocks
-from shardmill.samples.changes import COMPARED_COLUMNS
 from shardmill.samples.pixels import read_previews
 from shardmill.samples.schema import published_table
 from shardmill.store.history import History
@@ -29,6 +28,7 @@ def describe(state: RunState, written: Written, story: dict[str, Any]) -> tuple[
 
     run, graphs = state.run, state.graphs
     table, objects = final_table(state, written.carried)
+    previous, previous_objects = _previous_tables(run, story["previous"])
     with run.store.scratch() as scratch, ExitStack() as stack:
         (scratch / SAMPLES).write_bytes(to_parquet(published_table(table)))
         if len(objects):
@@ -47,18 +47,20 @@ def describe(state: RunState, written: Written, story: dict[str, Any]) -> tuple[
             features=features,
             neighbor_indices=None if graph is None else graph.indices,
             previews=lambda rows: read_previews(run.store, rows),
-            previous=_previous_table(run, story["previous"]),
+            previous=previous,
+            objects=(previous_objects, objects),
         )
         (scratch / REPORT).write_bytes(render_report(inputs).encode())
         return table, written.target.add(scratch)
 
 
-def _previous_table(run: Run, name: str | None) -> tuple[str, pa.Table] | None:
-    version = History(run.store, run.recipe.name).open(name)
-    try:
-        return (version.version, version.table(columns=list(COMPARED_COLUMNS))) if version else None
-    except DamagedError:
-        return None
+def _previous_tables(run: Run, name: str | None) -> tuple[tuple[str, pa.Table] | None, pa.Table | None]:
+    """A version's name with its samples, and its objects."""
+    if version := History(run.store, run.recipe.name).open(name):
+        with suppress(DamagedError):
+            objects = version.table(OBJECTS) if OBJECTS in version.files else None
+            return (version.version, version.table()), objects
+    return None, None
 
 
 def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict[str, str]) -> None:

@@ -15,7 +15,7 @@ from shardmill.store.keys import table_key
 from shardmill.store.results import Result, save_result
 from shardmill.tasks.support.caching import save_layer
 from shardmill.tasks.support.state import RunState
-from shardmill.tasks.support.table import COLUMNS, leave_out
+from shardmill.tasks.support.table import COLUMNS, overrule
 
 _UNSEEN = "Came or changed during the run, after your own task had looked. The next run takes it up."
 
@@ -73,13 +73,11 @@ def apply_edit(state: RunState, stored: Result) -> RunState:
     edit = edit.take(pc.index_in(table["id"], value_set=edit["id"]))
     is_avoided = pc.equal(table["split"], AVOID)  # never written, and a filter must not disarm them
     if "reason" in edit.column_names:
-        table = leave_out(
-            table, pc.and_not(edit["reason"].is_valid(), is_avoided), "filtered", edit["reason"]
-        )
+        table = overrule(table, pc.and_not(edit["reason"].is_valid(), is_avoided), "filtered", edit["reason"])
     unseen = edit["id"].is_null()
     for name in ("sha256", "label", "split"):
         unseen = pc.or_(unseen, pc.not_equal(table[name].fill_null(""), edit[name].fill_null("")))
-    table = leave_out(table, pc.and_not(unseen, is_avoided), "filtered", _UNSEEN)
+    table = overrule(table, pc.and_not(unseen, is_avoided), "filtered", _UNSEEN)
     own = {name: edit[name] for name in edit.column_names if name.startswith(USER_PREFIX)}
     layer = save_layer(state.run, with_columns(table.select(["status", "reason"]), own)).value
     ledger = copy.deepcopy(state.ledger)

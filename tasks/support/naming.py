@@ -52,6 +52,8 @@ def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa
         [state.listing.summary[name] for name in ("classes", "categories")],
         table_key(table.select(["id", "sha256", "split", "status", "repeat", *_ANNOTATIONS, *theirs])),
         table_key(objects),
+        table_key(table.select(["decision", "cluster"])),
+        table_key(table.select(["reason"]).filter(table["decision"].is_valid())),
         [vectors.summary["content"] for _, vectors in carried],
         own_vectors and own_vectors.summary["content"],
         *(skipped if needs_main_features(run.recipe) else ()),

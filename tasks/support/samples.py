@@ -27,7 +27,7 @@ class Samples:
         return with_repair(self.state, lambda state: under_public_names(state.table.so_far()))
 
     def drop(self, ids: Iterable[str] | pa.Array | pa.ChunkedArray, reason: str) -> "Samples":
-        """Leave these samples out, as `filtered`. Those that are left out already keep their own reason."""
+        """Leave these samples out, as `filtered`. Those that failed or were filtered keep their reason."""
         listed = edits.id_array(ids)
         return Samples(with_repair(self.state, lambda state: edits.drop(state, listed, reason)))
 

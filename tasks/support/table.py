@@ -54,11 +54,16 @@ def vector_rows(samples: pa.Table, vectors: pa.Table) -> pa.ChunkedArray:
 
 def leave_out(samples: pa.Table, rows: pa.ChunkedArray, status: str, reason: str | pa.Array) -> pa.Table:
     """Give those of the marked rows that are still kept another status."""
-    rows = pc.and_(pc.equal(samples["status"], "kept"), rows)
-    changes = {"status": status, "reason": reason}
-    return with_columns(
-        samples, {name: pc.if_else(rows, new, samples[name]) for name, new in changes.items()}
-    )
+    return overrule(samples, pc.and_(pc.equal(samples["status"], "kept"), rows), status, reason)
+
+
+def overrule(samples: pa.Table, rows: pa.ChunkedArray, status: str, reason: str | pa.Array) -> pa.Table:
+    """Like `leave_out`, and also for rows that the audit dropped, which a reviewer could bring back."""
+    rows = pc.and_not(rows, pc.is_in(samples["status"], pa.array(["failed", "filtered"])))
+    changes = {
+        name: pc.if_else(rows, new, samples[name]) for name, new in (("status", status), ("reason", reason))
+    }
+    return with_columns(samples, changes)
 
 
 def fail_without_vector(samples: pa.Table, rows: pa.ChunkedArray) -> pa.Table:
