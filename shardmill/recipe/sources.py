@@ -23,6 +23,15 @@ class SourceOptions(Options):
     """List only these of the source's own splits, such as [test]."""
     sha256: str | None = Field(default=None, pattern="^[0-9a-fA-F]{64}$", title="SHA-256")
     """The hash that the file or archive must have."""
+    pixel_range: list[float] | None = Field(default=None, min_length=2, max_length=2)
+    """The values of its 16-bit and float images that models see as black and white, such as [0, 4095]."""
+
+    @field_validator("pixel_range")
+    @classmethod
+    def _range_rises(cls, given: list[float] | None) -> list[float] | None:
+        if given and given[0] >= given[1]:
+            raise ValueError("give the lower value first, such as [0, 4095]")
+        return given
 
 
 class FolderSource(SourceOptions):
@@ -31,6 +40,8 @@ class FolderSource(SourceOptions):
     kind: Literal["folder"] = "folder"
     label: str | None = Field(default=None, min_length=1)
     """One class for all of its images, in place of the sub-folders' names."""
+    masks: str | None = Field(default=None, min_length=1)
+    """Where its masks are: a folder such as masks, or a suffix of their names such as _mask."""
 
 
 class TableColumns(Options):
@@ -59,6 +70,8 @@ class TableSource(SourceOptions):
     columns: TableColumns = TableColumns()
     label_separator: str | None = Field(default=None, min_length=1)
     """What stands between the labels of an image that has several, such as a semicolon."""
+    masks: str | None = Field(default=None, min_length=1)
+    """Where its masks are: a column of their paths, a folder under root, or a suffix such as _mask."""
 
 
 class CifarSource(SourceOptions):
@@ -90,6 +103,14 @@ class VocSource(SourceOptions):
     """A Pascal VOC folder."""
 
     kind: Literal["voc"] = "voc"
+
+
+class YoloSource(SourceOptions):
+    """Images with YOLO's boxes or polygons, in a text file each."""
+
+    kind: Literal["yolo"] = "yolo"
+    uri: Location = Field(min_length=1, title="URI")
+    """The data.yaml, Darknet's .data file, or the folder or archive that holds the dataset."""
 
 
 class KarpathySource(SourceOptions):
@@ -148,6 +169,7 @@ _Builtin = (
     | CifarSource
     | CocoSource
     | VocSource
+    | YoloSource
     | KarpathySource
     | WebDatasetSource
     | HuggingFaceSource

@@ -12,6 +12,7 @@ _READERS = {
     "cifar": ("cifar", "list_cifar"),
     "coco": ("coco", "list_coco"),
     "voc": ("voc", "list_voc"),
+    "yolo": ("yolo", "list_yolo"),
     "karpathy": ("karpathy", "list_karpathy"),
     "webdataset": ("webdataset", "list_webdataset"),
     "huggingface": ("huggingface", "list_huggingface"),

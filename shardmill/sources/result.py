@@ -11,8 +11,9 @@ class Found:
     """One source's samples, in its natural order.
 
     `samples` has the columns of `entries.ENTRIES`, and any of `schema.LISTED` and the user's. Its `split`
-    holds the source's own words, and a row with a `reason` has failed. `objects` has `schema.OBJECTS`'
-    columns, with `row`, the sample's number, in place of `id`.
+    holds the source's own words, and a row with a `reason` has failed. A row without a split, where
+    others have one, is left out. `objects` has `schema.OBJECTS`' columns, with `row`, the sample's number, in
+    place of `id`.
     """
 
     samples: pa.Table

@@ -4,6 +4,7 @@ import hashlib
 import re
 import unicodedata
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
@@ -14,6 +15,18 @@ from shardmill.sources.files.entries import each
 
 FOLDER_SPLITS = (TRAIN, "training", "val", "valid", "validation", "test", "testing")
 _SPELLINGS = {"valid": "val", "validation": "val", "restval": TRAIN, "training": TRAIN, "testing": "test"}
+# Ordinary words too, so they count for less: `test-dev` is a test split.
+_OTHER_SPLITS = {
+    **dict.fromkeys(("dev", "devel", "development", "eval", "evaluation"), "val"),
+    **dict.fromkeys(("holdout", "heldout"), "test"),
+    **dict.fromkeys(("unlabeled", "unlabelled"), "unlabeled"),
+    "extra": "extra",
+    "trainval": TRAIN,
+}
+_SPLIT_FOLDER = re.compile(
+    rf"({'|'.join([*FOLDER_SPLITS, *_OTHER_SPLITS])})([ _-]?(\d+|set|data|split|dev|images|imgs))*"
+)
+NO_SPLIT = "its source assigns other samples to splits, and this one to none"
 
 
 def split_name(word: str) -> str:
@@ -34,7 +47,25 @@ def is_wanted(split: str, only: list[str] | None) -> bool:
 def split_in_path(path: str) -> str | None:
     """The split that a name such as `train-000.tar` or `test/0.parquet` tells."""
     words = re.findall("[a-z]+", path.lower())
-    return next((split_name(word) for word in reversed(words) if word in FOLDER_SPLITS), None)
+    usual = (split_name(word) for word in reversed(words) if word in FOLDER_SPLITS)
+    return next(usual, None) or next(filter(None, map(_OTHER_SPLITS.get, reversed(words))), None)
+
+
+def split_of(name: str) -> str | None:
+    """The split that a whole name stands for, such as `Valid`, `eval`, `test1` or `train_images`."""
+    found = _SPLIT_FOLDER.fullmatch(name.lower())
+    return _OTHER_SPLITS.get(found[1], split_name(found[1])) if found else None
+
+
+def name_splits(names: Iterable[str]) -> dict[str, str]:
+    """The split of each of one source's names. Two sets for evaluation, as `dev` and `eval`, stay apart."""
+    words: dict[str, str] = {}
+    for name in sorted(names, key=lambda name: (name.lower() not in FOLDER_SPLITS, name.lower())):
+        own = name.lower().replace(" ", "_")
+        split = split_of(name) or split_in_path(name) or own
+        taken = split != TRAIN and split in map(split_name, words.values())
+        words[name] = own if taken or own in FOLDER_SPLITS else split
+    return words
 
 
 def twin_splits(folders: set[str]) -> dict[str, str]:
