@@ -8,6 +8,8 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import pyarrow as pa
 
+from shardmill.errors import InputError
+from shardmill.formats.removal import Removal
 from shardmill.samples.features import FeatureSpec
 
 OptionsT = TypeVar("OptionsT")
@@ -50,6 +52,8 @@ class Rows:
     vectors: Callable[[str, slice], np.ndarray]
     # Gives the indices and distances of the exact k nearest among a matrix's own rows: (matrix, k, metric).
     neighbors: Callable[[np.ndarray, int, str], tuple[np.ndarray, np.ndarray]]
+    # The images come from this same output, so they are not resized or encoded a second time.
+    converted: bool = False
 
 
 class Writer(Generic[OptionsT]):
@@ -81,3 +85,13 @@ class Writer(Generic[OptionsT]):
 
     def finish(self, written: list[pa.Table], folder: Path) -> None:
         """Write the files that describe the whole, from what each part returned, in the order of `plan`."""
+
+    def remove(self, removal: Removal) -> set[str]:
+        """Write the files that change when samples go, and return those that go with them.
+
+        The other files are copied. Only the published version may be read: its sources may be gone.
+        """
+        raise InputError(
+            f"The {removal.format} output can't take a sample out; run the recipe without that output, "
+            "then forget again."
+        )

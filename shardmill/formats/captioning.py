@@ -10,8 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.formats.base import Part, Rows, Writer
-from shardmill.formats.captioning_labels import caption_tokens, image_ids, write_labels
-from shardmill.formats.lmdbdict_file import write_lmdbdict
+from shardmill.formats.captioning_labels import caption_tokens, image_ids, remove_labels, write_labels
+from shardmill.formats.lmdbdict_file import read_lmdbdict, write_lmdbdict
+from shardmill.formats.removal import Removal
 from shardmill.recipe.research_outputs import CaptioningOutput
 from shardmill.samples.blocks import blocks
 from shardmill.samples.features import FeatureSpec
@@ -19,6 +20,7 @@ from shardmill.store.hdf5 import open_hdf5
 from shardmill.threads import thread_map
 
 _GRID = "grid"
+_STORES = {"att": ".npz", "fc": ".npy"}
 _IMAGES_A_PART = 2000
 # A ResNet's 14 by 14 grid is 1.6 MB an image.
 _IMAGES_AT_ONCE = 32
@@ -57,6 +59,22 @@ class CaptioningWriter(Writer[CaptioningOutput]):
             write_labels(rows.samples, order, *paths, options.max_length, options.word_count_threshold)
         return pa.table({"images": [len(rows.samples)]})
 
+    def remove(self, removal: Removal) -> set[str]:
+        name, kind = self.dataset.name, self.options.features
+        gone = np.repeat(removal.gone, removal.samples["repeat"].to_numpy())
+        with (
+            removal.file(f"{name}.json") as json_path,
+            removal.file(f"{name}_label.h5") as label_path,
+            removal.writing() as folder,
+        ):
+            keys = {str(id) for id in remove_labels(json_path, label_path, gone, folder)}
+        if kind == "dir":
+            return {f"{name}_{store}/{key}{ext}" for store, ext in _STORES.items() for key in keys}
+        for store in _STORES if kind != "none" else ():
+            with removal.file(file := f"{name}_{store}.{kind}") as path, removal.writing() as folder:
+                _copy_store(path, folder / file, keys)
+        return set()
+
     def _write_features(self, keys: list[str], rows: Rows, folder: Path) -> None:
         side, kind = self.options.att_size, self.options.features
         channels = rows.vectors(_GRID, slice(0, 1)).shape[1] // (1 + side * side)
@@ -70,8 +88,8 @@ class CaptioningWriter(Writer[CaptioningOutput]):
                     means[block] = vectors[:, :channels]
                     yield from vectors[:, channels:].reshape(-1, side, side, channels)
 
-            write_store(folder / f"{self.dataset.name}_att", kind, ".npz", keys, grids())
-            write_store(folder / f"{self.dataset.name}_fc", kind, ".npy", keys, np.asarray(means))
+            for (store, ext), arrays in zip(_STORES.items(), (grids(), np.asarray(means)), strict=True):
+                write_store(folder / f"{self.dataset.name}_{store}", kind, ext, keys, arrays)
 
 
 def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterable[np.ndarray]) -> None:
@@ -88,6 +106,16 @@ def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterab
     stem.mkdir()
     for key, data in entries:
         (stem / f"{key}{ext}").write_bytes(data)
+
+
+def _copy_store(old: Path, new: Path, without: set[str]) -> None:
+    """Into a new file, because HDF5 and LMDB leave the bytes of what is deleted in place."""
+    if old.suffix == ".lmdb":
+        write_lmdbdict(new, (item for item in read_lmdbdict(old) if item[0] not in without))
+        return
+    with open_hdf5(old, "r") as file:
+        keys = [key for key in file if key not in without]
+        write_store(new.with_suffix(""), "h5", "", keys, (file[key][()] for key in keys))
 
 
 def _to_npy(array: np.ndarray) -> bytes:

@@ -1,5 +1,6 @@
 """ImageCaptioning.pytorch's vocabulary, its JSON and its label file, from rows of the sample table."""
 
+import itertools
 import json
 from pathlib import Path
 from typing import Any
@@ -68,20 +69,41 @@ def write_labels(
 
     counts = _lengths(tokens)
     chosen = np.repeat((np.cumsum(counts) - counts)[order], counts[order]) + copy_numbers(counts[order])
-    ends = np.cumsum(counts[order])
-    datasets = {
-        "labels": labels[chosen],
-        "label_start_ix": ends - counts[order] + 1,
-        "label_end_ix": ends,
-        "label_length": np.minimum(lengths, max_length)[chosen],
-    }
-    with open_hdf5(label_path, "w") as file:
-        for name, values in datasets.items():
-            file.create_dataset(name, data=values.astype(np.uint32, copy=False), track_times=False)
+    _write_label_file(label_path, labels[chosen], np.minimum(lengths, max_length)[chosen], counts[order])
     words = {str(number): word for number, word in enumerate(vocabulary, 1)}
     json_path.write_bytes(
         json.dumps({"ix_to_word": words, "images": _image_records(samples, order)}).encode()
     )
+
+
+def remove_labels(json_path: Path, label_path: Path, gone: np.ndarray, folder: Path) -> set[int]:
+    """Write both files into `folder` without the marked images, and return those images' ids.
+
+    The vocabulary stays, since a trained model rests on its numbers.
+    """
+    with open_hdf5(label_path, "r") as file:
+        counts = file["label_end_ix"][:].astype(np.int64) - file["label_start_ix"][:] + 1
+        stay = np.repeat(~gone, counts)
+        labels, lengths = file["labels"][:][stay], file["label_length"][:][stay]
+    _write_label_file(folder / label_path.name, labels, lengths, counts[~gone])
+    info = json.loads(json_path.read_bytes())
+    left = list(itertools.compress(info["images"], ~gone))
+    (folder / json_path.name).write_bytes(json.dumps(info | {"images": left}).encode())
+    return {image["id"] for image in itertools.compress(info["images"], gone)}
+
+
+def _write_label_file(path: Path, labels: np.ndarray, lengths: np.ndarray, counts: np.ndarray) -> None:
+    """`labels` and `lengths` have a row for each caption, and `counts` has each image's number of them."""
+    ends = np.cumsum(counts)
+    datasets = {
+        "labels": labels,
+        "label_start_ix": ends - counts + 1,
+        "label_end_ix": ends,
+        "label_length": lengths,
+    }
+    with open_hdf5(path, "w") as file:
+        for name, values in datasets.items():
+            file.create_dataset(name, data=values.astype(np.uint32, copy=False), track_times=False)
 
 
 def _lengths(lists: pa.Array) -> np.ndarray:

@@ -11,6 +11,7 @@ from PIL import Image, ImageOps
 from shardmill.errors import InputError
 from shardmill.formats.base import Part, Rows, Writer
 from shardmill.formats.names import safe_names
+from shardmill.formats.removal import Removal
 from shardmill.images import decode
 from shardmill.recipe.research_outputs import CifarBinOutput
 from shardmill.samples.codes import places
@@ -69,6 +70,17 @@ class CifarBinWriter(Writer[CifarBinOutput]):
             for data, label in zip(rows.images(), labels, strict=True):
                 file.write(to_records(label, _planes(data)[None]).tobytes())
         return pa.table({"file": [details["file"]]})
+
+    def remove(self, removal: Removal) -> set[str]:
+        dropped = set()
+        for part in self.plan(removal.samples):
+            name, gone = part.details["file"], removal.gone[part.rows]
+            if gone.any():
+                dropped.add(name)
+            if gone.any() and not gone.all():
+                with removal.file(name) as path, removal.writing() as folder:
+                    open_records(path, name)[~gone].tofile(folder / name)
+        return dropped
 
 
 def _planes(data: bytes) -> np.ndarray:

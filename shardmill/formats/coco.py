@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,7 @@ from shardmill.formats.general import GeneralWriter, Places, Sample
 from shardmill.formats.index import Place
 from shardmill.formats.pictures import EXTENSIONS, stored_objects
 from shardmill.formats.records import to_json
+from shardmill.formats.removal import Removal
 from shardmill.recipe.outputs import CocoOutput
 from shardmill.samples.objects import LICENSE
 
@@ -48,8 +50,9 @@ def coco_annotation(
     return annotation
 
 
-class CocoWriter(GeneralWriter[CocoOutput]):
-    version = 3
+class _ImagesWriter(GeneralWriter[CocoOutput]):
+    """All of the output but its annotations."""
+
     suffix = ""
 
     def store(
@@ -67,6 +70,10 @@ class CocoWriter(GeneralWriter[CocoOutput]):
                     vectors.write(sample.vector.tobytes())
             places.append((Place.of(sample.image, name, 0), vector))
         return places
+
+
+class CocoWriter(_ImagesWriter):
+    version = 3
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
         index = super().write(details, rows, folder)
@@ -89,6 +96,27 @@ class CocoWriter(GeneralWriter[CocoOutput]):
             table = pa.concat_tables(parts).sort_by("key")
             table = table.append_column("image_id", pa.array(_distinct(table["source_id"], least=0)))
             self._write_split(table.sort_by("image_id"), folder / "annotations")
+
+    def remove(self, removal: Removal) -> set[str]:
+        """The JSON is edited, so that every other image and annotation keeps its id."""
+        dropped = _ImagesWriter(self.options, self.dataset).remove(removal)
+        gone = set(removal.samples["id"].filter(removal.gone).to_pylist())
+        for name in removal.names:
+            if not (name.startswith("annotations/") and name.endswith(".json")):
+                continue
+            with removal.file(name) as path:
+                head = json.loads(path.read_bytes())
+            images = [one for one in head["images"] if re.split("[-.]", one["file_name"])[0] not in gone]
+            if len(images) == len(head["images"]):
+                continue
+            dropped.add(name)
+            left, annotations = {image["id"] for image in images}, head.pop("annotations")
+            if images:
+                with removal.writing() as folder:
+                    (folder / "annotations").mkdir()
+                    kept = (one for one in annotations if one["image_id"] in left)
+                    _dump(folder / name, head | {"images": images}, kept)
+        return dropped
 
     def _write_split(self, table: pa.Table, folder: Path) -> None:
         stem = table["file"][0].as_py().partition("/")[0]

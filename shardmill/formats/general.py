@@ -13,17 +13,22 @@ from typing import Any, NamedTuple, TypeVar
 import deflate
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardmill.errors import ShardmillError
 from shardmill.formats.base import Part, Rows, Writer
-from shardmill.formats.index import FEATURES_PLACE, IMAGE_PLACE, INDEX, Place
+from shardmill.formats.index import FEATURES_PLACE, IMAGE_PLACE, INDEX, Place, read_index, read_places
 from shardmill.formats.names import safe_names
 from shardmill.formats.pictures import EXTENSIONS, stored_images, stored_objects, stored_shapes
-from shardmill.formats.records import record_layout, records, to_json
+from shardmill.formats.records import published_layout, record_layout, records, to_json
+from shardmill.formats.removal import Removal
 from shardmill.formats.sharding import cut_shards
+from shardmill.images import probe
 from shardmill.recipe.outputs import ImageOutput
 from shardmill.samples import codes
 from shardmill.samples.features import FeatureSpec
+from shardmill.samples.objects import objects_of
+from shardmill.samples.schema import with_columns
 from shardmill.store.tables import to_parquet
 
 OptionsT = TypeVar("OptionsT", bound=ImageOutput)
@@ -95,7 +100,7 @@ class GeneralWriter(Writer[OptionsT]):
         size = getattr(self.options, "shard_size", _UNSHARDED_PART_BYTES)
         shards = list(cut_shards(samples, shapes["bytes"].to_numpy() + self.overhead, size))
         stems = safe_names((split for split, *_ in shards), words_only=True)
-        labelled = samples["split"].filter(samples["label"].is_valid()).unique().to_pylist()
+        labelled = _labelled_splits(samples)
         parts = []
         for split, number, rows, copies in shards:
             name = f"{stems[split]}-{number:06d}"
@@ -150,6 +155,72 @@ class GeneralWriter(Writer[OptionsT]):
         if written:
             (folder / INDEX).write_bytes(to_parquet(pa.concat_tables(written).drop_columns(_SHARD_CRC32)))
 
+    def remove(self, removal: Removal) -> set[str]:
+        """Only the shards that lose a sample are written again, unless the records' fields change too."""
+        index, left = read_index(removal.version, removal.format), removal.samples.filter(~removal.gone)
+        before, after = (
+            (published_layout(samples, self.dataset.has_objects), _labelled_splits(samples))
+            for samples in (removal.samples, left)
+        )
+        rows_left = codes.places(index["id"], left["id"])
+        numbers, shards = codes.encode(index["shard"])
+        entries, dropped, written = removal.version.files, set(), []
+        for shard, members in zip(shards.to_pylist(), codes.members(numbers, len(shards)), strict=True):
+            old, rows = index.take(members), rows_left[members]
+            if before == after and (rows >= 0).all():
+                # Any checksum of the shard serves the fingerprint.
+                checksum = int(entries[f"{removal.format}/{shard}"]["sha256"][:8], 16) if self.suffix else 0
+                written.append(old.append_column(_SHARD_CRC32, pa.repeat(checksum, len(old))))
+                continue
+            dropped.add(shard)
+            for column in {"file", "features_file"}.intersection(old.column_names):
+                dropped.update(old[column].unique().to_pylist())
+            if (rows >= 0).any():
+                written.append(
+                    self._rewrite(removal, old.filter(rows >= 0), left.take(rows[rows >= 0]), *after)
+                )
+        with removal.writing() as folder:
+            self.finish(written, folder)
+        return dropped
+
+    def _rewrite(
+        self, removal: Removal, index: pa.Table, samples: pa.Table, layout: dict[str, Any], labelled: set[str]
+    ) -> pa.Table:
+        """Write a shard again with these rows of its index, from the bytes that it stored."""
+        read = functools.partial(read_places, removal.version, removal.format)
+        images = list(read(index))
+        facts = {
+            "format": [probe(image).format for image in images],
+            "bytes": list(map(len, images)),
+            "plain": [True] * len(images),
+        }
+
+        def vectors(_: str, block: slice) -> np.ndarray:
+            return np.stack([np.frombuffer(data, "<f4") for data in read(index[block], FEATURES_PLACE)])
+
+        objects = objects_of(removal.objects, samples)
+        rows = Rows(with_columns(samples, facts), objects, images.__iter__, vectors, removal.neighbors, True)
+        first = index.slice(0, 1).to_pylist()[0]
+        name = first["shard"].removesuffix(self.suffix)
+        details = {
+            "name": name,
+            "stem": name.rpartition("-")[0],
+            "copies": [int(key.partition("-")[2] or 0) for key in index["key"].to_pylist()],
+            "extension": self._extension_in(removal, first["shard"], first["key"]),
+            "layout": layout,
+            "split_labelled": first["split"] in labelled,
+        }
+        with removal.writing() as folder:
+            return self.write(details, rows, folder)
+
+    def _extension_in(self, removal: Removal, shard: str, key: str) -> str:
+        """The extension that all the output's images share, where a shard names its members."""
+        if not self.suffix:
+            return "jpg"
+        with removal.file(shard) as path, mapped(path) as whole:
+            named = (name for name in EXTENSIONS.values() if whole.find(f"{key}.{name}".encode()) >= 0)
+            return next(named, "jpg")
+
     def describe(self, info: dict[str, Any], folder: Path) -> None:
         """Write `_info.json`, which timm reads."""
         (folder / "_info.json").write_bytes(json.dumps(info, indent=1).encode())
@@ -162,6 +233,10 @@ class GeneralWriter(Writer[OptionsT]):
         for start in range(0, count, _VECTORS_AT_ONCE):
             block = slice(start, min(start + _VECTORS_AT_ONCE, count))
             yield from np.ascontiguousarray(rows.vectors(_FEATURES, block), "<f4")
+
+
+def _labelled_splits(samples: pa.Table) -> set[str]:
+    return set(pc.unique(samples["split"].filter(samples["label"].is_valid())).to_pylist())
 
 
 @contextmanager

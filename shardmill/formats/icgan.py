@@ -1,9 +1,10 @@
 """The icgan output: each split's images, features and neighbours, in table order."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import h5py
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -11,8 +12,9 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.formats import icgan_files
 from shardmill.formats.base import Dataset, Part, Rows, Writer
-from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking, Names
+from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking, Names, Search
 from shardmill.formats.names import safe_names
+from shardmill.formats.removal import Removal
 from shardmill.recipe.research_outputs import ICGAN_MODEL, IcganOutput
 from shardmill.samples.blocks import blocks
 from shardmill.samples.codes import places
@@ -63,15 +65,34 @@ class IcganWriter(Writer[IcganOutput]):
             self._write_images(rows, folder / names.images)
         else:
             self._write_features(rows, folder / names.features)
-            with open_hdf5(folder / names.features, "r") as file:
-                found = icgan_files.find_neighbors(
-                    file[FEATURES], names.features, self._k, rows.neighbors, folder
-                )
-            with icgan_files.create(
-                folder / names.neighbors(self._k), len(rows.samples), self._chunking
-            ) as file:
-                file.add_neighbors(*found)
+            self._write_neighbors(names, rows.neighbors, folder)
         return pa.table({"file": sorted(path.name for path in folder.iterdir())})
+
+    def remove(self, removal: Removal) -> set[str]:
+        dropped: set[str] = set()
+        for part in self.plan(removal.samples):
+            names, stay = self._names(part.details["split"]), ~removal.gone[part.rows]
+            if stay.all():
+                continue
+            is_images = part.details["kind"] == "images"
+            name = names.images if is_images else names.features
+            dropped |= {name, names.neighbors(self._k)}
+            if not stay.any():
+                continue
+            with removal.file(name) as path, open_hdf5(path, "r") as old, removal.writing() as folder:
+                with icgan_files.create(folder / name, int(stay.sum()), self._chunking) as new:
+                    for dataset, values in old.items():
+                        for rows in _rows_that_stay(values, stay):
+                            new.add(dataset, rows)
+                if not is_images:
+                    self._write_neighbors(names, removal.neighbors, folder)
+        return dropped
+
+    def _write_neighbors(self, names: Names, search: Search, folder: Path) -> None:
+        with open_hdf5(folder / names.features, "r") as file:
+            found = icgan_files.find_neighbors(file[FEATURES], names.features, self._k, search, folder)
+        with icgan_files.create(folder / names.neighbors(self._k), len(found[0]), self._chunking) as file:
+            file.add_neighbors(*found)
 
     def _names(self, split: str) -> Names:
         options = self.options
@@ -96,6 +117,13 @@ class IcganWriter(Writer[IcganOutput]):
             for name in [FEATURES, FLIPPED] if self.options.feature_augmentation else [FEATURES]:
                 for block in blocks(len(rows.samples), _VECTORS_AT_ONCE):
                     file.add_features(name, rows.vectors(name, block))
+
+
+def _rows_that_stay(values: h5py.Dataset, stay: np.ndarray) -> Iterator[np.ndarray]:
+    """A chunk at a time, so that each is decompressed once."""
+    for block in blocks(len(values), values.chunks[0]):
+        if stay[block].any():
+            yield values[block][stay[block]]
 
 
 def _crops(options: IcganOutput) -> bool:

@@ -106,21 +106,21 @@ class RowWriter:
 
     def add_images(self, pictures: Iterable[Image.Image], labels: Iterable[int]) -> None:
         for picture, label in zip(pictures, labels, strict=True):
-            self._add("imgs", np.asarray(picture).transpose(2, 0, 1)[None])
-            self._add("labels", np.array([label], np.int64))
+            self.add("imgs", np.asarray(picture).transpose(2, 0, 1)[None])
+            self.add("labels", np.array([label], np.int64))
 
     def add_features(self, name: str, vectors: np.ndarray) -> None:
-        self._add(name, vectors.astype(np.float64))
+        self.add(name, vectors.astype(np.float64))
 
     def add_neighbors(self, indices: np.ndarray, distances: np.ndarray) -> None:
-        self._add("sample_nns", indices.astype(np.int64, copy=False))
-        self._add("sample_nns_radius", distances[:, -1].astype(np.float32).astype(np.float64))
+        self.add("sample_nns", indices.astype(np.int64, copy=False))
+        self.add("sample_nns_radius", distances[:, -1].astype(np.float32).astype(np.float64))
 
     def flush(self) -> None:
         for name in self._waiting:
             self._write_waiting(name)
 
-    def _add(self, name: str, rows: np.ndarray) -> None:
+    def add(self, name: str, rows: np.ndarray) -> None:
         if name not in self._waiting:
             self._create(name, rows[0])
         chunk = self._waiting[name]

@@ -127,11 +127,13 @@ def read_kept(version: Version, ids: Iterable[str]) -> Iterator[bytes]:
         raise InputError(
             f"{version.uri} keeps no sample {missing}; samples.parquet lists those that it does."
         )
-    found = index.select(["id", *IMAGE_PLACE.names]).take(rows).to_pylist()
-    locators = [
-        Locator(version.file_uri(f"{format}/{row['file']}"), row["offset"], row["length"]) for row in found
-    ]
-    return (
-        checked(data, row["crc32"], locator.uri, row["id"])
-        for row, locator, data in zip(found, locators, read_locators(locators), strict=True)
-    )
+    return read_places(version, format, index.take(rows))
+
+
+def read_places(
+    version: Version, format: str, index: pa.Table, place: pa.Schema = IMAGE_PLACE
+) -> Iterator[bytes]:
+    """The images, or with FEATURES_PLACE the vectors, of some rows of an output's index."""
+    ids, files, offsets, lengths, crcs = (index[name].to_pylist() for name in ("id", *place.names))
+    uris = [version.file_uri(f"{format}/{file}") for file in files]
+    return map(checked, read_locators(map(Locator, uris, offsets, lengths)), crcs, uris, ids)

@@ -1,7 +1,7 @@
 """One-file LMDB databases that both plain lmdb and lmdbdict open."""
 
 import pickle
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +34,15 @@ def write_lmdbdict(path: Path, items: Iterable[tuple[str, bytes]]) -> None:
         settings |= {"__value_dumps__": "identity", "__value_loads__": "identity"}
         batch += [(name, pickle.dumps(value, protocol=4)) for name, value in settings.items()]
         _put(database, [*batch, ("__keys__", pickle.dumps(_SortedSet(keys), protocol=4))])
+
+
+def read_lmdbdict(path: Path) -> Iterator[tuple[str, bytes]]:
+    """The items that `write_lmdbdict` was given, in the order of their keys."""
+    require_extra("lmdb", "Reading an LMDB file")
+    import lmdb
+
+    with lmdb.open(str(path), subdir=False, lock=False, readonly=True) as database, database.begin() as items:
+        yield from ((key.decode(), value) for key, value in items.cursor() if not key.startswith(b"__"))
 
 
 class _SortedSet:

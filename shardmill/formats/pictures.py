@@ -46,7 +46,7 @@ def stored_shapes(samples: pa.Table, options: ImageOutput) -> pa.Table:
 def stored_images(rows: Rows, options: ImageOutput) -> Iterator[bytes]:
     """The bytes to store for each of the rows, in order."""
     shapes = stored_shapes(rows.samples, options)
-    if not options.strip_metadata and not pc.any(shapes["encoded"]).as_py():
+    if rows.converted or not (options.strip_metadata or pc.any(shapes["encoded"]).as_py()):
         yield from rows.images()
         return
 

@@ -13,7 +13,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.samples.schema import user_columns
+from shardmill.samples.schema import USER_PREFIX, user_columns
 
 # A user's column with one of these names gets a prefix.
 OUR_FIELDS = ("key", "file", "format", "objects", "caption", "features")
@@ -32,6 +32,15 @@ def record_layout(samples: pa.Table, has_objects: bool) -> dict[str, Any]:
         # Pairs, since the order of a JSON object's keys may not survive the way to a task.
         "columns": [[column, name, _is_json_scalar(samples[column])] for column, name in theirs.items()],
     }
+
+
+def published_layout(samples: pa.Table, has_objects: bool) -> dict[str, Any]:
+    """The layout of an output whose samples were read back, though a later release may reserve more names."""
+    layout = record_layout(samples, has_objects)
+    for entry in layout["columns"]:
+        if (name := entry[0].removeprefix(USER_PREFIX)) not in OUR_FIELDS:
+            entry[1] = name
+    return layout
 
 
 def _is_json_scalar(column: pa.ChunkedArray) -> bool:

@@ -3,13 +3,13 @@
 import functools
 import mmap
 from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import numpy as np
 from threadpoolctl import ThreadpoolController
 
 from shardmill.cores import core_count
+from shardmill.threads import thread_map
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -41,11 +41,7 @@ def in_threads(work: Callable[[Item], Result], items: Iterable[Item]) -> list[Re
     """Map on the threads that BLAS would have used. Each product then sums in one fixed order."""
     threads = min((library["num_threads"] for library in _blas().info()), default=core_count())
     with _blas().limit(limits=1):
-        pool = ThreadPoolExecutor(min(threads, _MOST_THREADS))
-        try:
-            return list(pool.map(work, items))
-        finally:
-            pool.shutdown(cancel_futures=True)
+        return list(thread_map(work, items, min(threads, _MOST_THREADS)))
 
 
 @functools.cache
