@@ -24,6 +24,9 @@ def caption_tokens(samples: pa.Table) -> pa.LargeListArray:
     tokens = samples["tokens"].cast(_TOKENS).combine_chunks()
     if tokens.null_count:
         tokens = pc.coalesce(tokens, _tokenise(samples["captions"].combine_chunks()))
+    if tokens.flatten().null_count:  # captions that came from a copy without tokens
+        words = pc.coalesce(tokens.flatten(), _tokenise(samples["captions"].combine_chunks()).flatten())
+        tokens = pa.LargeListArray.from_arrays(np.r_[0, np.cumsum(_lengths(tokens))], words)
     faults = {
         "has no caption": np.flatnonzero(_lengths(tokens) == 0),
         "has an empty caption": np.repeat(np.arange(len(tokens)), _lengths(tokens))[

@@ -83,8 +83,23 @@ class HuggingFaceWriter(GeneralWriter[HuggingFaceOutput]):
                 columns["objects"] = pa.array([objects[one.record["id"]] for one in group], _OBJECTS)
             if self.options.features:
                 columns["features"] = pa.array([one.vector for one in group], pa.list_(pa.float32()))
-            columns |= {name: own[column] for column, name, _ in layout["columns"]}
+            columns |= {
+                name: own[column].cast(_loadable(own[column].type)) for column, name, _ in layout["columns"]
+            }
             yield pa.table(columns).combine_chunks()
+
+
+def _loadable(kind: pa.DataType) -> pa.DataType:
+    """`datasets` refuses a file with a map or an extension type, so those become the lists that they hold."""
+    if isinstance(kind, pa.BaseExtensionType):
+        return _loadable(kind.storage_type)
+    if pa.types.is_map(kind):
+        return pa.list_(_loadable(pa.struct([kind.key_field, kind.item_field])))
+    if pa.types.is_struct(kind):
+        return pa.struct([field.with_type(_loadable(field.type)) for field in kind])
+    if pa.types.is_list(kind):
+        return pa.list_(kind.value_field.with_type(_loadable(kind.value_type)))
+    return kind
 
 
 def _groups(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
@@ -109,10 +124,9 @@ def _places(path: Path) -> Iterator[Places]:
 
         for number in range(file.num_row_groups):
             group = file.metadata.row_group(number)
-            starts = {
-                leaf.path_in_schema: leaf.data_page_offset
-                for leaf in map(group.column, range(group.num_columns))
-            }
+            # Backwards, so that ours win over a user's column that is named like one of their leaves.
+            leaves = map(group.column, reversed(range(group.num_columns)))
+            starts = {leaf.path_in_schema: leaf.data_page_offset for leaf in leaves}
             table = file.read_row_group(number, ["image", "features"])
             images = find(table["image"].combine_chunks().field("bytes").to_pylist(), starts[_IMAGE_LEAF])
             if _FEATURES_LEAF in starts:

@@ -10,6 +10,7 @@ from shardmill.errors import ShardmillError
 from shardmill.formats.base import Rows, Writer
 from shardmill.formats.general import GeneralWriter, Sample
 from shardmill.formats.index import INDEX
+from shardmill.formats.removal import Removal
 from shardmill.recipe.outputs import FormatPlugin
 
 
@@ -28,6 +29,9 @@ class PluginWriter(GeneralWriter[FormatPlugin]):
     def finish(self, written: list[pa.Table], folder: Path) -> None:
         super().finish(written, folder)
         (folder / INDEX).unlink(missing_ok=True)
+
+    def remove(self, removal: Removal) -> set[str]:
+        return Writer.remove(self, removal)
 
 
 def writer_for(plugin: type[FormatPlugin]) -> type[Writer]:

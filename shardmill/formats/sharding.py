@@ -6,17 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.samples.hashing import scramble
 from shardmill.samples.schema import TRAIN
 
 _ID_BYTES = 24
-
-
-def scramble(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's step: a bijection of uint64 whose outputs look independent."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))
 
 
 def hash_ids(ids: pa.ChunkedArray) -> np.ndarray:

@@ -15,7 +15,7 @@ from torchvision.transforms import functional
 from shardmill.compat.captioning import HybridLoader
 from shardmill.errors import InputError
 from shardmill.formats.captioning import write_store
-from shardmill.formats.captioning_labels import write_labels
+from shardmill.formats.captioning_labels import caption_tokens, write_labels
 from shardmill.samples.schema import LISTED, conform
 from support.models import TINY_DIM, tiny_model
 from support.pictures import encoded, picture
@@ -158,3 +158,8 @@ def test_golden_lmdb(golden_dir, tmp_path, name, ext):
         del entries[b"__keys__"]
         found.append((entries, set(lmdbdict(str(copy)).keys())))
     assert found[0] == found[1]
+
+
+def test_a_caption_without_tokens_is_split_beside_those_that_have_them():
+    table = conform(pa.table({"captions": [["One", "Two dogs"]], "tokens": [[["1"], None]]}), LISTED)
+    assert caption_tokens(table).to_pylist() == [[["1"], ["two", "dogs"]]]

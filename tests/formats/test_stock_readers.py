@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,11 +11,13 @@ from pathlib import Path
 import h5py
 import lmdb
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from shardmill.formats.lmdbdict_file import write_lmdbdict
+from shardmill.samples.schema import with_columns
 from support.pictures import encoded, picture
-from support.versions import GENERAL_FORMATS, labelled, output, publish, sample_id, vector_of
+from support.versions import GENERAL_FORMATS, labelled, output, publish, sample_id, sample_table, vector_of
 
 CLASSES = ["eel", "cat", "dog"]
 BOX = {"label": "dog", "bbox": [8.0, 4.0, 32.0, 24.0], "polygons": [[8.0, 4.0, 40.0, 4.0, 40.0, 28.0]]}
@@ -145,6 +148,30 @@ def test_datasets_reads_the_parquet(root, expected, load_dataset):
     assert (rich["captions"], rich["stock"], rich["tags"]) == (["A café", "two"], 3, ["x"])
     assert (odd["captions"], odd["stock"], odd["objects"]) == ([], None, [])
     assert np.array_equal(np.float32(rich["features"]), vector_of(sample_id(7)))
+
+
+@pytest.mark.parametrize("format", GENERAL_FORMATS)
+def test_columns_of_any_type_reach_the_output(tmp_path, monkeypatch, load_dataset, format):
+    columns = {
+        "score": (pa.array([0.5], pa.float32()), 0.5),
+        "faces": (pa.array([[{"box": [1, 2], "name": None}]]), [{"box": [1, 2], "name": None}]),
+        "tags": (pa.array([[("a", 1)]], pa.map_(pa.string(), pa.int8())), [["a", 1]]),
+        "grid": (pa.FixedShapeTensorArray.from_numpy_ndarray(np.ones((1, 1, 2), "f4")), [1, 1]),
+        "image.bytes": (pa.array([7]), 7),
+    }
+    table = with_columns(
+        sample_table(labelled(1)), {f"user.{name}": pair[0] for name, pair in columns.items()}
+    )
+    monkeypatch.setattr("support.versions.sample_table", lambda _: table)
+    folder = Path(publish(tmp_path, labelled(1), [output(format)]).uri, format)
+    expected = {name: pair[1] for name, pair in columns.items()}
+    if format == "huggingface":
+        found, expected["tags"] = load_dataset(str(folder))["train"][0], [{"key": "a", "value": 1}]
+    else:
+        shard = next(folder.glob("train-000000.*")).read_bytes().decode("latin-1")
+        record, _ = json.JSONDecoder().raw_decode(shard, re.search(r'\{"(file|id)":', shard).start())
+        found = {name: json.loads(str(record[name])) for name in columns}
+    assert {name: found[name] for name in columns} == expected
 
 
 def test_h5py_reads_the_shards(root, expected):
