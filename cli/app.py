@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import shardmill
-from shardmill.cli import cifar, datasets, demo, deploy, gc, icgan, init, knn, run, serve, similar
+from shardmill.cli import cifar, datasets, demo, deploy, forget, gc, icgan, init, knn, run, serve, similar
 from shardmill.errors import InputError, ShardmillError
 
 app = App(
@@ -32,6 +32,7 @@ for command in (
     datasets.export,
     datasets.pin,
     gc.gc,
+    forget.forget,
     knn.knn,
     icgan.app,
     cifar.cifar,
@@ -41,7 +42,7 @@ for command in (
 
 def main(arguments: Sequence[str] | None = None) -> None:
     try:
-        app(arguments, exit_on_error=False)
+        _run(arguments)
     except CycloptsError:
         sys.exit(2)  # cyclopts has said what is wrong
     except KeyboardInterrupt:
@@ -58,6 +59,16 @@ def main(arguments: Sequence[str] | None = None) -> None:
         if not (from_outside or isinstance(error, ShardmillError)):
             raise
         _fail(error, 1)
+
+
+def _run(arguments: Sequence[str] | None) -> None:
+    try:
+        app(arguments, exit_on_error=False)
+    except OSError:
+        from shardmill.store.disk import explain_full_disk  # here, to keep --help quick
+
+        with explain_full_disk():
+            raise
 
 
 def _fail(error: Exception, status: int) -> None:

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows
+from shardmill.knn import search
 from shardmill.recipe.outputs import Output
 from shardmill.samples import schema
 from shardmill.store.keys import key_of, table_key
@@ -130,7 +131,7 @@ def _write(writer, kept, objects, images, folder):
             objects=objects.filter(pc.is_in(objects["id"], pa.array(ids))),
             images=lambda ids=ids: map(images.get, ids),
             vectors=lambda name, block, ids=ids: np.stack([vector_of(id) for id in ids[block]]),
-            neighbors=None,
+            neighbors=lambda matrix, k, metric: search(matrix, k, metric=metric),
         )
         written.append(writer.write(json.loads(json.dumps(part.details)), rows, folder))
     writer.finish(written, folder)
