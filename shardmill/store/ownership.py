@@ -143,7 +143,7 @@ def delete_units(store: Store, paths: Iterable[str]) -> None:
     markers = {path for path in paths if path.endswith((f"/{MANIFEST}", f"/{MARKER}", INDEX))}
     store.delete(*markers)
     store.delete(*(path for path in paths if path not in markers))
-    # The two top levels stay, because a run that starts now writes its lease through cache/scratch.
+    # The two top levels stay, because other runs may be about to write there.
     store.remove_emptied_folders(paths, keep_levels=2)
 
 

@@ -17,7 +17,8 @@ def apply_retention(
     """Call it after the run has given up its lease. Returns the notes for the summary."""
     if not keep_last:
         return []
-    policy = gc.Policy(keep_last, keep_days, max(keep_days, _UNFINISHED_DAYS), dataset, keep_downloads_days)
+    unfinished_days = max(keep_days, _UNFINISHED_DAYS)
+    policy = gc.Policy(keep_last, keep_days, unfinished_days, dataset, keep_downloads_days, quick=True)
     try:
         garbage = gc.collect(store, policy, delete=True)
     # The version is published all the same.

@@ -29,7 +29,7 @@ def choose_cache(plan: Plan, kept: list[Usage], released: list[Usage]) -> None:
             folders[unit.rpartition("/")[0]][unit] = objects
     for objects in proven_units(plan.store, unused).values():
         plan.files |= objects
-    for path, units in folders.items():
+    for path, units in folders.items() if released or not plan.policy.quick else ():
         # Vectors are keyed by their image's hash.
         _choose_rows(plan, units, "key" if path.startswith("cache/embed/") else "sha256", kept, released)
 

@@ -18,7 +18,7 @@ from shardmill.store.gc.plan import Plan, Policy
 from shardmill.store.gc.versions import choose_versions
 from shardmill.store.history import DATASETS, ORIGINALS, RECORDS
 from shardmill.store.leases import announce
-from shardmill.store.objects import Store
+from shardmill.store.objects import SCRATCH, Store
 from shardmill.store.ownership import delete_units
 from shardmill.store.segments import INDEX, PACK
 
@@ -106,6 +106,9 @@ def _free(store: Store, plan: Plan, garbage: Garbage) -> None:
     _if_room(repair_records, store, *plan.repaired)
     if not garbage.postponed:
         _if_room(remember, plan.still_unused)
+    if not garbage.running:
+        emptied = (path for path in garbage.sizes if not path.startswith(f"{SCRATCH}/"))
+        store.remove_emptied_folders(emptied, keep_levels=1)
 
 
 def _compact(store: Store, plan: Plan) -> list[str]:

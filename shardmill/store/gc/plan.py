@@ -27,6 +27,8 @@ class Policy:
     # Only this dataset loses versions and downloads. By default, all do.
     dataset: str | None = None
     downloads_days: float = DOWNLOADS_DAYS
+    # Compact the cache only when a version goes, which spares an unchanged run the reading of its indexes.
+    quick: bool = False
 
 
 @dataclass
