@@ -9,7 +9,7 @@ after a kill the old segment is a leftover, which the next compaction deletes.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,7 @@ from shardmill.store.walking import ObjectInfo
 from shardmill.threads import thread_map
 
 _COPIED_AT_ONCE = 16 << 20
-Mask = np.ndarray | pa.Array | pa.ChunkedArray
+Mask: TypeAlias = np.ndarray | pa.Array | pa.ChunkedArray
 
 
 class Compacted(NamedTuple):

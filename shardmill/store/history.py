@@ -94,7 +94,7 @@ class History:
         self.store.write_durably(self.record_path(version), json.dumps(record._asdict()).encode())
 
     def advance(self, version: str) -> bool:
-        """Point `latest` at a complete version, unless it names a newer listing. Says whether it moved there."""
+        """Point `latest` at a complete version, unless it names a newer listing. True if it moved there."""
         path, wanted, moved = self.folder(LATEST), version, False
         while (current := _text(content := self.store.read(path))) != wanted:
             if self._supersedes(current, wanted):

@@ -71,12 +71,12 @@ class Version:
 
 def open_version(uri: str | os.PathLike[str]) -> Version:
     """Open a version's folder, or a dataset's folder for its latest version."""
-    uri = files.absolute(uri)
+    folder = files.absolute(uri)
     refusals: list[PermissionError] = []
 
     def read(name: str) -> bytes | None:
         try:
-            return files.read_bytes(files.join(uri, name))
+            return files.read_bytes(files.join(folder, name))
         except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
             return None
         except PermissionError as error:
@@ -85,22 +85,22 @@ def open_version(uri: str | os.PathLike[str]) -> Version:
             return None
 
     data = read(MANIFEST)
-    if data is None and uri.endswith((f"/{LATEST}", f"/{MANIFEST}")):
-        uri = uri.rsplit("/", 1)[0]
+    if data is None and folder.endswith((f"/{LATEST}", f"/{MANIFEST}")):
+        folder = folder.rsplit("/", 1)[0]
         data = read(MANIFEST)
     if data is None and (latest := read(LATEST)) is not None:
-        uri = files.join(uri, latest.decode(errors="replace").strip())
+        folder = files.join(folder, latest.decode(errors="replace").strip())
         data = read(MANIFEST)
     if data is None and refusals:
         raise InputError(
-            files.redact(f"{uri} can't be read ({refusals[-1]}); check the path and your credentials.")
+            files.redact(f"{folder} can't be read ({refusals[-1]}); check the path and your credentials.")
         ) from refusals[-1]
     if data is None:
         raise InputError(
-            f"{files.redact(uri)} is not a shardmill dataset (it has no {MANIFEST} and no {LATEST}); "
+            f"{files.redact(folder)} is not a shardmill dataset (it has no {MANIFEST} and no {LATEST}); "
             "name <store>/datasets/<name>, or one of its versions."
         )
-    return Version(uri, parse_manifest(data, files.join(uri, MANIFEST)))
+    return Version(folder, parse_manifest(data, files.join(folder, MANIFEST)))
 
 
 def parse_manifest(data: bytes, uri: str) -> dict[str, Any]:

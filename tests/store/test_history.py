@@ -14,7 +14,7 @@ import pytest
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import gc
 from shardmill.store.history import History, Record
-from shardmill.store.integrity import export, verify
+from shardmill.store.integrity import export_version, verify
 from shardmill.store.leases import announce, announce_run
 from shardmill.store.objects import Store
 from shardmill.store.publishing import Target
@@ -168,7 +168,8 @@ def test_export_replaces_an_earlier_export_and_nothing_else(history, tmp_path):
     first, second = (history.open(publish(history, n)) for n in (1, 2))
     (folder := tmp_path / "fixed").mkdir()
     (folder / "notes.txt").write_text("mine")
-    assert (export(first, str(folder)), export(second, str(folder)), export(second, str(folder))) == (1, 1, 0)
+    exports = [export_version(version, str(folder)) for version in (first, second, second)]
+    assert exports == [(1, 0), (1, 1), (0, 0)]
     assert sorted(path.name for path in folder.rglob("*")) == [
         "dataset.json",
         "notes.txt",
@@ -180,19 +181,19 @@ def test_export_replaces_an_earlier_export_and_nothing_else(history, tmp_path):
     for name in ("cache/mine", "webdataset/mine"):
         (folder / name).mkdir(parents=True)
     (folder / "webdataset/train-2.tar").write_text("edited")
-    export(first, str(folder))
+    export_version(first, str(folder))
     assert (folder / "webdataset/train-2.tar").read_text() == "edited"
     assert os.listdir(folder / "cache") == ["mine"] and (folder / "webdataset/mine").is_dir()
     (folder / "webdataset/train-2.tar").unlink()
-    export(second, str(folder))
+    export_version(second, str(folder))
 
     (folder / "webdataset/train-1.tar").write_text("mine too")
     with pytest.raises(InputError, match=r"train-1\.tar is not from an export"):
-        export(first, str(folder))
+        export_version(first, str(folder))
     Path(first.file_uri("webdataset/train-1.tar")).write_text("SHARD")
     assert verify(first) == {"webdataset/train-1.tar": "has another SHA-256"}
     with pytest.raises(DamagedError):
-        export(first, str(tmp_path / "other"))
+        export_version(first, str(tmp_path / "other"))
 
 
 @pytest.mark.parametrize(
@@ -217,9 +218,9 @@ def test_export_never_lands_in_a_dataset(history, tmp_path):
         f"{version.uri}/copy",
     ):
         with pytest.raises(InputError, match="inside a dataset"):
-            export(version, folder)
-    export(version, str(tmp_path / "one"))
-    assert export(open_version(tmp_path / "one"), str(tmp_path / "two")) == 1
+            export_version(version, folder)
+    export_version(version, str(tmp_path / "one"))
+    assert export_version(open_version(tmp_path / "one"), str(tmp_path / "two")).copied == 1
 
 
 def test_gc_stops_when_it_cannot_read_the_pins(history, monkeypatch):

@@ -14,7 +14,7 @@ from shardmill.formats.index import read_index
 from shardmill.samples.schema import with_columns
 from shardmill.store import gc
 from shardmill.store.history import History, Record
-from shardmill.store.integrity import export
+from shardmill.store.integrity import export_version
 from shardmill.store.objects import Store
 from shardmill.store.tables import to_parquet
 from shardmill.store.versions import open_version
@@ -62,13 +62,13 @@ def test_gc_refuses_a_store_with_anything_newer_and_deletes_nothing(store, versi
 def test_export_leaves_a_newer_export_alone(version, tmp_path):
     (target := Store(str(tmp_path / "copy"))).write("dataset.json", newer := b'{"format_version": 2}')
     with pytest.raises(InputError, match="format version 2"):
-        export(version, target.url)
+        export_version(version, target.url)
     assert target.read("dataset.json") == newer and not target.list("webdataset")
 
 
 def test_export_goes_on_after_a_damaged_list_of_its_files(version, tmp_path):
     Store(str(tmp_path / "copy")).write(".unfinished-export.json", b"\0\0")
-    assert export(version, str(tmp_path / "copy")) == len(version.files)
+    assert export_version(version, str(tmp_path / "copy")).copied == len(version.files)
 
 
 @pytest.mark.parametrize(
