@@ -42,6 +42,10 @@ class FolderSource(SourceOptions):
     """One class for all of its images, in place of the sub-folders' names."""
     masks: str | None = Field(default=None, min_length=1)
     """Where its masks are: a folder such as masks, or a suffix of their names such as _mask."""
+    metadata: list[Location] = []
+    """Tables or lists that say more about its images. One named metadata is read in any case."""
+    split_folders: list[str] | None = None
+    """The names of the folders that are splits. By default, the usual names."""
 
 
 class TableColumns(Options):
@@ -59,6 +63,10 @@ class TableColumns(Options):
     """The column of splits."""
     group: str | None = None
     """The column whose equal values keep samples in one split."""
+    box: list[str] | None = Field(default=None, min_length=1, max_length=4)
+    """The four columns of a box, or the one that holds all four numbers."""
+    classes: list[str] | None = Field(default=None, min_length=1)
+    """Columns of 0 and 1, one for each class."""
 
 
 class TableSource(SourceOptions):
@@ -72,6 +80,10 @@ class TableSource(SourceOptions):
     """What stands between the labels of an image that has several, such as a semicolon."""
     masks: str | None = Field(default=None, min_length=1)
     """Where its masks are: a column of their paths, a folder under root, or a suffix such as _mask."""
+    header: list[str] | None = Field(default=None, min_length=1)
+    """The columns' names, for a file that has no header row."""
+    box_format: Literal["xyxy", "xywh", "cxcywh"] | None = None
+    """Two corners, a corner and a size, or a centre and a size, where the columns' names don't say."""
 
 
 class CifarSource(SourceOptions):
