@@ -23,10 +23,10 @@ class SourceOptions(Options):
     """List only these of the source's own splits, such as [test]."""
     sha256: str | None = Field(default=None, pattern="^[0-9a-fA-F]{64}$", title="SHA-256")
     """The hash that the file or archive must have."""
-    pixel_range: list[float] | None = Field(default=None, min_length=2, max_length=2)
-    """The values of its 16-bit and float images that models see as black and white, such as [0, 4095]."""
+    levels: list[float] | None = Field(default=None, min_length=2, max_length=2)
+    """Black and white in its 16-bit and float images, such as [0, 4095]. By default, chosen for it."""
 
-    @field_validator("pixel_range")
+    @field_validator("levels")
     @classmethod
     def _range_rises(cls, given: list[float] | None) -> list[float] | None:
         if given and given[0] >= given[1]:

@@ -14,6 +14,7 @@ from shardmill.recipe.model import Recipe
 from shardmill.recipe.sources import Source
 from shardmill.samples import schema
 from shardmill.samples.codes import some
+from shardmill.samples.masks import MASK_FILE
 from shardmill.samples.objects import objects_of
 from shardmill.samples.schema import AVOID, LISTED, OBJECTS, TRAIN, conform, with_columns
 from shardmill.sources.classes import (
@@ -39,7 +40,7 @@ from shardmill.store import files
 from shardmill.store.objects import Store
 
 # Ingest needs `uri` as it is. The readers redact `source`.
-_NOT_REDACTED = {"uri", "source", "stamp"}
+_NOT_REDACTED = {"uri", "source", "stamp", MASK_FILE}
 _SPLIT_RULE = f"use a word of letters, digits, dots and dashes other than {AVOID}, such as train, val or test"
 
 
@@ -152,6 +153,8 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
         "status": pc.if_else(reasons.is_valid(), "failed", "kept"),
         "reason": reasons,
     }
+    for name, level in zip(("black_level", "white_level"), source.levels or (), strict=False):
+        columns[name] = pa.repeat(level, len(table))
     objects = OBJECTS.empty_table()
     if found.objects is not None:
         objects = conform(with_columns(found.objects, {"id": ids.take(found.objects["row"])}), OBJECTS)
