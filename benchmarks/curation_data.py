@@ -2,9 +2,11 @@
 
 import csv
 import io
+import json
 import tarfile
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,12 +16,13 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageFont, ImageOps
 
 from shardmill import embed, knn
 from shardmill.audit import Evidence
-from shardmill.images import decode, thumbnails
+from shardmill.audit.proof import compare_images
+from shardmill.images import decode, probe, thumbnails
 from shardmill.samples import schema
 from shardmill.samples.features import FeatureSpec
 
 SPEC = FeatureSpec("facebook/dinov2-small", 112)
-EDITS = ("re-encoded", "resized", "cropped", "padded", "recoloured", "mirrored", "watermarked")
+EDITS = ("re-encoded", "resized", "cropped", "padded", "brightened", "mirrored", "watermarked")
 K = 50
 # Flower photos that are already edits or repeated shots of one another, by Flickr id. Model-labelled.
 REPEATS = (
@@ -40,27 +43,35 @@ REPEATS = (
 
 @dataclass
 class Images:
-    """Distinct images. `facts` has what ingest would keep of each, and its pHash."""
+    """Distinct images. `facts` has what ingest would keep of each, its pHash and its file."""
 
     facts: pa.Table
     features: np.ndarray
     graph: knn.Neighbors
 
-    def audit_inputs(self, **columns: object) -> tuple[pa.Table, Evidence]:
-        count = len(self.features)
+    @classmethod
+    def of(cls, files: Sequence[bytes], features: np.ndarray) -> "Images":
+        facts = pa.Table.from_pylist(list(map(_facts, files)))
+        return cls(facts, features.astype(np.float32), knn.search(features, K, metric="cosine"))
+
+    def audit_inputs(self, image: np.ndarray | None = None, **columns: object) -> tuple[pa.Table, Evidence]:
+        """A table with a row for each image, or for each item of `image`."""
+        image = np.arange(len(self.features)) if image is None else image
+        facts = self.facts.select(["width", "height", "bytes", "format", "sharpness", "contrast"]).take(image)
         listed = {
-            "id": schema.sample_ids("benchmark", map(str, range(count))),
-            "split": ["train"] * count,
-            "status": ["kept"] * count,
-            "image": np.arange(count),
-            **{name: self.facts[name] for name in ("width", "height", "bytes", "sharpness", "contrast")},
+            "id": schema.sample_ids("benchmark", map(str, range(len(image)))),
+            "split": ["train"] * len(image),
+            "status": ["kept"] * len(image),
+            "image": image,
+            **{name: facts[name] for name in facts.column_names},
         }
         samples = schema.conform(schema.conform(pa.table(listed | columns), schema.INGESTED), schema.LISTED)
-        train = samples["split"].to_numpy() == "train"
+        in_train = samples["split"].to_numpy() == "train"
+        train, held_out = np.unique(image[in_train]), np.unique(image[~in_train])
         to_train = knn.Neighbors(np.empty((0, 0), np.int64), np.empty((0, 0)))
-        if not train.all():
-            to_train = knn.search(self.features[train], K, self.features[~train], "cosine")
-            to_train.indices[:] = np.flatnonzero(train)[to_train.indices]
+        if len(held_out):
+            to_train = knn.search(self.features[train], min(K, len(train)), self.features[held_out], "cosine")
+            to_train.indices[:] = train[to_train.indices]
         side = thumbnails.GRAY_SIDE
         grays = np.frombuffer(b"".join(self.facts["gray"].to_pylist()), np.uint8).reshape(-1, side, side)
         return samples, Evidence(
@@ -68,9 +79,12 @@ class Images:
             graph=self.graph,
             metric="cosine",
             to_train=to_train,
-            evaluation_images=np.flatnonzero(~train),
+            evaluation_images=held_out,
             grays=grays.__getitem__,
             previews=lambda images: iter(self.facts["preview"].take(images).to_pylist()),
+            verdicts=partial(
+                compare_images, lambda images: iter(self.facts["file"].take(images).to_pylist())
+            ),
         )
 
 
@@ -78,7 +92,7 @@ def prepared(
     cache: Path, name: str, files: Callable[[], Sequence[bytes]], features: np.ndarray | FeatureSpec = SPEC
 ) -> Images:
     cache.mkdir(parents=True, exist_ok=True)
-    facts, vectors = cache / f"{name}-thumbnails{thumbnails.VERSION}.parquet", cache / f"{name}.npz"
+    facts, vectors = cache / f"{name}-files{thumbnails.VERSION}.parquet", cache / f"{name}.npz"
     if not facts.exists():
         pq.write_table(pa.Table.from_pylist([_facts(data) for data in files()]), facts)
     if not vectors.exists():
@@ -94,10 +108,10 @@ def _facts(data: bytes) -> dict[str, object]:
     import imagehash
 
     picture = decode(data, at_least=(thumbnails.DECODE_SIDE,) * 2)
-    width, height = Image.open(io.BytesIO(data)).size
+    found = probe(data)
     phash = np.packbits(imagehash.phash(picture).hash).view(np.int64).item()
-    sizes = {"width": width, "height": height, "bytes": len(data)}
-    return {**thumbnails.make_thumbnails(picture)._asdict(), **sizes, "phash": phash}
+    sizes = {"width": found.width, "height": found.height, "format": found.format, "bytes": len(data)}
+    return {**thumbnails.make_thumbnails(picture)._asdict(), **sizes, "phash": phash, "file": data}
 
 
 def read_csv(path: Path) -> list[dict[str, str]]:
@@ -119,6 +133,22 @@ def cifar_test_labels(data: Path) -> np.ndarray:
     with tarfile.open(data / "cifar10" / "test.tar.gz") as archive:
         paths = [Path(member.name) for member in archive if member.isfile()]
     return np.array([path.parent.name for path in sorted(paths, key=lambda path: int(path.stem))])
+
+
+def chess(data: Path) -> list[tuple[bytes, str, list[tuple[int, float, float]]]]:
+    """Each photo's file, its split, and the kind and the foot of each piece."""
+    photos = []
+    for split in ("train", "test"):
+        coco = json.loads((data / "chess" / split / "_annotations.coco.json").read_text())
+        for image in coco["images"]:
+            boxes = [
+                (one["category_id"], *one["bbox"])
+                for one in coco["annotations"]
+                if one["image_id"] == image["id"]
+            ]
+            pieces = [(kind, x + width / 2, y + height) for kind, x, y, width, height in boxes]
+            photos.append(((data / "chess" / split / image["file_name"]).read_bytes(), split, pieces))
+    return photos
 
 
 def encoded(picture: Image.Image, quality: int = 90) -> bytes:
@@ -159,7 +189,7 @@ def with_copies(photos: Sequence[Path], plan: list[tuple[int, tuple[str, ...]]])
         picture, rng = decode(files[photo]), np.random.default_rng(photo)
         for edit in edits:
             picture = edited(picture, edit, rng)
-        files.append(encoded(picture))
+        files.append(encoded(picture, int(rng.integers(50, 95))))
     return files
 
 
@@ -179,14 +209,8 @@ def edited(picture: Image.Image, edit: str, rng: np.random.Generator) -> Image.I
             if rng.random() < 0.5:
                 return ImageOps.pad(picture, (max(picture.size),) * 2, color=colour)
             return ImageOps.expand(picture, int(size.min() * rng.uniform(0.03, 0.25)), colour)
-        case "recoloured":
-            for change, low in (
-                (ImageEnhance.Color, -0.3),
-                (ImageEnhance.Brightness, 0.6),
-                (ImageEnhance.Contrast, 0.6),
-            ):
-                picture = change(picture).enhance(max(0, rng.uniform(low, 1.4)))
-            return picture
+        case "brightened":
+            return ImageEnhance.Brightness(picture).enhance(rng.choice([0.7, 0.85, 1.15, 1.3]))
         case "mirrored":
             return ImageOps.mirror(picture)
     marked = picture.copy()

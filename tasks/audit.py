@@ -10,12 +10,17 @@ import pyarrow as pa
 
 from shardmill import audit as auditing
 from shardmill import ingest
+from shardmill.audit import proof
 from shardmill.images import thumbnails
 from shardmill.knn.graph import label_agreement
-from shardmill.samples.codes import encode
-from shardmill.samples.pixels import read_grays, read_previews
+from shardmill.recipe import Recipe
+from shardmill.samples.codes import encode, equals
+from shardmill.samples.objects import displayed_objects
+from shardmill.samples.pixels import IMAGE_COLUMNS, read_grays, read_images, read_previews
 from shardmill.samples.schema import AUDITED
+from shardmill.sources.splits import split_name
 from shardmill.store.keys import key_of, table_key
+from shardmill.store.versions import OBJECTS
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.support.arrays import QUERIES, mapped, mapped_neighbors
 from shardmill.tasks.support.caching import (
@@ -33,7 +38,7 @@ _VERDICT = ["status", "reason", "label"]
 
 @stage_task("audit")
 def audit(samples: Samples) -> Samples:
-    """Find duplicates, leaks, wrong labels and outliers, and drop or flag them."""
+    """Find duplicates, leaks, look-alikes, wrong labels and outliers, and drop or flag them."""
     return Samples(advance("audit", samples))
 
 
@@ -42,26 +47,69 @@ def _audit(state: RunState, executor: Executor) -> RunState:
     run, samples, graphs, options = state.run, state.table, state.graphs, state.run.recipe.audit
     state.require("neighbors" if options.needs_features else "ingest", "tasks.audit")
     table = samples.load(*auditing.INPUT_COLUMNS)
+    objects, carved = _objects(state), _carved_splits(run.recipe, samples)
 
     def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with ExitStack() as stack:
-            evidence = _evidence(run, samples, graphs, stack) if graphs else None
-            findings = auditing.audit(table, evidence, options)
+            verdicts = _verdict_cache(run, samples)
+            evidence = _evidence(run, samples, graphs, verdicts, stack) if graphs else None
+            findings = auditing.audit(table, evidence, options, carved=carved, objects=objects)
             agreement = _label_agreement(table, evidence.graph.indices) if evidence else None
-        columns = findings.samples.select([*_VERDICT, *AUDITED.names])
-        return {COLUMNS: columns}, {"notes": findings.notes, "label_agreement": agreement}
+        merged = [name for name in ("captions", "tokens") if findings.samples[name] != table[name]]
+        return {COLUMNS: findings.samples.select([*_VERDICT, *merged, *AUDITED.names])}, {
+            "notes": findings.notes,
+            "label_agreement": agreement,
+            "losses": auditing.count_losses(table, findings.samples),
+            "uses": sorted(verdicts.used_segments),
+        }
 
     key = key_of(
-        (auditing.VERSION, ingest.VERSION, thumbnails.VERSION),
-        table_key(table),
+        (auditing.VERSION, proof.VERSION, ingest.VERSION, thumbnails.VERSION),
+        # A user's own vectors may stay the same when a file changes.
+        table_key(table.append_column("sha256", samples.load("sha256")["sha256"])),
+        objects and table_key(objects),
         graphs and (graphs.graph.key, graphs.to_train.key),
         options.model_dump(exclude={"decisions", "avoid"}),
+        carved,
     )
     result = executor.take(reuse_or_compute(run, "audit", key, len(table), compute))
+    auditing.check_losses(result.summary["losses"], run.recipe.max_dropped)
     return replace(state, table=samples.under(result), label_agreement=result.summary["label_agreement"])
 
 
-def _evidence(run: Run, samples: StoredTable, graphs: Graphs, stack: ExitStack) -> auditing.Evidence:
+def _objects(state: RunState) -> pa.Table | None:
+    if not state.listing.summary["objects"] or not state.run.recipe.audit.compares_images:
+        return None
+    frames = state.table.load("id", "status", "width", "height", "drawn_width", "drawn_height", "orientation")
+    return displayed_objects(state.listing.table(OBJECTS), frames)
+
+
+def _carved_splits(recipe: Recipe, samples: StoredTable) -> list[str]:
+    """The splits that hold nothing but a share of train. One that a source has too stays whole."""
+    if not recipe.splits:
+        return []
+    given = samples.load("source_split")["source_split"].unique().to_pylist()
+    given += [source.split for source in recipe.sources]
+    return sorted(set(map(split_name, recipe.splits)) - {split_name(name) for name in given if name})
+
+
+def _verdict_cache(run: Run, samples: StoredTable) -> auditing.VerdictCache:
+    table = samples.load("image", "status", *IMAGE_COLUMNS)
+    # The file of a sample that was left out may be gone.
+    kept_first = np.argsort(~equals(table["status"], "kept"), kind="stable")
+    rows = kept_first[first_rows(table.select(["image"]).take(kept_first))]
+    files = table.select(IMAGE_COLUMNS).take(rows).combine_chunks()
+    return auditing.VerdictCache(
+        run.store,
+        files["sha256"],
+        lambda numbers: read_images(files.take(numbers)),
+        refresh="audit" in run.refresh,
+    )
+
+
+def _evidence(
+    run: Run, samples: StoredTable, graphs: Graphs, verdicts: auditing.VerdictCache, stack: ExitStack
+) -> auditing.Evidence:
     table = samples.load("image", "segment", "gray", "preview")
     images = table.take(first_rows(table)).combine_chunks()
     return auditing.Evidence(
@@ -72,6 +120,7 @@ def _evidence(run: Run, samples: StoredTable, graphs: Graphs, stack: ExitStack) 
         evaluation_images=stack.enter_context(mapped(graphs.to_train, QUERIES)),
         grays=lambda numbers: read_grays(run.store, images.take(numbers)),
         previews=lambda numbers: read_previews(run.store, images.take(numbers)),
+        verdicts=verdicts,
     )
 
 

@@ -23,6 +23,8 @@ class Evidence:
     evaluation_images: np.ndarray
     grays: Callable[[np.ndarray], np.ndarray]
     previews: Callable[[np.ndarray], Iterator[bytes]]
+    # The proof.VERDICT of each pair of images, from their files.
+    verdicts: Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 class Findings(NamedTuple):

@@ -70,9 +70,18 @@ def lookup(wanted: np.ndarray, among: np.ndarray) -> np.ndarray:
 
 
 def partners(
-    links: Links, place: np.ndarray, rank: np.ndarray, askers: np.ndarray, among: np.ndarray
+    links: Links,
+    place: np.ndarray,
+    rank: np.ndarray,
+    askers: np.ndarray,
+    among: np.ndarray,
+    *,
+    identical: bool = True,
 ) -> Partners:
-    """Each asking row's best match among other rows. The row of lowest rank stands for its place."""
+    """Each asking row's best match among other rows. The row of lowest rank stands for its place.
+
+    With `identical`, another row of the same file is the best match of all.
+    """
     among = among[np.lexsort((rank[among], place[among]))]
     places = place[among]
     found = Partners(np.full(len(askers), -1), np.zeros(len(askers), np.float32), np.zeros(len(askers), bool))
@@ -82,11 +91,11 @@ def partners(
         asker = asker[best] + start
         found.row[asker] = among[other[best]]
         found.score[asker], found.sure[asker] = links.score[link[best]], links.sure[link[best]]
-    if len(among):
+    if identical and len(among):
         same = lookup(place[askers], places)
         twin = np.minimum(same + (among[same] == askers), len(among) - 1)
-        identical = (same >= 0) & (places[twin] == place[askers]) & (among[twin] != askers)
-        found.row[identical], found.score[identical], found.sure[identical] = among[twin[identical]], 1, True
+        twinned = (same >= 0) & (places[twin] == place[askers]) & (among[twin] != askers)
+        found.row[twinned], found.score[twinned], found.sure[twinned] = among[twin[twinned]], 1, True
     return found
 
 

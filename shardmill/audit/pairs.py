@@ -1,4 +1,4 @@
-"""The pairs of images whose pixels have been compared."""
+"""The pairs of images whose thumbnails have been compared."""
 
 import tempfile
 
@@ -7,7 +7,7 @@ import numpy as np
 from shardmill.audit.alignment import AGREEMENT, agreement
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import lookup
-from shardmill.audit.previews import Previews
+from shardmill.audit.previews import best_agreement
 from shardmill.images.thumbnails import GRAY_SIDE
 from shardmill.samples.blocks import blocks, copy_rows, in_threads
 
@@ -25,7 +25,7 @@ class Pairs:
     """`first` is below `second`, and `found` has each pair's agreement. No pair is compared twice."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self.previews = Previews(evidence.previews)
+        self._previews = evidence.previews
         self.found = np.empty(0, AGREEMENT)
         self._keys = np.empty(0, np.int64)
         self._looked = np.empty(0, np.int64)
@@ -36,6 +36,10 @@ class Pairs:
                 file.write(evidence.grays(np.arange(part.start, part.stop)).tobytes())
             file.flush()
             self._grays = np.memmap(file, np.uint8, "r", shape=(count, GRAY_SIDE, GRAY_SIDE))
+
+    @property
+    def keys(self) -> np.ndarray:
+        return self._keys
 
     @property
     def first(self) -> np.ndarray:
@@ -50,7 +54,7 @@ class Pairs:
         return self.found["correlation"] >= ALIKE
 
     def compare(self, first: np.ndarray, second: np.ndarray) -> None:
-        keys = _keys(first, second)
+        keys = pair_keys(first, second)
         keys = keys[lookup(keys, self._keys) < 0]
         found = np.empty(len(keys), AGREEMENT)
         # Region by region, or each batch would read all over a file that the page cache may not hold.
@@ -63,12 +67,12 @@ class Pairs:
     def look_closer(self, first: np.ndarray, second: np.ndarray) -> None:
         """Compare these pairs, and try padding and deep crops on those that are not clearly the same."""
         self.compare(first, second)
-        keys = _keys(first, second)
+        keys = pair_keys(first, second)
         places = lookup(keys, self._keys)
         unsettled = (self.found["correlation"][places] < _CLEAR) & (lookup(keys, self._looked) < 0)
         keys, places = keys[unsettled], places[unsettled]
         if len(keys):
-            closer = self.previews.best_agreement(keys >> 32, keys & 0xFFFFFFFF)
+            closer = best_agreement(self._previews, keys >> 32, keys & 0xFFFFFFFF)
             better = closer["correlation"] > self.found["correlation"][places]
             self.found[places[better]] = closer[better]
             self._looked = np.sort(np.concatenate([self._looked, keys]))
@@ -79,7 +83,7 @@ class Pairs:
         return np.concatenate(in_threads(lambda part: agreement(first[part], second[part]), batches))
 
 
-def _keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+def pair_keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Distinct pairs of distinct images, sorted. The two arrays broadcast."""
     keys = np.sort(
         (np.minimum(first, second).astype(np.int64) << 32 | np.maximum(first, second))[first != second]

@@ -12,18 +12,33 @@ class Audit(Options):
     """What to look for, and whether to drop it, flag it or ignore it."""
 
     duplicates: Action = "drop"
-    """Identical files and edited copies within a split."""
+    """Copies within a split: identical files, and those proven to be the same picture."""
     leaks: Action = "drop"
     """Training images that have a copy in another split, or in `avoid`."""
+    lookalikes: Action | None = None
+    """Images that only resemble another, such as bursts, video frames and watermarked copies.
+
+    By default `flag`, or `ignore` where `duplicates` and `leaks` both are.
+    """
     labels: Action = "flag"
     """Labels that are probably wrong."""
     outliers: Action = "flag"
     """Images unlike all the others."""
+    apply_to: list[str] | None = None
+    """The splits in which `drop` acts; elsewhere it flags. By default train and the splits carved from it."""
     avoid: list[Source] = []
     """Other data, such as a benchmark, that training images must not copy."""
     decisions: Location | None = None
     """A CSV of id, decision (keep, drop or relabel) and label, which overrules the audit."""
 
     @property
+    def lookalike_action(self) -> Action:
+        return self.lookalikes or ("ignore" if self.duplicates == self.leaks == "ignore" else "flag")
+
+    @property
+    def compares_images(self) -> bool:
+        return {self.duplicates, self.leaks, self.lookalike_action} != {"ignore"}
+
+    @property
     def needs_features(self) -> bool:
-        return {self.duplicates, self.leaks, self.labels, self.outliers} != {"ignore"}
+        return self.compares_images or {self.labels, self.outliers} != {"ignore"}

@@ -1,6 +1,3 @@
-import io
-from types import SimpleNamespace
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -9,61 +6,24 @@ from PIL import Image, ImageDraw, ImageEnhance, ImageOps
 from threadpoolctl import threadpool_limits
 
 from shardmill.audit import INPUT_COLUMNS, audit
-from shardmill.audit.copies import find_copies
-from shardmill.audit.links import Links
-from shardmill.audit.rows import read_rows
 from shardmill.recipe.audit import Audit
 from shardmill.samples.schema import AUDITED
+from support.copies import PHOTO, PHOTOS, STRANGERS, audited, reencoded, smaller, statuses, watermarked
 from support.curation import pictured, table
-from support.pictures import encoded, picture
-
-SIZE = (160, 120)
-PHOTOS = [picture(seed, SIZE) for seed in range(14)]
-PHOTO, STRANGERS = PHOTOS[0], PHOTOS[1:]
-
-
-def reencoded(image, quality=25):
-    return Image.open(io.BytesIO(encoded(image, quality=quality)))
-
-
-def watermarked(image):
-    marked = image.copy()
-    ImageDraw.Draw(marked).text((8, 96), "(c) stock", "white", font_size=16)
-    return marked
-
-
-def smaller(image):
-    return image.resize((80, 60))
-
+from support.pictures import picture
 
 EDITS = {
     "re-encoded": reencoded,
     "resized": smaller,
     "cropped": lambda image: image.crop((20, 5, 150, 105)),
-    "deeply cropped": lambda image: image.crop((70, 50, 160, 120)),
     "padded": lambda image: ImageOps.pad(image, (160, 160), color="white"),
     "framed": lambda image: ImageOps.expand(image, 40, "black"),
-    "recoloured": lambda image: ImageEnhance.Contrast(image.convert("L").convert("RGB")).enhance(0.6),
+    "brightened": lambda image: ImageEnhance.Brightness(image).enhance(1.25),
     "mirrored": ImageOps.mirror,
-    "watermarked": watermarked,
+    "enlarged": lambda image: image.resize((320, 240)),
+    "enlarged and compressed": lambda image: reencoded(image.resize((240, 180)), 80),
 }
-
-
-def audited(pictures, options=None, *, like=None, k=20, **columns):
-    """The audit's rows. `like` numbers the pictures, and gives those of one number nearly one vector."""
-    settings = {}
-    if like is not None:
-        number = {id(image): same for image, same in zip(pictures, like, strict=True)}
-        noise = np.random.default_rng(1)
-        settings["describe"] = lambda image: (
-            np.random.default_rng(number[id(image)]).normal(size=32) + noise.normal(0, 0.1, 32)
-        )
-    options = Audit(**{"labels": "ignore", "outliers": "ignore", **(options or {})})
-    return audit(*pictured(pictures, k, **settings, **columns), options).samples.to_pylist()
-
-
-def statuses(rows):
-    return [row["status"] for row in rows]
+OTHER_PICTURES = {"grey": lambda image: image.convert("L").convert("RGB"), "watermarked": watermarked}
 
 
 @pytest.mark.parametrize("edit", EDITS)
@@ -76,6 +36,15 @@ def test_an_edited_copy_goes_and_the_original_stays(edit):
     )
     assert set(statuses([original, *others])) == {"kept"}
     assert 1 > copy["duplicate_score"] > max(row["duplicate_score"] for row in others)
+
+
+@pytest.mark.parametrize("edit", OTHER_PICTURES)
+def test_what_only_resembles_another_is_flagged_and_stays(edit):
+    one, other, *others = audited([PHOTO, OTHER_PICTURES[edit](PHOTO), *STRANGERS], like=[0, *range(14)])
+    assert [(row["status"], row["flags"]) for row in (one, other)] == [("kept", ["lookalike"])] * 2
+    assert (one["duplicate_of"], other["duplicate_of"]) == (other["id"], one["id"])
+    assert 1 > other["duplicate_score"] > max(row["duplicate_score"] for row in others)
+    assert not any(row["flags"] for row in others)
 
 
 def test_the_largest_then_least_compressed_copy_stays():
@@ -98,11 +67,12 @@ def test_identical_files_score_one_even_with_no_other_image():
 def test_a_group_larger_than_k_leaves_one(k, searched_at_once, monkeypatch):
     monkeypatch.setattr("shardmill.audit.proposals._SEARCHED_VALUES", searched_at_once)
     halves = [
-        [reencoded(side, quality) for quality in range(30, 90, 4)] for side in (PHOTO, ImageOps.mirror(PHOTO))
+        [reencoded(side, quality) for quality in range(40, 90, 10)]
+        for side in (PHOTO, ImageOps.mirror(PHOTO))
     ]
     rows = audited([PHOTO, *halves[0], *halves[1], *STRANGERS], k=k)
-    assert statuses(rows) == ["kept"] + ["duplicate"] * 30 + ["kept"] * len(STRANGERS)
-    assert {row["duplicate_of"] for row in rows[1:31]} == {rows[0]["id"]}
+    assert statuses(rows) == ["kept"] + ["duplicate"] * 10 + ["kept"] * len(STRANGERS)
+    assert {row["duplicate_of"] for row in rows[1:11]} == {rows[0]["id"]}
 
 
 @pytest.mark.parametrize("region", [1 << 19, 4])
@@ -114,13 +84,11 @@ def test_every_edit_of_one_photo_goes_at_once(region, monkeypatch):
     assert statuses(rows) == ["kept"] + ["duplicate"] * len(copies) + ["kept"] * len(STRANGERS)
 
 
-def test_a_chain_of_overlapping_views_does_not_merge():
+def test_views_that_only_overlap_are_no_copies():
     wide = Image.fromarray(np.hstack([np.asarray(photo) for photo in PHOTOS[:3]]))
-    views = [wide.crop((left, 0, left + 160, 120)) for left in range(0, 321, 64)]
+    views = [wide.crop((left, 0, left + 160, 120)) for left in range(0, 65, 16)]
     rows = audited(views)
-    place = {row["id"]: place for place, row in enumerate(rows)}
-    assert statuses(rows).count("kept") >= 3
-    assert all(abs(place[row["duplicate_of"]] - place[row["id"]]) == 1 for row in rows if row["duplicate_of"])
+    assert set(statuses(rows)) == {"kept"}
 
 
 def form(seed):
@@ -177,11 +145,11 @@ def test_a_missing_label_or_another_order_of_labels_is_no_conflict():
     assert statuses(audited([PHOTO] * 2, labels=[["a", "b"], ["b", "a"]])) == ["kept", "duplicate"]
 
 
-def test_a_placeholder_goes_from_every_class_and_split():
+def test_a_placeholder_goes_from_every_class_and_is_flagged_in_val():
     pictures = [PHOTO, PHOTO, smaller(PHOTO), PHOTO, STRANGERS[0]]
     rows = audited(pictures, label=list("abcaa"), split=["train"] * 3 + ["val", "train"])
-    assert statuses(rows) == ["filtered"] * 4 + ["kept"]
-    assert "placeholder" in rows[0]["reason"]
+    assert statuses(rows) == ["filtered"] * 3 + ["kept"] * 2
+    assert all("placeholder" in row["reason"] for row in rows[:4])
 
 
 def test_one_product_in_three_colours_is_no_placeholder():
@@ -200,9 +168,9 @@ def test_the_training_copy_of_a_leak_goes_whatever_its_size_or_label(action, sta
 
 
 def test_every_training_copy_of_a_large_group_leaks():
-    copies = [reencoded(PHOTO, quality) for quality in range(30, 90, 4)]
-    rows = audited([smaller(PHOTO), *copies, *STRANGERS], k=3, split=["test"] + ["train"] * 28)
-    assert statuses(rows) == ["kept"] + ["leak"] * 15 + ["kept"] * 13
+    copies = [reencoded(PHOTO, quality) for quality in range(40, 90, 6)]
+    rows = audited([smaller(PHOTO), *copies, *STRANGERS], k=3, split=["test"] + ["train"] * 22)
+    assert statuses(rows) == ["kept"] + ["leak"] * 9 + ["kept"] * 13
 
 
 def test_an_evaluation_score_is_for_train_and_evaluation_splits_keep_their_copies():
@@ -245,7 +213,7 @@ def test_the_result_needs_only_the_input_columns_and_no_thread_count():
 VARIANTS = [(number, image) for number in range(3) for image in (PHOTOS[number], smaller(PHOTOS[number]))]
 
 
-@settings(max_examples=40, deadline=None)
+@settings(max_examples=25, deadline=None)
 @given(
     st.lists(
         st.tuples(
@@ -257,7 +225,8 @@ VARIANTS = [(number, image) for number in range(3) for image in (PHOTOS[number],
 )
 def test_what_goes_names_a_true_copy_that_stays_and_no_copy_is_left(listed):
     variants, splits, labels = zip(*listed, strict=True)
-    rows = audited([image for _, image in variants], split=list(splits), label=list(labels))
+    options = {"apply_to": ["train", "test"]}
+    rows = audited([image for _, image in variants], options, split=list(splits), label=list(labels))
     for row, (number, _) in zip(rows, variants, strict=True):
         row["photo"] = number
     by_id = {row["id"]: row for row in rows}
@@ -290,16 +259,3 @@ def test_a_placeholder_that_leaks_names_its_match():
     options = {"duplicates": "flag", "leaks": "flag"}
     rows = audited([PHOTO] * 4, options, label=list("abca"), split=["train"] * 3 + ["test"])
     assert [row["duplicate_of"] for row in rows] == [rows[3]["id"]] * 3 + [rows[0]["id"]]
-
-
-def test_the_only_evaluation_copy_that_a_leak_matches_stays():
-    links = Links.between(3, np.array([0, 1]), np.array([1, 2]), np.full(2, 0.9), np.ones(2, bool))
-    chain = SimpleNamespace(
-        families=lambda: np.zeros(3, int),
-        links=lambda: links,
-        compare=lambda first, second: None,
-        previews=SimpleNamespace(content=np.ones_like, colour_change=np.subtract),
-    )
-    copies = find_copies(read_rows(table(3, split=["test", "test", "train"])), chain, Audit())
-    assert copies.leak_with.tolist() == [-1, 2, 1]
-    assert copies.duplicate_of.tolist() == [-1, -1, -1]

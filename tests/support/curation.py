@@ -1,12 +1,17 @@
 """Sample tables and evidence for the audit and select, made without a model or a store."""
 
+from functools import partial
+
 import numpy as np
 import pyarrow as pa
 
 from shardmill.audit import Evidence
+from shardmill.audit.proof import compare_images
+from shardmill.images import decode
 from shardmill.images.thumbnails import GRAY_SIDE, make_thumbnails
 from shardmill.knn import Neighbors
 from shardmill.samples import schema
+from support.pictures import encoded
 
 
 def table(count, **columns):
@@ -30,7 +35,7 @@ def nearest(features, asked, among, k, skip_self):
     return Neighbors(among[order], np.take_along_axis(distances, order, 1))
 
 
-def evidence(samples, features, thumbnails=None, k=20):
+def evidence(samples, features, thumbnails=None, k=20, files=None):
     features = np.asarray(features, np.float32)
     every = np.arange(len(features))
     image = samples["image"].fill_null(-1).to_numpy()
@@ -49,6 +54,7 @@ def evidence(samples, features, thumbnails=None, k=20):
         evaluation_images=held_out,
         grays=grays,
         previews=lambda images: (thumbnails[image].preview for image in images),
+        verdicts=partial(compare_images, lambda images: (files[image] for image in images)),
     )
 
 
@@ -59,15 +65,17 @@ def colour_features(picture):
 
 
 def pictured(pictures, k=20, describe=colour_features, **columns):
-    """A table and its evidence. A picture that is listed twice is one file."""
+    """A table and its evidence, from pictures or their files. One that is listed twice is one file."""
     distinct = list({id(picture): picture for picture in pictures}.values())
-    number = {id(picture): place for place, picture in enumerate(distinct)}
-    samples = table(
-        len(pictures),
-        image=[number[id(picture)] for picture in pictures],
-        width=[picture.width for picture in pictures],
-        height=[picture.height for picture in pictures],
-        **columns,
-    )
-    thumbnails = [make_thumbnails(picture) for picture in distinct]
-    return samples, evidence(samples, [describe(picture) for picture in distinct], thumbnails, k)
+    place = {id(picture): number for number, picture in enumerate(distinct)}
+    image = [place[id(picture)] for picture in pictures]
+    files = [one if isinstance(one, bytes) else encoded(one, "PNG", compress_level=1) for one in distinct]
+    shown = [decode(one) if isinstance(one, bytes) else one for one in distinct]
+    facts = {
+        "image": image,
+        "width": [shown[number].width for number in image],
+        "height": [shown[number].height for number in image],
+    }
+    samples = table(len(pictures), **facts, **columns)
+    features = describe if isinstance(describe, np.ndarray) else list(map(describe, shown))
+    return samples, evidence(samples, features, list(map(make_thumbnails, shown)), k, files)

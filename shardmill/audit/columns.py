@@ -6,16 +6,16 @@ import pyarrow as pa
 from shardmill.samples.codes import Column, equals, replace
 from shardmill.samples.schema import AUDITED, with_columns
 
-_FLAGS = ("duplicate", "leak", "mislabeled", "outlier")
+_FLAGS = ("duplicate", "leak", "lookalike", "mislabeled", "outlier")
 
 
-class Verdicts:
+class AuditColumns:
     """A row's first finding that drops it gives its status and reason; while it stays, its first finding."""
 
-    def __init__(self, samples: pa.Table) -> None:
-        self._samples = samples
+    def __init__(self, samples: pa.Table, droppable: np.ndarray) -> None:
+        self._samples, self._droppable = samples, droppable
         self._status, self._reason = samples["status"], samples["reason"]
-        self._kept = equals(self._status, "kept")
+        self.kept = equals(self._status, "kept")
         self._flags = np.zeros((len(samples), len(_FLAGS)), bool)
         self._partner = np.full(len(samples), -1)
         self._columns: dict[str, Column] = {
@@ -30,17 +30,18 @@ class Verdicts:
         reason: Column | str,
         partner: np.ndarray | None = None,
     ) -> None:
-        """Record a finding on these rows, which ascend. Without a status they stay."""
-        speaks = self._kept[rows] & (status is not None or ~self._flags[rows].any(1))
+        """Record a finding on these rows, which ascend. Those that may be dropped get the status."""
+        goes = self.kept[rows] & self._droppable[rows] & (status is not None)
+        speaks = goes | (self.kept[rows] & ~self._flags[rows].any(1))
         if partner is not None:
             names = speaks | (self._partner[rows] < 0)
             self._partner[rows[names]] = partner[names]
         if speaks.any():
             said = reason if isinstance(reason, str) else reason.filter(speaks)
             self._reason = replace(self._reason, rows[speaks], said)
-            if status:
-                self._status = replace(self._status, rows[speaks], status)
-                self._kept[rows] = False
+        if status:
+            self._status = replace(self._status, rows[goes], status)
+            self.kept[rows[goes]] = False
         if flag:
             self._flags[rows, _FLAGS.index(flag)] = True
 
