@@ -26,9 +26,10 @@ _CROWD, _CLOSE = 6, 0.3
 _FAILURES, _LARGE_CROWD = 3, 24
 # From so many alike pictures on, a pair whose noise differs is two shots of a series.
 _SERIES = 5
-# Thumbnails miss some crops, so the nearest pairs that they reject get a proof too: this many, and one for
-# every so many images, from this cosine on.
-_EXTRA_PROOFS, _IMAGES_AN_EXTRA, _NEAR = 20, 100, 0.5
+# Thumbnails miss some crops, so the nearest pairs that they reject get a proof too, from this cosine on.
+_NEAR = 0.4
+# A batch of those has this many pairs and one for every so many images. Another follows if this share hold.
+_EXTRA_PROOFS, _IMAGES_AN_EXTRA, _WORTHWHILE = 16, 200, 0.04
 
 
 class Matcher:
@@ -152,18 +153,25 @@ class Matcher:
                 break
             self._prove(np.unique(asked))
             tries[askers] -= self._verdicts["match"][lookup(asked, self._judged)] == Match.DIFFERENT
-        self._prove(self._nearest_rejected(kin))
+        self._prove_nearest_rejected(kin)
         picture = self._families(self._judged[self._verdicts["match"] == Match.SAME])
         self._in_series = np.bincount(kin[np.unique(picture)], minlength=self._count)[kin] >= _SERIES
 
-    def _nearest_rejected(self, kin: np.ndarray) -> np.ndarray:
+    def _prove_nearest_rejected(self, kin: np.ndarray) -> None:
         first, second = self._pairs.first, self._pairs.second
         detailed = np.minimum(self._side[first], self._side[second]) >= DETAILED
         pairs = np.flatnonzero(detailed & (kin[first] != kin[second]))
         cosines = self._cosines(pairs)
         promise = cosines + self._pairs.found["correlation"][pairs].clip(0.5)
-        best = np.argsort(-promise, kind="stable")[: _EXTRA_PROOFS + self._count // _IMAGES_AN_EXTRA]
-        return np.sort(self._pairs.keys[pairs[best[cosines[best] > _NEAR]]])
+        order = np.argsort(-promise, kind="stable")
+        keys = self._pairs.keys[pairs[order[cosines[order] > _NEAR]]]
+        for part in blocks(len(keys), _EXTRA_PROOFS + self._count // _IMAGES_AN_EXTRA):
+            self._prove(np.sort(keys[part]))
+            if (
+                np.mean(self._verdicts["match"][lookup(keys[part], self._judged)] > Match.DIFFERENT)
+                < _WORTHWHILE
+            ):
+                break
 
     def _prove(self, keys: np.ndarray) -> None:
         keys = keys[lookup(keys, self._judged) < 0]

@@ -163,10 +163,11 @@ def _match(found: Differences, explained_noise: float) -> Match:
     ):
         return Match.DIFFERENT
     grain = found.grain
-    if grain.difference < 1.4 * explained_noise or grain.correlation > _SAME_NOISE:
-        return Match.SAME
-    second_shot = grain.correlation < _OTHER_NOISE and grain.unshared > 2 * _ROUNDING
-    return Match.DIFFERENT if second_shot else Match.NO_SPOT_DIFFERS
+    explained = grain.difference < 1.4 * explained_noise or grain.correlation > _SAME_NOISE
+    independent = grain.correlation < _OTHER_NOISE and grain.unshared > 2 * _ROUNDING
+    if explained:
+        return Match.NO_SPOT_DIFFERS if independent else Match.SAME
+    return Match.DIFFERENT if independent else Match.NO_SPOT_DIFFERS
 
 
 def _worse(files: tuple[_File, _File], placement: Placement, box: np.ndarray) -> tuple[bool, bool]:

@@ -11,7 +11,7 @@ from shardmill.images import decode
 from shardmill.images.thumbnails import GRAY_SIDE, make_thumbnails
 from shardmill.knn import Neighbors
 from shardmill.samples import schema
-from support.pictures import encoded
+from support.pictures import encoded, picture
 
 
 def table(count, **columns):
@@ -53,7 +53,9 @@ def evidence(samples, features, thumbnails=None, k=20, files=None):
         to_train=nearest(features, held_out, trained, k, False),
         evaluation_images=held_out,
         grays=grays,
-        previews=lambda images: (thumbnails[image].preview for image in images),
+        previews=lambda images: (
+            thumbnails[image].preview if thumbnails else encoded(picture(0)) for image in images
+        ),
         verdicts=partial(compare_images, lambda images: (files[image] for image in images)),
     )
 
