@@ -29,6 +29,10 @@ def places(values: Column, among: list[str] | Column) -> np.ndarray:
     return numbers(pc.index_in(values, pa.array(among, pa.string()) if isinstance(among, list) else among))
 
 
+def tally(column: Column) -> dict[str, int]:
+    return {row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist()}
+
+
 def combine(*codes: np.ndarray) -> np.ndarray:
     """A number from 0 for each combination of codes, which are −1 or more."""
     combined = np.zeros(len(codes[0]), np.int64)

@@ -1,4 +1,4 @@
-"""Copies that only their pixels give away: those that no audit compared, and those in other datasets."""
+"""An image's copies: those that the audit found, and those that only their pixels give away."""
 
 import contextlib
 import hashlib
@@ -6,17 +6,46 @@ from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from PIL import Image
 
+from shardmill.audit.proof import Match, compare
 from shardmill.images import ImageError, decode
 from shardmill.images.thumbnails import GRAY_SIDE
 from shardmill.samples.blocks import blocks
 from shardmill.samples.codes import places
 from shardmill.store.tombstones import Tombstones
+from shardmill.store.versions import Version
 from shardmill.takedown.catalog import Catalog
 from shardmill.takedown.pictures import at_source, in_outputs, records_by_hash
 
 _THUMBNAILS_AT_ONCE = 1 << 15
+
+
+def audited_copies(catalog: Catalog, version: Version, found: pa.Table) -> pa.Table:
+    """The rows that the audit linked to these as the same picture, in either direction."""
+    rows = catalog.rows(version)
+    linked = pc.and_(rows["duplicate_of"].is_valid(), rows["sha256"].is_valid())
+    touching = (places(rows["id"], found["id"]) >= 0) | (places(rows["duplicate_of"], found["id"]) >= 0)
+    own = rows.filter(pc.and_(linked, touching))
+    partners = rows.take(pc.index_in(own["duplicate_of"], rows["id"].combine_chunks()))
+    # The first release called any close match a duplicate, and knew no lookalikes.
+    proves = "lookalikes" in version.manifest.get("recipe", {}).get("audit", {})
+    ids = []
+    for row, partner in zip(own.to_pylist(), partners.to_pylist(), strict=True):
+        flags = set(row["flags"] or ())
+        if flags.isdisjoint({"duplicate", "leak"}) or not partner["sha256"]:
+            continue
+        # A row with both flags names only one of its two matches.
+        if (proves and "lookalike" not in flags) or not _differ(catalog, row["sha256"], partner["sha256"]):
+            ids += [row["id"], partner["id"]]
+    return rows.filter(places(rows["id"], ids) >= 0)
+
+
+def _differ(catalog: Catalog, first: str, second: str) -> bool:
+    """Whether the two can still be read, and prove to be different pictures."""
+    found = [data for _, data in _bytes_of(catalog, {first, second})] if first != second else []
+    return len(found) == 2 and compare(*sorted(found)).match == Match.DIFFERENT
 
 
 def pictures_of(catalog: Catalog, sha256s: set[str]) -> Iterator[tuple[str, Image.Image]]:

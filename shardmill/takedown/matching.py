@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.ingest import originals_of
@@ -20,10 +19,9 @@ from shardmill.store.tombstones import FORGOTTEN, Tombstones
 from shardmill.store.urls import identity, url_keys
 from shardmill.store.versions import Version
 from shardmill.takedown.catalog import Catalog
+from shardmill.takedown.copies import audited_copies
 from shardmill.takedown.pictures import read_file
 
-# The findings whose `duplicate_of` is the same picture. A lookalike's is not.
-_COPIES = ["duplicate", "leak"]
 # A row of a Parquet file or of a CIFAR batch.
 _ends_in_a_row_number = re.compile(r"[/ ]\d+$").search
 
@@ -104,7 +102,7 @@ def add_copies(catalog: Catalog, images: Images) -> None:
         for version in catalog.versions:
             if len(found := images.rows_in(catalog, version)):
                 images.add(found)
-                images.add(_copies(catalog.rows(version), found))
+                images.add(audited_copies(catalog, version, found))
         if images.sha256s or images.urls:
             images.add_downloads(_other_sizes(catalog, images))
     # A URL that has also given another picture, such as a host's placeholder, isn't closed for good.
@@ -127,16 +125,6 @@ def _other_sizes(catalog: Catalog, images: Images) -> pa.Table:
     rows, keys = catalog.originals, originals_of(catalog.store, images.urls, listed | images.sha256s)["key"]
     same_url = (places(rows["key"], keys) >= 0) | (places(rows["url"], own["url"].drop_null()) >= 0)
     return rows.filter(same_url & (places(rows["received"], own["received"].drop_null()) >= 0))
-
-
-def _copies(rows: pa.Table, found: pa.Table) -> pa.Table:
-    """The rows that the audit linked to these, in either direction."""
-    flags = rows["flags"].combine_chunks()
-    flagged = pc.list_parent_indices(flags).filter(pc.is_in(flags.flatten(), pa.array(_COPIES)))
-    links = rows.select(["id", "duplicate_of"]).take(flagged).drop_null()
-    touching = (places(links["id"], found["id"]) >= 0) | (places(links["duplicate_of"], found["id"]) >= 0)
-    ends = {id for column in links.filter(touching).columns for id in column.to_pylist()}
-    return rows.filter(_among(rows["id"], ends))
 
 
 def _among(column: pa.ChunkedArray, values: set[str]) -> np.ndarray:

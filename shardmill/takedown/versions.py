@@ -19,7 +19,7 @@ from shardmill.formats.removal import Removal, checked_file
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
 from shardmill.report import ReportInputs, render_report
-from shardmill.samples.codes import equals, numbers, places
+from shardmill.samples.codes import equals, numbers, places, tally
 from shardmill.samples.schema import OBJECTS as OBJECTS_SCHEMA
 from shardmill.samples.schema import STATUSES, from_published, with_columns
 from shardmill.store import files
@@ -65,12 +65,12 @@ def write_without(history: History, old: Version, ids: list[str]) -> Version:
         (scratch / REPORT).write_bytes(_report(history, old, name, samples, notes, scratch).encode())
         entries |= target.add(scratch)
 
-    counts = _tally(samples["status"])
+    counts = tally(samples["status"])
     manifest = old.manifest | {
         "version": name,
         "previous": old.version,
         "counts": {status: counts[status] for status in STATUSES if status in counts},
-        "splits": _tally(samples["split"].filter(equals(samples["status"], "kept"))),
+        "splits": tally(samples["split"].filter(equals(samples["status"], "kept"))),
         "files": dict(sorted(entries.items())),
         "notes": notes,
     }
@@ -80,10 +80,6 @@ def write_without(history: History, old: Version, ids: list[str]) -> Version:
 
 def _note(old: Version, count: int) -> str:
     return f"Made from version {old.version} by shardmill forget, which took out {count:,} of its samples."
-
-
-def _tally(column: pa.ChunkedArray) -> dict[str, int]:
-    return {row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist()}
 
 
 def _blanked(samples: pa.Table, gone: np.ndarray) -> pa.Table:

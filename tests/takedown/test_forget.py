@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import h5py
 import numpy as np
 import pytest
+from PIL import Image
 
 from shardmill import flows
 from shardmill.cli import main
@@ -316,3 +317,12 @@ def test_a_dataset_that_keeps_nothing_else_goes_whole(tmp_path):
     for _ in range(2):
         forget(version.uri, sample_id(0))
     assert contents(tmp_path / "datasets") == {}
+
+
+def test_a_duplicate_of_the_first_release_goes_only_if_it_is_the_same_picture(tmp_path):
+    mirrored = picture(0, SIZE).transpose(Image.Transpose.FLIP_LEFT_RIGHT)
+    samples = [{"data": encoded(one, quality=95)} for one in (picture(0, SIZE), mirrored, picture(1, SIZE))]
+    for sample in samples[1:]:
+        sample |= {"flags": ["duplicate"], "duplicate_of": sample_id(0)}
+    forget(publish(tmp_path, samples).uri, sample_id(0))
+    assert kept_ids(tmp_path / "datasets/pets") == {sample_id(2)}
