@@ -29,8 +29,13 @@ def find_header(lines: Iterable[str], score: Callable[[Header], Any]) -> Header 
     return max(filter(score, candidates), key=score, default=None)
 
 
-def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
-    """A line whose quotes don't pair up is split as it stands, so that it can't swallow the next ones."""
+def split_rows(
+    lines: Iterable[str], delimiter: str, are_rows: Callable[[list[list[str]]], bool] = lambda _: False
+) -> Iterator[list[str]]:
+    """A line whose quotes don't pair up is split as it stands, so that it can't swallow the next ones.
+
+    So is the first of several lines that quotes join, if `are_rows` takes them for rows of their own.
+    """
     lines = iter(lines)
     again: deque[str] = deque()
     taken: list[str] = []
@@ -45,6 +50,8 @@ def split_rows(lines: Iterable[str], delimiter: str) -> Iterator[list[str]]:
     while True:
         try:
             for row in csv.reader(feed(), delimiter=delimiter, skipinitialspace=True, strict=True):
+                if len(taken) > 1 and are_rows([line.rstrip("\n").split(delimiter) for line in taken]):
+                    raise csv.Error
                 taken.clear()
                 yield row
             return

@@ -1,5 +1,6 @@
 """The class list: one index for a class in every split, source and version."""
 
+import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,8 +15,15 @@ from shardmill.samples.schema import with_columns
 from shardmill.sources.result import Found, counted
 from shardmill.sources.tables.values import renamed
 
+_ODD_SPACE = re.compile("[\xa0\u2000-\u200a\u202f\u205f\u3000]")
+_INVISIBLE = re.compile("[\xad\u200b\u2060\ufeff]")
+
 
 def class_name(label: str) -> str:
+    """One spelling for names that look the same."""
+    # Spreadsheets and web pages leave no-break spaces behind.
+    if (spaced := _ODD_SPACE.sub(" ", _INVISIBLE.sub("", label))) != label:
+        label = " ".join(spaced.split()) or label
     # macOS spells an accented folder name with other code points than a table does.
     return unicodedata.normalize("NFC", label)
 
@@ -47,6 +55,7 @@ def order_classes(
     seen: set[str], *, listed: list[str] | None, numbered: list[str], previous: list[str]
 ) -> tuple[list[str], list[str]]:
     """The classes, and notes about new ones: as published before, as listed, as numbered, then sorted."""
+    previous = _respelled(previous)
     for index, (old, new) in enumerate(zip(previous, listed or [], strict=False)):
         if old != new:
             raise InputError(
@@ -60,6 +69,16 @@ def order_classes(
     added = classes[len(previous or listed or classes) :]
     notes = [f"Added {counted(len(added), 'new class')} at the end of the class list: {some(added, 10)}."]
     return classes, notes if added else []
+
+
+def _respelled(published: list[str]) -> list[str]:
+    """A class keeps its index under today's spelling. Of two that are now one, the other stays, empty."""
+    names = dict.fromkeys(published)
+    spelled: dict[str, None] = {}
+    for name in names:
+        new = class_name(name)
+        spelled[name if new in names or new in spelled else new] = None
+    return list(spelled)
 
 
 def as_numbered(labels: list[str]) -> list[str]:

@@ -233,7 +233,7 @@ def test_s3_keys_cost_a_listing_and_no_request_each(table, bucket, monkeypatch):
         ("url,label\n", {}, "lists no images"),
         ("foto,art\na.jpg,cat\n", {}, "no column named path or url .*foto, art"),
         ("art,foto\ncat,a.jpg\n", {}, "no column named path or url"),
-        ("http://h/a.jpg,cat\n", {}, "add a header row"),
+        ("http://h/a.jpg,cat,red\n", {}, "add a header row"),
         ('{"foto": "a.jpg"}', {}, "no column named path or url .*foto"),
         ("url,kind\nhttp://h/1,a\n", {"columns": {"label": "sort"}}, "no column 'sort'.*columns.label"),
         (zip_bytes({"xl/workbook.xml": ""}), {}, "save it as CSV"),

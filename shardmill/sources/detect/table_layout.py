@@ -1,115 +1,275 @@
-"""Which column of a table names its images, and which folder holds them."""
+"""Which column of a table names its images, which holds their classes, and which folder holds them."""
 
 import re
+from collections import Counter, defaultdict
 from contextlib import suppress
-from posixpath import basename, dirname, splitext
+from dataclasses import dataclass
+from posixpath import basename, dirname
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.recipe.sources import TableColumns
+from shardmill.recipe.sources import TableColumns, TableSource
 from shardmill.samples.delimiters import Header, find_header
 from shardmill.sources.files.entries import Entry
-from shardmill.sources.files.images import IMAGE_NAME, find_images
+from shardmill.sources.files.images import IMAGE_NAME
 from shardmill.sources.files.trees import Tree
+from shardmill.sources.readers.table import is_submission
 from shardmill.sources.splits import split_in_path
-from shardmill.sources.tables.columns import PROBLEM, find_roles, texts
-from shardmill.sources.tables.delimited import is_location
+from shardmill.sources.tables.boxes import box_columns
+from shardmill.sources.tables.class_columns import class_columns
+from shardmill.sources.tables.columns import PROBLEM, find_roles, plain_name, texts
+from shardmill.sources.tables.headerless import is_location, role_of
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 
 Options = dict[str, Any]
 
 _MOST_PEEKS = 24
+_PEEKED_ROWS = 2000
 _LONGEST_LINE = 1 << 16
-# Tables stand in for a folder only if they name this share of its images, or the rest would go unseen.
-_LEAST_NAMED = 0.9
+_is_class_name = re.compile(
+    r"(label|class|category)(name|id|idx|index)?s?|targets?|diagnosis|dx|species|breed|tags?|level|y"
+).fullmatch
+# What a list of credits or of files says is no class.
+_is_no_class = re.compile(
+    r"author|artist|creator|photographer|credit|copyright|licen[cs]e|owner|source|url|link|user|date|time|"
+    r"year|size|bytes|width|height|hash|md5|sha\d|fold|note|comment|unnamed|index$|^n$|(?<!class)id$|"
+    r"encodedpixels|rle|predictionstring"
+).search
+
+
+@dataclass
+class _Layout:
+    key: str
+    options: Options  # `root` is a key of the tree
+    named: pa.Array  # the keys of the images that it names
+    describes: bool  # whether it has labels, captions, boxes or splits
+    split: str | None
+
+
+class _Images:
+    """Images by their paths without suffixes, as competitions name them."""
+
+    def __init__(self, keys: list[str]) -> None:
+        self.keys = pa.array(keys, pa.string())
+        self._stems = _stems(self.keys)
+        self._names = _names(self._stems)
+
+    def named_by(self, paths: pa.Array, table: str) -> tuple[str, pa.Array] | None:
+        """The folder at which the paths start, and the images that they then name."""
+        stems = pc.unique(
+            _stems(pc.replace_substring_regex(pc.replace_substring(paths, "\\", "/"), r"^\./", ""))
+        )
+        hits = self._stems.filter(pc.is_in(self._names, _names(stems)))
+        peeked = hits[:: len(hits) // _PEEKED_ROWS + 1]
+        by_name = defaultdict(list)
+        for stem in stems.filter(pc.is_in(_names(stems), _names(peeked))).to_pylist():
+            by_name[basename(stem)].append(stem)
+        roots = Counter(
+            hit.removesuffix(stem).rstrip("/")
+            for hit in peeked.to_pylist()
+            for stem in by_name[basename(hit)][:_MOST_PEEKS]
+            if f"/{hit}".endswith(f"/{stem}")
+        )
+        # Splits may reuse names, so a folder of another split than the table's is never its root.
+        split = split_in_path(table)
+        own = [root for root in roots if not split or split_in_path(root) == split]
+        tries = own or [root for root in roots if not split_in_path(root) or split != "test"]
+        if not tries:
+            return None
+        root = min(tries, key=lambda root: (root != dirname(table), -roots[root], "train" not in root, root))
+        whole = pc.binary_join_element_wise(f"{root}/" if root else "", stems, "")
+        return root, self.keys.filter(pc.is_in(self._stems, whole))
+
+
+def _stems(paths: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(paths, f"(?i){IMAGE_NAME}", "")
+
+
+def _names(paths: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(paths, "(?s)^.*/", "")
 
 
 def table_options(entry: Entry, beside: Tree | None) -> Options:
-    """The `columns` and `root` that a table needs, if any. `root` is a key of the tree that it lies in."""
+    """The options that a table needs, if any. `root` is a key of the tree that it lies in."""
     table, options = _read(entry)
-    paths = _paths(table, options)
-    if beside is None or not len(paths) or "://" in paths[0].as_py() or _holds(beside, "", paths):
-        return options
-    with suppress(InputError):  # a folder nearby may be closed to this user
-        images = [key for key in beside.glance() if re.search(f"(?i){IMAGE_NAME}", key)]
-        if root := _root(beside, entry.name, paths, images):
-            return options | {"root": root}
-    return options
+    if beside is not None and not _is_on_the_web(table, options):
+        with suppress(InputError):  # a folder nearby may be closed to this user
+            images = _Images([key for key in beside.glance() if re.search(f"(?i){IMAGE_NAME}", key)])
+            if layout := _layout(entry.name, table, options, images):
+                return {option: value for option, value in layout.options.items() if value}
+    return _with_classes(table, options)[0]
+
+
+def naming_tables(tree: Tree, tables: list[str], images: list[str]) -> list[str]:
+    """The tables that name some of the images, other than lists of credits."""
+    return [layout.key for layout in _layouts(tree, tables, images) if layout.describes]
+
+
+def table_reading(
+    tree: Tree, tables: list[str], images: list[str]
+) -> tuple[list[Options], list[str], int] | None:
+    """The sources that tables make of a tree, the tables used, and how many images they account for."""
+    layouts = _layouts(tree, tables, images)
+    if not any(layout.describes or layout.split for layout in layouts):
+        return None
+    chosen: list[_Layout] = []
+    named = pa.array([], pa.string())
+    for layout in sorted(
+        layouts, key=lambda one: (not one.describes, not one.split, -len(one.named), one.key)
+    ):
+        fresh = len(layout.named) - pc.is_in(layout.named, named).true_count
+        if 2 * fresh > len(layout.named) and (layout.describes or layout.split):
+            chosen.append(layout)
+            named = pa.concat_arrays([named, layout.named])
+    sources = [
+        {"kind": "table", "uri": one.key} | one.options | ({"split": one.split} if one.split else {})
+        for one in sorted(chosen, key=lambda one: (one.split != "train", one.key))
+    ]
+    # A competition's test images have no table.
+    keys = pa.array(images, pa.string())
+    touched = set(pc.unique(pc.replace_substring_regex(named, "/?[^/]*$", "")).to_pylist())
+    folders = pc.replace_substring_regex(keys.filter(pc.invert(pc.is_in(keys, named))), "/?[^/]*$", "")
+    count = pc.count_distinct(named).as_py()
+    for folder in sorted(pc.value_counts(folders).to_pylist(), key=lambda found: found["values"]):
+        path = folder["values"]
+        if not any(f"{other}/".startswith(f"{path}/") for other in touched) and (
+            split := _folder_split(path)
+        ):
+            sources.append({"kind": "folder", "uri": path, "split": split})
+            count += folder["counts"]
+    for source in sources:
+        if (
+            sum(
+                other.get("split") == source.get("split") and other["kind"] == source["kind"]
+                for other in sources
+            )
+            > 1
+        ):
+            source["name"] = source["uri"]
+    return sources, [one.key for one in chosen] + list(filter(is_submission, tables)), count
 
 
 def labelling_tables(tree: Tree, tables: list[str], images: list[str]) -> list[Options]:
     """Where no folders name the classes, tables beside the images may. Paths are keys of the tree."""
-    folders = sorted(set(map(dirname, images)))
-    if sum(not split_in_path(basename(folder)) for folder in folders) > 1:
+    if sum(not split_in_path(basename(folder)) for folder in set(map(dirname, images))) > 1:
         return []
-    by_split: dict[str | None, Options] = {}
-    named: list[pa.Array] = []
-    describes = False
-    # Kaggle's sample submission has labels too, all made up.
-    for key in [key for key in tables if "submission" not in key.lower()][:_MOST_PEEKS]:
+    sources, _, count = table_reading(tree, tables, images) or ([], [], 0)
+    return sources if count >= 0.9 * len(images) else []
+
+
+def _folder_split(folder: str) -> str | None:
+    """The split of `test`, `test_images` or `test/images`, but not of `test/cat`."""
+    return split_in_path(basename(re.sub(r"(?i)/(images|imgs|unknown)$", "", folder)))
+
+
+def _layouts(tree: Tree, tables: list[str], images: list[str]) -> list[_Layout]:
+    found, known = [], _Images(images)
+    nearest = sorted((key for key in tables if not is_submission(key)), key=lambda key: (key.count("/"), key))
+    for key in nearest[: _MOST_PEEKS**2]:
         with suppress(InputError):
-            table, options = _read(tree.entry(key))
-            paths = _paths(table, options)
-            if (root := _root(tree, key, paths, images)) is None:
-                continue
-            if (split := split_in_path(key) or split_in_path(root)) not in by_split:
-                by_split[split] = {"kind": "table", "uri": key, "root": root} | options
-                named.append(pc.replace_substring_regex(paths, r".*[/\\]", ""))
-                names = [name for name in table.column_names if name != PROBLEM]
-                roles = find_roles(names, TableColumns())
-                describes |= len(names) == 2 or bool(roles.keys() & {"label", "caption"})
-    if not describes:
-        return []
-    for folder in folders:
-        if (split := split_in_path(basename(folder))) and not _is_under(folder, by_split):
-            by_split.setdefault(split, {"kind": "folder", "uri": folder})
-    unlisted = {source["uri"] for source in by_split.values()}
-    if not _are_named([key for key in images if dirname(key) not in unlisted], pa.concat_arrays(named)):
-        return []
-    return [source | ({"split": split} if split else {}) for split, source in by_split.items()]
+            if layout := _layout(key, *_read(tree.entry(key)), known):
+                found.append(layout)
+    return found
 
 
-def _is_under(folder: str, sources: dict[str | None, Options]) -> bool:
-    roots = [source["root"] for source in sources.values() if "root" in source]
-    return any(f"{folder}/".startswith(f"{root}/") or (not root and None in sources) for root in roots)
+def _layout(key: str, table: pa.Table, options: Options, images: _Images) -> _Layout | None:
+    names = [name for name in table.column_names if name != PROBLEM]
+    roles = find_roles(names, TableColumns(**options.get("columns", {})))
+    best = None
+    for name in sorted(names, key=lambda name: name != roles.get("path"))[:_MOST_PEEKS]:
+        if pa.types.is_nested(table[name].type) or name in (roles.get("label"), roles.get("caption")):
+            continue
+        paths = texts(table[name]).drop_null()
+        # A column of classes 0 and 1 names 0.jpg and 1.jpg too, but fewer images than the ids do.
+        if (found := images.named_by(paths, key)) and (best is None or len(found[1]) > len(best[2])):
+            best = name, *found
+            if name == roles.get("path") and "columns" not in options:
+                break
+    if best is None:
+        return None
+    name, root, named = best
+    if name != roles.get("path"):
+        options = options | {"columns": {"path": name}}
+    if first := images.named_by(pa.array([name]), key):  # what was taken for a header is a row
+        header = ["path" if one == name else f"column_{at}" for at, one in enumerate(names, 1)]
+        table = table.select(names).rename_columns(header)
+        options = {"header": header}
+        named = pc.unique(pa.concat_arrays([named, first[1]]))
+    options, describes = _with_classes(table, options)
+    has_splits = "split" in find_roles(table.column_names, TableColumns(**options.get("columns", {})))
+    split = None if has_splits else split_in_path(key) or split_in_path(root)
+    return _Layout(key, {"root": root} | options, named, describes, split)
 
 
-def _are_named(images: list[str], names: pa.Array) -> bool:
-    whole = [basename(key) for key in images]
-    stems = [splitext(name)[0] for name in whole]
-    found = pc.or_(*(pc.is_in(pa.array(each, pa.string()), names) for each in (whole, stems)))
-    return bool(found.true_count >= _LEAST_NAMED * len(images))
+def _with_classes(table: pa.Table, options: Options) -> tuple[Options, bool]:
+    """The options with the column of classes or captions, if that is plain, and whether it says anything."""
+    columns = dict(options.get("columns", {}))
+    names = [name for name in table.column_names if name != PROBLEM]
+    roles = find_roles(names, TableColumns(**columns))
+    free = [name for name in names if name not in roles.values()]
+    if box_columns(free, TableSource(uri="."), "")[0] or class_columns(table, roles, None, ""):
+        return options, True
+    if "label" not in roles and "caption" not in roles:
+        free = [
+            name for name in free if _is_class_name(plain_name(name)) or not _is_no_class(plain_name(name))
+        ]
+        spread = table[:: len(table) // _PEEKED_ROWS + 1] if len(table) > 50 * _PEEKED_ROWS else table
+        found = {name: role_of(texts(spread[name]).drop_null().to_pylist()) for name in free[:_MOST_PEEKS]}
+        for role in {"label", "caption", "split"} - roles.keys():
+            own = [name for name in found if found[name] == role]
+            if role == "label":
+                usual = [name for name in free if _is_class_name(plain_name(name))]
+                own = usual or (own if len(free) - list(found.values()).count("split") == 1 else [])
+            if len(own) == 1:
+                columns[role] = roles[role] = own[0]
+    options = options | (
+        {"columns": dict(sorted(columns.items(), key=lambda one: one[0] != "path"))} if columns else {}
+    )
+    if "label" in roles and (separator := _label_separator(table[roles["label"]])):
+        options["label_separator"] = separator
+    return options, bool(roles.keys() & {"label", "caption", "split"})
 
 
-def _root(tree: Tree, table: str, paths: pa.Array, images: list[str]) -> str | None:
-    """Splits may reuse names, so the table's own split is tried first."""
-    split = split_in_path(table)
-    folders = sorted(set(map(dirname, images)), key=lambda folder: (split_in_path(folder) != split, folder))
-    tries = dict.fromkeys([dirname(table), *folders, *map(dirname, folders)])
-    return next((folder for folder in tries if _holds(tree, folder, paths)), None)
+def _label_separator(column: pa.ChunkedArray) -> str | None:
+    """Competitions write several classes in a cell, as `haze primary` or `16 0`."""
+    if pa.types.is_nested(column.type):
+        return None
+    values = pc.unique(texts(column)).drop_null().to_pylist()
+    for mark in "|; ":
+        lists = [value.split(mark) for value in values]
+        words = {word.strip() for own in lists for word in own}
+        evident = 2 * len(words) <= len(values) or all(map(str.isdecimal, words))
+        if len(set(map(len, lists))) > 1 and (
+            evident
+            or (
+                mark != " "
+                and words & set(values) & {word.strip() for own in lists if len(own) > 1 for word in own}
+            )
+        ):
+            return mark
+    return None
 
 
-def _holds(tree: Tree, folder: str, paths: pa.Array) -> bool:
-    found = find_images(tree.under(folder) if folder else tree, paths.slice(0, _MOST_PEEKS))
-    return bool(found["uri"].null_count < len(found))
-
-
-def _paths(table: pa.Table, options: Options) -> pa.Array:
-    column = find_roles(table.column_names, TableColumns(**options.get("columns", {}))).get("path")
-    return texts(table[column]).drop_null() if column else pa.array([], pa.string())
+def _is_on_the_web(table: pa.Table, options: Options) -> bool:
+    roles = find_roles(table.column_names, TableColumns(**options.get("columns", {})))
+    column = roles.get("path") or roles.get("url")
+    return bool(column) and any("://" in path for path in texts(table[column][:1]).drop_null().to_pylist())
 
 
 def _read(entry: Entry) -> tuple[pa.Table, Options]:
-    """The table, and the option that names its column of paths or URLs if that has no known name."""
+    """The table, and the option that names its likeliest column of paths if none has a known name."""
     try:
         table = read_table(entry, TableColumns())
     except InputError:
-        options = _location_column(_first_rows(entry))
-        return read_table(entry, TableColumns(**options.get("columns", {}))), options
+        first = _first_rows(entry)
+        if not first.column_names:
+            raise
+        options = _location_column(first) or {"columns": {"path": first.column_names[0]}}
+        return read_table(entry, TableColumns(**options["columns"])), options
     known = find_roles(table.column_names, TableColumns()).keys() & {"path", "url"}
     return table, {} if known else _location_column(table.slice(0, _MOST_PEEKS))
 
@@ -118,7 +278,9 @@ def _location_column(table: pa.Table) -> Options:
     for name in table.column_names:
         if (values := texts(table[name]).drop_null().to_pylist()) and all(map(is_location, values)):
             return {"columns": {"url" if files.is_web(values[0]) else "path": name}}
-    ids = [name for name in table.column_names if re.fullmatch(r"(?i)((image|img)[ _]?)?(id|name)", name)]
+    ids = [
+        name for name in table.column_names if re.fullmatch(r"(image|img)?(id|name)(code)?", plain_name(name))
+    ]
     return {"columns": {"path": ids[0]}} if ids else {}
 
 
@@ -127,7 +289,8 @@ def _first_rows(entry: Entry) -> pa.Table:
     lines = (line[:_LONGEST_LINE] for line in files.to_text(entry.read()).splitlines())
     if not (found := find_header(lines, _heads_a_row)):
         return pa.table({})
-    return pa.table({name.strip(): [cell] for name, cell in zip(found.cells, found.below, strict=True)})
+    pairs = zip(found.cells, found.below, strict=True)
+    return pa.table({name.strip(): [cell] for name, cell in pairs if name.strip()})
 
 
 def _heads_a_row(header: Header) -> int:

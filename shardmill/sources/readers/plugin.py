@@ -4,9 +4,10 @@ from shardmill.errors import InputError, ShardmillError
 from shardmill.recipe.sources import SourcePlugin, TableSource
 from shardmill.sources.files.opener import Opener, names_archive, parent_of
 from shardmill.sources.files.trees import Tree, WebTree
-from shardmill.sources.readers.table import is_in_bucket, list_rows
+from shardmill.sources.readers.table import list_rows
 from shardmill.sources.result import Found
 from shardmill.sources.tables.in_memory import to_arrow
+from shardmill.sources.tables.locations import is_in_bucket
 from shardmill.store import files
 
 

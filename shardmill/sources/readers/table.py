@@ -2,8 +2,6 @@
 
 import itertools
 import os
-import re
-from collections.abc import Callable
 
 import numpy as np
 import pyarrow as pa
@@ -12,30 +10,34 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableSource
 from shardmill.samples.codes import some
+from shardmill.samples.masks import MASK_FILE
 from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
-from shardmill.sources.files.disk import FolderTree, local_entry
-from shardmill.sources.files.entries import ENTRIES, ESCAPES, Entry, each, to_table
-from shardmill.sources.files.images import find_images
-from shardmill.sources.files.opener import Opener, parent_of
-from shardmill.sources.files.trees import ArchiveTree, PrefixTree, Tree, web_entries
-from shardmill.sources.result import Found, counted
+from shardmill.sources.files.disk import FolderTree
+from shardmill.sources.files.entries import ENTRIES, Entry, each
+from shardmill.sources.files.opener import Opener, below, parent_of
+from shardmill.sources.files.trees import ArchiveTree, PrefixTree, Tree
+from shardmill.sources.masks import is_suffix, pair_masks, take_masks, with_masks
+from shardmill.sources.result import Found
+from shardmill.sources.splits import name_splits, split_in_path, split_of
+from shardmill.sources.tables.boxes import BOX, UNNAMED_BOX, box_columns, box_label, read_boxes
+from shardmill.sources.tables.class_columns import class_columns, marked_labels
 from shardmill.sources.tables.columns import (
     PROBLEM,
     checked_roles,
     described,
-    lists_of,
     no_location_column,
+    plain_name,
     texts,
 )
 from shardmill.sources.tables.in_memory import shown, working_folder
+from shardmill.sources.tables.locations import locate
 from shardmill.sources.tables.parsing import TABLE_SUFFIX, read_table
-from shardmill.sources.tables.values import redacted, renamed, rewrite, stack
-from shardmill.store import files
+from shardmill.sources.tables.repeats import by_image
+from shardmill.sources.tables.values import renamed, stack
 
-# Other schemes would let a row choose any of fsspec's protocols, and so reach any host.
-_BUCKET = r"^(?:s3a?|gs|gcs|az|abfss?)://[^/]+"
-is_in_bucket = re.compile(_BUCKET).match
+# Columns that exist only while tables are read: each row's mask, and in row 1 the class columns.
+_MASK, _CLASSES = "\0mask", "\0classes"
 
 
 def list_table(source: TableSource, opener: Opener) -> Found:
@@ -47,40 +49,102 @@ def list_table(source: TableSource, opener: Opener) -> Found:
     else:
         tree = opened.unwrapped() if isinstance(opened, ArchiveTree) else opened
         entries = tree.matching(TABLE_SUFFIX) or tree.matching(r"^[^/]*\.txt$")
+        entries = [entry for entry in entries if not is_submission(entry.key)] or entries
         if not entries:
             raise InputError(
                 f"{tree.source} holds no CSV, TSV, JSONL or Parquet file; name the table itself."
             )
+        splits = {} if source.split else _file_splits([entry.key for entry in entries])
+        root = opener.root(source.root) if source.root else tree
         if source.root:
-            parts = [_list_files(entries, opener.root(source.root), source, opener)]
+            parts = [_list_files(entries, root, source, opener, splits)]
         else:
             folders = itertools.groupby(entries, lambda entry: entry.key.rpartition("/")[0])
-            parts = [_list_folder(folder, list(own), tree, source, opener) for folder, own in folders]
-    return _found(stack(parts), opened.source)
+            parts = [_list_folder(folder, list(own), tree, source, opener, splits) for folder, own in folders]
+    found = _found(stack(parts), opened.source, source)
+    return found if source.masks is None else _with_masks(found, source, root, opener)
 
 
 def list_rows(table: pa.Table, name: str, source: TableSource, root: Tree, opener: Opener) -> Found:
     """A table from the user's own code, which may name any file."""
-    return _found(_located(_described_rows(table, name, source), root, opener, roaming=True), name)
+    return _found(_located(_described_rows(table, name, source), root, opener, roaming=True), name, source)
 
 
-def _found(samples: pa.Table, where: str) -> Found:
-    notes = []
-    images = pc.coalesce(samples["stamp"], samples["uri"], samples["source"])
-    located = images.filter(samples["uri"].is_valid())
-    if repeats := len(located) - pc.count_distinct(located).as_py():
-        notes.append(f"{where} has {counted(repeats, 'row')} whose image an earlier row names too.")
-        samples = _share_captions(samples, images)
-    if "label" not in samples.column_names:
-        return Found(samples, notes=notes + _unlabelled_notes(samples, where))
+def is_submission(key: str) -> bool:
+    """A competition's sample submission has labels too, all made up."""
+    return "submission" in key.rpartition("/")[2].lower()
+
+
+def _file_splits(keys: list[str]) -> dict[str, str]:
+    """The split that each table's name or folder tells, as train.csv's does."""
+    return {key: split for key in keys if (split := split_in_path(key))} if len(keys) > 1 else {}
+
+
+def _path_splits(samples: pa.Table) -> pa.Table:
+    """Where every path goes through one of several split folders, as train/1.jpg does, they decide."""
+    folders = pc.replace_substring_regex(samples["key"], "/?[^/]*$", "")
+    words = {}
+    for folder in each(pc.unique(folders.filter(samples["uri"].is_valid()))):
+        if not (word := next(filter(split_of, folder.split("/")), None)):
+            return samples
+        words[folder] = word
+    splits = name_splits(set(words.values()))
+    if len(splits) < 2:
+        return samples
+    return with_columns(
+        samples, {"split": renamed(folders, lambda folder: splits.get(words.get(folder, "")))}
+    )
+
+
+def _with_masks(found: Found, source: TableSource, root: Tree, opener: Opener) -> Found:
+    """Masks that a folder or a suffix names. Those of a column came with their rows."""
+    if MASK_FILE in found.samples.column_names:
+        return found
+    option = source.masks or ""
+    if not is_suffix(option):
+        inside = isinstance(root, FolderTree | PrefixTree) and "://" not in option
+        start = root.root if inside else source.root or parent_of(source.uri)
+        option = option if "://" in option or os.path.isabs(option) else below(start, option)
+    images = root.files if is_suffix(option) else found.samples
+    try:
+        masks = take_masks(option, images, opener)[1]
+    except InputError as error:
+        raise InputError(f"{error} The table has no column {source.masks!r} either.") from error
+    found.samples, _, notes = pair_masks(found.samples, masks)
+    found.notes += notes
+    return found
+
+
+def _found(samples: pa.Table, where: str, source: TableSource) -> Found:
+    if not len(samples):
+        return Found(samples)
+    marked = []
+    if _CLASSES in samples.column_names:
+        marked = [
+            name for text in pc.unique(samples[_CLASSES]).drop_null().to_pylist() for name in text.split("\0")
+        ]
+        samples = samples.drop_columns(_CLASSES)
+    if "split" not in samples.column_names and not source.split:
+        samples = _path_splits(samples)
     # pandas writes whole numbers as 3.0 once their column has a blank.
-    if pc.all(pc.match_substring_regex(pc.unique(samples["label"]), r"^-?[0-9]+\.0$")).as_py():
+    if (
+        "label" in samples.column_names
+        and "labels" not in samples.column_names
+        and pc.all(pc.match_substring_regex(pc.unique(samples["label"]), r"^-?[0-9]+\.0$")).as_py()
+    ):
         samples = with_columns(samples, {"label": renamed(samples["label"], lambda label: label[:-2])})
+    found = by_image(samples, where, several_labels=bool(source.label_separator))
+    samples = found.samples
+    if "label" not in samples.column_names:
+        found.notes += _unlabelled_notes(samples, where)
+        return found
     labels = pc.unique(samples["label"]).drop_null().to_pylist()
-    classes = as_numbered([label for label in labels if label != "-1"])
-    if "-1" in labels and "0" in classes:
-        notes.append(f"The label -1 in {where} is a class; if it means unlabelled, leave it blank.")
-    return Found(samples, classes=classes, notes=notes)
+    if "labels" in samples.column_names:
+        labels = list({*labels, *pc.unique(pc.list_flatten(samples["labels"])).to_pylist()})
+    found.classes = list(dict.fromkeys(marked)) or as_numbered([label for label in labels if label != "-1"])
+    if "-1" in labels and "0" in found.classes:
+        found.notes.append(f"The label -1 in {where} is a class; if it means unlabelled, leave it blank.")
+    return found
 
 
 def _unlabelled_notes(samples: pa.Table, where: str) -> list[str]:
@@ -89,14 +153,15 @@ def _unlabelled_notes(samples: pa.Table, where: str) -> list[str]:
         return []
     return [
         f"{where} has no column named label, so its images are unlabelled; if another ({some(others)}) "
-        "holds the classes, give its source columns: {label: NAME}."
+        "holds the classes, give its source columns: {label: NAME}, or {classes: [NAMES]} for columns of 0 "
+        "and 1."
     ]
 
 
 def _list_folder(
-    folder: str, entries: list[Entry], tree: Tree, source: TableSource, opener: Opener
+    folder: str, entries: list[Entry], tree: Tree, source: TableSource, opener: Opener, splits: dict[str, str]
 ) -> pa.Table:
-    samples = _list_files(entries, tree.under(folder) if folder else tree, source, opener)
+    samples = _list_files(entries, tree.under(folder) if folder else tree, source, opener, splits)
     if not folder:
         return samples
     keys = pc.binary_join_element_wise(folder, samples["key"], "/")
@@ -105,11 +170,21 @@ def _list_folder(
     )
 
 
-def _list_files(entries: list[Entry], root: Tree, source: TableSource, opener: Opener) -> pa.Table:
+def _list_files(
+    entries: list[Entry],
+    root: Tree,
+    source: TableSource,
+    opener: Opener,
+    splits: dict[str, str] | None = None,
+) -> pa.Table:
     """The tables' paths are looked up together, so that a bucket or an archive is gone through once."""
-    rows = stack(
-        [_described_rows(read_table(entry, source.columns), entry.source, source) for entry in entries]
-    )
+    parts = []
+    for entry in entries:
+        own = _described_rows(read_table(entry, source.columns, source.header), entry.source, source)
+        if splits and len(own) and entry.key in splits and "split" not in own.column_names:
+            own = with_columns(own, {"split": pa.repeat(splits[entry.key], len(own))})
+        parts.append(own)
+    rows = stack(parts)
     # Only a table on this machine, with no root to keep to, may name any of this machine's files.
     roaming = isinstance(root, FolderTree) and not source.root
     return _located(rows, root, opener, roaming=roaming)
@@ -118,16 +193,23 @@ def _list_files(entries: list[Entry], root: Tree, source: TableSource, opener: O
 def _located(rows: pa.Table, root: Tree, opener: Opener, *, roaming: bool) -> pa.Table:
     if not len(rows):
         return ENTRIES.empty_table()
-    found = _locate(rows["key"].fill_null("").combine_chunks(), root, opener, roaming=roaming)
+    found = locate(rows["key"].fill_null("").combine_chunks(), root, opener, roaming=roaming)
     columns = {name: rows[name] for name in rows.column_names if name not in ENTRIES.names}
     if rows["reason"].null_count < len(rows):
         bad = rows["reason"].is_valid()
         # A row of totals, or one whose cells have shifted, must not leave a class or a split behind.
-        emptied = {name: rows[name] for name in ("label", "labels", "split") if name in columns}
+        emptied = {name: rows[name] for name in ("label", "labels", "split", BOX) if name in columns}
         emptied |= {name: found[name] for name in ("uri", "offset", "length", "stamp")}
         columns |= {name: pc.if_else(bad, None, column) for name, column in emptied.items()}
         columns |= {name: pc.coalesce(rows[name], found[name]) for name in ("source", "reason")}
-    return with_columns(found, columns)
+    samples = with_columns(found, columns)
+    if _MASK not in columns:
+        return samples
+    paths = rows[_MASK].combine_chunks()
+    places = pa.array(np.cumsum(np.asarray(paths.is_valid())) - 1, mask=np.asarray(paths.is_null()))
+    named = paths.drop_null()
+    masks = locate(named, root, opener, roaming=roaming) if len(named) else ENTRIES.empty_table()
+    return with_masks(samples.drop_columns(_MASK), masks.take(places))
 
 
 def _described_rows(table: pa.Table, name: str, source: TableSource) -> pa.Table:
@@ -149,83 +231,32 @@ def _described_rows(table: pa.Table, name: str, source: TableSource) -> pa.Table
         "reason": reasons,
         "source": pc.binary_join_element_wise(name, numbers, ", row "),
     }
-    return pa.table(own | described(table, roles, source.label_separator))
+    repeats = pc.count_distinct(paths).as_py() < len(paths) - paths.null_count
+    return pa.table(own | _annotations(table, roles, name, source, repeats=repeats))
 
 
-def _locate(paths: pa.Array, root: Tree, opener: Opener, *, roaming: bool) -> pa.Table:
-    """An entry for each path, key or URL, in order."""
-    paths = rewrite(paths, "^file://", lambda uri: files.local_path(uri).encode(errors="replace").decode())
-    if isinstance(root, FolderTree | PrefixTree):
-        start = f"{root.source}/"
-        paths = pc.if_else(pc.starts_with(paths, start), pc.utf8_slice_codeunits(paths, len(start)), paths)
-    readers: list[tuple[str, Callable[[pa.Array], pa.Table]]] = [
-        ("(?i)^https?://", web_entries),
-        (f"{_BUCKET}/.", lambda uris: _in_buckets(uris, opener)),
-        (
-            r"^[A-Za-z][\w+.-]+://",
-            lambda uris: _failed(uris, "only http, https and object stores can be read"),
-        ),
-        (r"^/|^\.\.[/\\]|^~/", lambda others: _outside(others, root, roaming=roaming)),
-        ("", lambda keys: find_images(root, redacted(keys))),
-    ]
-    parts, rows, left = [], [], np.arange(len(paths))
-    for pattern, read in readers:
-        if (chosen := np.asarray(pc.match_substring_regex(paths, pattern))).any():
-            parts.append(read(paths.filter(chosen)))
-            rows.append(left[chosen])
-            paths, left = paths.filter(~chosen), left[~chosen]
-    return _in_order(parts, rows)
-
-
-def _in_order(parts: list[pa.Table], rows: list[np.ndarray]) -> pa.Table:
-    return parts[0] if len(parts) == 1 else pa.concat_tables(parts).take(np.argsort(np.concatenate(rows)))
-
-
-def _failed(paths: pa.Array, reason: str) -> pa.Table:
-    return to_table(Entry(path, path, reason=reason) for path in map(files.redact, each(paths)))
-
-
-def _outside(paths: pa.Array, root: Tree, *, roaming: bool) -> pa.Table:
-    if not roaming:
-        return _failed(paths, ESCAPES)
-    start = root.root if isinstance(root, FolderTree) else "/"
-    plain = (path.replace("\\", "/").replace("\0", "") for path in each(paths))
-    return to_table(
-        local_entry(os.path.normpath(os.path.join(start, os.path.expanduser(path))), path) for path in plain
-    )
-
-
-def _in_buckets(uris: pa.Array, opener: Opener) -> pa.Table:
-    """One listing for each top folder of a bucket, so that a huge bucket is not listed whole."""
-    starts = pc.struct_field(pc.extract_regex(uris, f"(?P<start>{_BUCKET}(?:/[^/]+)?)/"), "start")
-    groups = pa.table({"start": starts, "row": np.arange(len(uris))}).group_by("start", use_threads=False)
-    parts, rows = [], []
-    for start, members in zip(
-        *groups.aggregate([("row", "list")]).select(["start", "row_list"]), strict=True
+def _annotations(
+    table: pa.Table, roles: dict[str, str], name: str, source: TableSource, *, repeats: bool
+) -> dict[str, pa.Array]:
+    """What each row says of its image: the roles' columns, and any mask, box or marks for classes."""
+    columns = {}
+    if masks := next(
+        (one for one in table.column_names if plain_name(one) == plain_name(source.masks or "\0")), None
     ):
-        rows.append(np.asarray(members.values))
-        chosen = uris.take(rows[-1])
-        tree = PrefixTree(start.as_py(), opener.store.url)
-        try:
-            found = tree.find(pc.utf8_slice_codeunits(chosen, len(tree.root) + 1))
-            parts.append(with_columns(found, {"key": found["source"]}))
-        except InputError as error:
-            parts.append(_failed(chosen, str(error)))
-    return _in_order(parts, rows)
-
-
-def _share_captions(samples: pa.Table, images: pa.ChunkedArray) -> pa.Table:
-    """With one row a caption, an image's first row gets them all: it is the one that the audit keeps."""
-    if "captions" not in samples.column_names:
-        return samples
-    captions, keys = samples["captions"].combine_chunks(), images.combine_chunks()
-    own = np.repeat(np.arange(len(keys)), np.asarray(pc.list_value_length(captions).fill_null(0)))
-    first = np.asarray(pc.index_in(keys, keys))[own]
-    pairs = pa.table(
-        {"row": np.concatenate([first, own]), "text": pa.concat_arrays([captions.flatten()] * 2)}
-    )
-    pairs = pairs.append_column("order", pa.array(np.arange(len(pairs))))
-    pairs = pairs.group_by(["row", "text"]).aggregate([("order", "min")])
-    pairs = pairs.sort_by([("row", "ascending"), ("order_min", "ascending")])
-    shared = lists_of(pairs["text"].combine_chunks(), np.asarray(pairs["row"]), len(keys))
-    return with_columns(samples, {"captions": shared})
+        columns[_MASK], table = texts(table[masks]), table.drop_columns(masks)
+    free = [one for one in table.column_names if one != PROBLEM and one not in roles.values()]
+    box, form = box_columns(free, source, name)
+    needed = repeats or bool(source.columns.box) or UNNAMED_BOX[0] in box
+    if box and (boxes := read_boxes(table, box, form, name, needed=needed)):
+        columns |= boxes
+        table = table.drop_columns(box) if repeats else table
+        if "label" not in roles and (label := box_label(free)):
+            roles = roles | {"label": label}
+    columns |= described(table, roles, source.label_separator)
+    if BOX not in columns and (classes := class_columns(table, roles, source.columns.classes, name)):
+        columns.pop("labels", None)
+        first = pa.array(["\0".join(classes)]).take(
+            pa.array(np.zeros(len(table), int), mask=np.arange(len(table)) > 0)
+        )
+        columns |= marked_labels(table, classes) | {_CLASSES: first}
+    return columns

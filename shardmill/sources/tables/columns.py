@@ -26,18 +26,25 @@ _NAMES = {
     "group": ("group",),
 }
 # These stand for the image only where nothing better does.
-_LAST_RESORTS = ("filename", "file", "image", "img", "uri", "link", "key")
+_LAST_RESORTS = (
+    *("filename", "file", "image", "img", "uri", "link", "key"),
+    *("imagename", "imgname", "imagefile", "imagefilename"),
+)
 
 
-def _plain(name: str) -> str:
+def plain_name(name: str) -> str:
     return re.sub(r"[\s_\-\ufeff#]", "", name.casefold())
+
+
+def _chosen(wanted: TableColumns) -> dict[str, str]:
+    return wanted.model_dump(exclude_none=True, include=set(_NAMES))
 
 
 def find_roles(names: list[str], wanted: TableColumns) -> dict[str, str]:
     """The column of each role that the table has."""
-    by_plain = {_plain(name): name for name in reversed(names)}
-    chosen: dict[str, str] = wanted.model_dump(exclude_none=True)
-    roles = {role: name if name in names else by_plain.get(_plain(name)) for role, name in chosen.items()}
+    by_plain = {plain_name(name): name for name in reversed(names)}
+    chosen = _chosen(wanted)
+    roles = {role: name if name in names else by_plain.get(plain_name(name)) for role, name in chosen.items()}
     for role, known in _NAMES.items():
         if role not in chosen and not (role in ("path", "url") and (wanted.path or wanted.url)):
             free = (
@@ -52,7 +59,7 @@ def find_roles(names: list[str], wanted: TableColumns) -> dict[str, str]:
 def checked_roles(table: pa.Table, name: str, wanted: TableColumns) -> dict[str, str]:
     names = [column for column in table.column_names if column != PROBLEM]
     roles = find_roles(names, wanted)
-    for role, column in wanted.model_dump(exclude_none=True).items():
+    for role, column in _chosen(wanted).items():
         if role not in roles:
             raise InputError(
                 f"{name} has no column {column!r} (it has {some(names, 12)}); correct columns.{role}."
@@ -64,7 +71,8 @@ def no_location_column(name: str, names: list[str], wanted: TableColumns) -> Inp
     sought = repr(wanted.path or wanted.url) if wanted.path or wanted.url else "named path or url"
     return InputError(
         f"{name} has no column {sought} (it starts with {some([n.strip() for n in names], 12)}); "
-        "add a header row, or name the column, as in columns: {path: NAME}."
+        "name the column, as in columns: {path: NAME}, or if there is no header row, all of them, as in "
+        "header: [path, label]."
     )
 
 
@@ -79,6 +87,13 @@ def texts(column: pa.Array | pa.ChunkedArray) -> pa.Array:
         column = pa.array(map(as_text, each(column)), pa.string())
     column = pc.utf8_trim_whitespace(column)
     return pc.if_else(pc.equal(column, ""), None, column)
+
+
+def as_floats(column: pa.Array) -> np.ndarray:
+    """Texts as numbers, also with a decimal comma. Anything else is NaN."""
+    column = pc.replace_substring(column, ",", ".")
+    is_number = pc.match_substring_regex(column, r"^-?(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$")
+    return np.array(pc.if_else(is_number, column, None).cast(pa.float64()).fill_null(np.nan))
 
 
 def is_list(column: pa.Array | pa.ChunkedArray) -> bool:

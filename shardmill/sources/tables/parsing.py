@@ -28,7 +28,7 @@ _starts_as_json_lines = re.compile(r"((#|//|```).*\n\s*)*\{").match
 _SPREADSHEETS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
-def parse_table(data: bytes, name: str, wanted: TableColumns) -> pa.Table:
+def parse_table(data: bytes, name: str, wanted: TableColumns, header: list[str] | None = None) -> pa.Table:
     """Columns under their own names. A row that is wrong says so in the column `columns.PROBLEM`."""
     data = _expanded(data, name)
     if data.startswith(b"PAR1"):
@@ -43,11 +43,11 @@ def parse_table(data: bytes, name: str, wanted: TableColumns) -> pa.Table:
         return records_table(map(_record, parse_json(data, name)), name)
     if _starts_as_json_lines(start):
         return records_table(_json_lines(json_text(data)), name)
-    return read_delimited(files.to_text(data), name, wanted)
+    return read_delimited(files.to_text(data), name, wanted, header)
 
 
-def read_table(entry: Entry, wanted: TableColumns) -> pa.Table:
-    return parse_table(entry.read(), entry.source, wanted)
+def read_table(entry: Entry, wanted: TableColumns, header: list[str] | None = None) -> pa.Table:
+    return parse_table(entry.read(), entry.source, wanted, header)
 
 
 def _expanded(data: bytes, name: str) -> bytes:

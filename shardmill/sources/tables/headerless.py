@@ -1,0 +1,59 @@
+"""What a column without a known name is, from its values."""
+
+import re
+from collections import Counter
+
+from shardmill.sources.files.images import IMAGE_SUFFIXES
+from shardmill.sources.splits import split_of
+from shardmill.sources.tables.boxes import UNNAMED_BOX
+
+IMAGE_SUFFIX = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
+has_image_suffix = re.compile(rf"(?i){IMAGE_SUFFIX}([?#]|$)").search
+is_url = re.compile(r"\w+://\S+").fullmatch
+_is_number = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?").fullmatch
+_is_whole = re.compile(r"-?\d+(\.0)?").fullmatch
+# Among fewer rows, each may well have a class of its own.
+_MANY_ROWS = 20
+
+
+def is_location(text: str) -> bool:
+    return bool(is_url(text) or ends_as_image(text))
+
+
+def ends_as_image(text: str) -> bool:
+    return any(map(has_image_suffix, text.rsplit(maxsplit=1)[-1:]))
+
+
+def role_of(cells: list[str]) -> str | None:
+    """`path`, `split`, `caption` or `label`, or None for values such as scores and serial numbers."""
+    if not (values := [value for cell in cells if (value := cell.strip())]):
+        return None
+    distinct = set(values)
+    if 2 * sum(map(is_location, values)) > len(values):
+        return "path"
+    if all(map(split_of, distinct)):
+        return "split"
+    words = sum(len(re.findall(r"[^\W\d_]+(?:_\w+)*", value)) for value in values if " " in value)
+    if words >= 3 * len(values) and 2 * len(distinct) > len(values):
+        return "caption"
+    if all(map(_is_number, distinct)) and not all(map(_is_whole, distinct)):
+        return None
+    return "label" if len(distinct) < max(_MANY_ROWS, 0.9 * len(values)) else None
+
+
+def guess_header(rows: list[list[str]]) -> list[str] | None:
+    """Names for the columns of a table that has no header, or None if two could have one role."""
+    columns = [list(column) for column in zip(*rows, strict=True)]
+    roles = list(map(role_of, columns))
+    numeric = "".join("n" if all(_is_number(cell.strip() or "0") for cell in one) else "-" for one in columns)
+    names = [role or f"column_{number}" for number, role in enumerate(roles, 1)]
+    if runs := list(re.finditer("n{4,}", numeric)):
+        start, end = runs[0].span()
+        only_marks = all(cell.strip() in "01" for column in columns[start:end] for cell in column)
+        # Five numbers are a box and its class, in an order that nothing tells.
+        if len(runs) > 1 or end - start > 4 or only_marks:
+            return None
+        names[start:end] = UNNAMED_BOX
+    if len(names) == 2 and "path" in names and names[1] == "column_2" and all(map(_is_whole, columns[1])):
+        names[1] = "label"  # a short list of many classes
+    return names if "path" in names and max(Counter(names).values()) == 1 else None
