@@ -19,7 +19,7 @@ T = TypeVar("T")
 class _Flow(Flow):
     def serialize_parameters(self, parameters: dict[str, Any]) -> dict[str, Any]:
         """What the server stores of a call. The function still gets the arguments themselves."""
-        return redact_within(super().serialize_parameters(parameters))  # type: ignore[no-any-return]
+        return redact_within(super().serialize_parameters(parameters))
 
 
 def shardmill_flow(name: str, run_name: str | None = None) -> Callable[[Callable[P, T]], Flow[P, T]]:

@@ -39,7 +39,7 @@ class Vectors:
         self._uri, self._sha256 = version.file_uri(NEIGHBORS), version.files[NEIGHBORS]["sha256"]
         self._verified = False
         copy, owner = ExitStack(), os.getpid()
-        weakref.finalize(self, lambda: os.getpid() == owner and copy.close())
+        weakref.finalize(self, lambda: copy.close() if os.getpid() == owner else None)
         try:
             self._path = copy.enter_context(files.local_copy(self._uri))
         except FileNotFoundError as error:

@@ -61,7 +61,7 @@ def _embed(state: RunState, executor: Executor) -> RunState:
         raise WouldComputeError
     table = with_vectors(executor, state.table, found)
     check_failures(table.load(*FAILURE_COLUMNS), state.listing.summary["sources"], recipe)
-    return replace(state, table=table, vectors=found, graphs_from_pool=reply and reply.graphs)
+    return replace(state, table=table, vectors=found, graphs_from_pool=reply.graphs if reply else None)
 
 
 def get_vectors(

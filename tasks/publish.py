@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.outcome import RunResult, facts_of
+from shardmill.samples.codes import tally
 from shardmill.samples.schema import STATUSES
 from shardmill.store import files
 from shardmill.store.history import History, Record
@@ -29,7 +30,7 @@ from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import RunState, Written
-from shardmill.tasks.support.table import kept, tally
+from shardmill.tasks.support.table import kept
 from shardmill.tasks.write import ENTRIES
 
 
@@ -154,6 +155,10 @@ def _manifest(state: RunState, written: Written, table: pa.Table, entries: Entri
         "version": written.version,
         "recipe": recipe,
         **{name: state.listing.summary[name] for name in ("classes", "categories", "sources")},
+        # The next run starts from these, so that they don't drift.
+        **{
+            name: found for name in ("levels", "mask_colors") if (found := state.table.base.summary.get(name))
+        },
         **_counts_and_splits(table),
         "outputs": {output["format"]: output for output in recipe["outputs"]},
         "files": dict(sorted(entries.items())),

@@ -209,7 +209,7 @@ class Server:
             name.lower() in ("http_proxy", "all_proxy") for name in os.environ
         ):
             os.environ["no_proxy"] = ",".join(filter(None, [direct, "127.0.0.1"]))
-        settings = {PREFECT_API_URL: self.api_url, PREFECT_API_AUTH_STRING: self.password}
+        settings: dict[Any, str] = {PREFECT_API_URL: self.api_url, PREFECT_API_AUTH_STRING: self.password}
         variables = self.variables_for_runs | {"PREFECT_API_AUTH_STRING": self.password}
         with temporary_settings(settings), _in_environment(variables):
             try:

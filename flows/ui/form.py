@@ -10,9 +10,7 @@ from shardmill.store.files import HAS_SECRET
 Schema = dict[str, Any]
 
 # The server checks a run's parameters before it stores them, and quotes the pattern that refused one.
-_ADVICE = (
-    f"Prefect would store this secret. Write {SCHEME}{PREFIX}NAME, and set that variable to the URL."
-)
+_ADVICE = f"Prefect would store this secret. Write {SCHEME}{PREFIX}NAME, and set that variable to the URL."
 _NO_SECRET = {
     "$dynamicAnchor": "no-secret",
     "pattern": f"(?is)(?#{_ADVICE})^(?!.*(?:{HAS_SECRET.removeprefix('(?is)')}))",

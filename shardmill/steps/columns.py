@@ -31,7 +31,7 @@ def own_column(maker: str, name: Any, values: Any, length: int) -> pa.ChunkedArr
 
 def _as_arrow(values: Any) -> pa.ChunkedArray:
     if isinstance(values, pa.ChunkedArray):
-        return values
+        values = values.combine_chunks()
     if hasattr(values, "detach"):  # torch, perhaps on a GPU and in a half precision
         values = values.detach().cpu()
         values = (values.float() if values.is_floating_point() and values.itemsize < 4 else values).numpy()
@@ -42,6 +42,7 @@ def _as_arrow(values: Any) -> pa.ChunkedArray:
         values = [each.tolist() if hasattr(each, "tolist") else each for each in values]
     column = pa.array(values)
     column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+    column = column.cast(pa.string()) if pa.types.is_string_view(column.type) else column
     return column if isinstance(column, pa.ChunkedArray) else pa.chunked_array([column])
 
 

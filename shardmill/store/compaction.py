@@ -9,7 +9,7 @@ after a kill the old segment is a leftover, which the next compaction deletes.
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -25,7 +25,6 @@ from shardmill.store.walking import ObjectInfo
 from shardmill.threads import thread_map
 
 _COPIED_AT_ONCE = 16 << 20
-Mask: TypeAlias = np.ndarray | pa.Array | pa.ChunkedArray
 
 
 class Compacted(NamedTuple):
@@ -92,7 +91,13 @@ def open_folder(store: Store, objects: Mapping[str, ObjectInfo]) -> Folder:
     return Folder(store, folder.indexes, folder.replaced + unfinished, corrupt)
 
 
-def compact(store: Store, path: str, drop: Callable[[pa.Table], Mask], *, delete: bool = True) -> Compacted:
+def compact(
+    store: Store,
+    path: str,
+    drop: Callable[[pa.Table], np.ndarray | pa.Array | pa.ChunkedArray],
+    *,
+    delete: bool = True,
+) -> Compacted:
     """Remove the rows that `drop` marks in `Folder.rows`, and their bytes. Without `delete`, only count.
 
     Older rows of a dropped key go too, since they would take its place. So do the segments that no reader

@@ -40,10 +40,6 @@ class Exported(NamedTuple):
     deleted: int
 
 
-def export(version: Version, destination: str) -> int:
-    return export_version(version, destination).copied
-
-
 def export_version(version: Version, destination: str) -> Exported:
     """Make a folder hold a checked copy of the version.
 

@@ -49,7 +49,7 @@ def _watch(client: SyncPrefectClient, run_id: UUID) -> State[Any]:
             run = client.read_flow_run(run_id)
             state: Any = run.state
             if state.is_final():
-                return state  # type: ignore[no-any-return]
+                return state
             sign = (state.type, run.labels.get(HEARTBEAT_LABEL))
             silent = silent + 1 if sign == last_sign and not _is_queued(client, run) else 0
             last_sign, unanswered = sign, 0

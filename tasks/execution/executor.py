@@ -104,7 +104,8 @@ class Executor:
         ended: queue.SimpleQueue[tuple[int, PrefectFuture[Any]]] = queue.SimpleQueue()
         outcomes: dict[int, Outcome[Any]] = {}
         # The limit on a host's connections is kept by each process, so on a cluster its parts run in order.
-        held = {n for n, part in enumerate(parts) if self.cluster and getattr(part.get("part"), "follows", 0)}
+        follows = [getattr(part.get("part"), "follows", False) for part in parts]
+        held = {number for number in range(len(parts)) if self.cluster and follows[number]}
         ready = deque(number for number in range(len(parts)) if number not in held)
         running = 0
         while running or (ready and not self.errors):

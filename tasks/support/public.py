@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
-from prefect.transactions import get_transaction
+from prefect.transactions import Transaction, get_transaction
 
 from shardmill.errors import InputError
 from shardmill.tasks.execution.redaction import redacts_errors
@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 
 class _StageTask(Task):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A dry run has no Prefect server.
         return self.fn(*args, **kwargs) if is_dry_run() else super().__call__(*args, **kwargs)
 
@@ -39,6 +39,6 @@ def advance(name: str, samples: Samples) -> RunState:
         )
     state, cached = run_stage(name, samples.state)
     # Prefect calls a task Cached if its transaction is committed by the time that it returns.
-    if cached and (transaction := get_transaction()) and transaction.key is None:
+    if cached and isinstance(transaction := get_transaction(), Transaction) and transaction.key is None:
         transaction.commit()
     return state

@@ -84,7 +84,3 @@ def distinct_images(table: StoredTable, *columns: str) -> pa.Table:
     """These columns of the first kept sample of each image."""
     samples = kept(table.load("status", "image", *columns))
     return samples.select(columns).take(first_rows(samples))
-
-
-def tally(column: pa.ChunkedArray) -> dict[str, int]:
-    return {row["values"]: row["counts"] for row in pc.value_counts(column).to_pylist()}

@@ -7,7 +7,7 @@ import s3fs
 
 from shardmill import flows
 from shardmill.store import gc
-from shardmill.store.integrity import export, verify
+from shardmill.store.integrity import export_version, verify
 from shardmill.store.objects import Store
 from shardmill.store.versions import open_version
 from support.pictures import encoded, image_folder, picture
@@ -35,7 +35,7 @@ def test_s3_gives_the_version_that_a_disk_gives(each_bucket, photos, store, mode
     latest = open_version(f"{each_bucket}/store/datasets/photos")
     assert (latest.version, verify(latest)) == (newer.version, {})
     assert "test-secret-key" not in str(latest.manifest)
-    export(latest, str(tmp_path / "copy"))
+    export_version(latest, str(tmp_path / "copy"))
     assert verify(open_version(tmp_path / "copy")) == {}
 
 
