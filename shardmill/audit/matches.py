@@ -26,6 +26,8 @@ _CROWD, _CLOSE = 6, 0.3
 _FAILURES, _LARGE_CROWD = 3, 24
 # From so many alike pictures on, a pair whose noise differs is two shots of a series.
 _SERIES = 5
+# Where this share of all pictures is in a series, the smaller groups are series too.
+_MOSTLY_SERIES = 0.25
 # Thumbnails miss some crops, so the nearest pairs that they reject get a proof too, from this cosine on.
 _NEAR = 0.4
 # A batch of those has this many pairs and one for every so many images. Another follows if this share hold.
@@ -156,6 +158,7 @@ class Matcher:
         self._prove_nearest_rejected(kin)
         picture = self._families(self._judged[self._verdicts["match"] == Match.SAME])
         self._in_series = np.bincount(kin[np.unique(picture)], minlength=self._count)[kin] >= _SERIES
+        self._in_series |= np.mean(self._in_series[np.unique(picture)]) > _MOSTLY_SERIES
 
     def _prove_nearest_rejected(self, kin: np.ndarray) -> None:
         first, second = self._pairs.first, self._pairs.second

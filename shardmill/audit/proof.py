@@ -30,7 +30,8 @@ _COLOUR_SPOT, _COLOUR_PATCH = 3.2, 2.0
 # Correlations: of a copy's detail at least, of two shots' noise at most, and of noise that is surely one.
 _SAME_DETAIL, _OTHER_NOISE, _SAME_NOISE = 0.88, 0.08, 0.995
 # The noise that rounding to 8 bits leaves, and that JPEG does for each step of its quantization table.
-_ROUNDING, _PER_STEP = 0.1, 0.1
+_ROUNDING, _PER_STEP = 0.14, 0.14
+_EVEN = 1.3
 # Two copies are as good as each other within this factor.
 _MARGIN = 1.03
 _MIDDLE = 384
@@ -87,7 +88,7 @@ def compare(first: bytes, second: bytes) -> Verdict:
             best = Match.DIFFERENT
             for pictures in _renderings(placement, box):
                 found = Differences(*pictures, reframed=placement.offset > 2)
-                best = max(best, _match(found, _explained_noise(files, placement)))
+                best = max(best, _match(found, files, placement))
                 # A wrong placement or another way to resize leaves differences all over, not in one spot.
                 in_one_spot = found.worst_spot > 3 * _STANDS_OUT * (found.usual_spot + 1)
                 if best == Match.SAME or in_one_spot:
@@ -111,15 +112,6 @@ def _quantization(data: bytes) -> list[int]:
     except (OSError, SyntaxError, ValueError):  # Pillow refuses some headers that the decoder reads.
         return []
     return tables[min(tables)] if tables else []
-
-
-def _explained_noise(files: tuple[_File, _File], placement: Placement) -> float:
-    """How much the grain of a copy may differ, by what the two files say of their compression."""
-    step = max(np.reshape(file.steps, (8, 8))[:4, :4].mean() if file.steps else 0 for file in files)
-    # One camera gives all its shots one size and one table, while saving so again changes next to nothing.
-    sizes = [file.view.picture.size for file in files]
-    alike = sizes[0] == sizes[1] and files[0].steps == files[1].steps and placement.second is files[1].view
-    return _ROUNDING + _PER_STEP * step * (0.2 if alike else 1)
 
 
 def _common_parts(placement: Placement) -> Iterator[np.ndarray]:
@@ -152,7 +144,7 @@ def _renderings(placement: Placement, box: np.ndarray) -> Iterator[tuple[np.ndar
         yield np.asarray(small), np.asarray(large.resize(small.size, Image.Resampling.BOX))
 
 
-def _match(found: Differences, explained_noise: float) -> Match:
+def _match(found: Differences, files: tuple[_File, _File], placement: Placement) -> Match:
     if (
         found.repainted
         or found.worst_spot > _WORST_SPOT
@@ -162,11 +154,20 @@ def _match(found: Differences, explained_noise: float) -> Match:
         or found.colour_patch > _COLOUR_PATCH * (found.usual_spot + 2)
     ):
         return Match.DIFFERENT
+    # One camera gives all its shots one size and one table, while saving so again changes next to nothing.
+    same_size = files[0].view.picture.size == files[1].view.picture.size
+    one_camera = same_size and files[0].steps == files[1].steps and placement.second is files[1].view
+    step = max(np.reshape(file.steps, (8, 8))[:4, :4].mean() if file.steps else 0 for file in files)
+    compression = _ROUNDING + _PER_STEP * step * (0.2 if one_camera else 1)
     grain = found.grain
-    explained = grain.difference < 1.4 * explained_noise or grain.correlation > _SAME_NOISE
-    independent = grain.correlation < _OTHER_NOISE and grain.unshared > 2 * _ROUNDING
+    explained = grain.difference < compression or grain.correlation > _SAME_NOISE
+    # Each shot has noise of its own, as much in flat parts as on edges. Compression does more to edges.
+    even = found.detail.difference < _EVEN * grain.difference and grain.unshared > 0.55 * grain.difference
+    independent = grain.unshared > 1.5 * _ROUNDING and (
+        grain.correlation < _OTHER_NOISE or (one_camera and even)
+    )
     if explained:
-        return Match.NO_SPOT_DIFFERS if independent else Match.SAME
+        return Match.NO_SPOT_DIFFERS if grain.correlation < _OTHER_NOISE and independent else Match.SAME
     return Match.DIFFERENT if independent else Match.NO_SPOT_DIFFERS
 
 

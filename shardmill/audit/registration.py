@@ -21,11 +21,16 @@ _STOP = (cv2.TERM_CRITERIA_COUNT | cv2.TERM_CRITERIA_EPS, 12, 1e-4)
 class View:
     """An RGB picture, and what is needed to place it. A box is two corners, and a point is (x, y)."""
 
-    def __init__(self, picture: Image.Image) -> None:
+    def __init__(self, picture: Image.Image, content: np.ndarray | None = None) -> None:
         self.picture, self.gray = picture, picture.convert("L")
         self.frame = np.array([(0, 0), picture.size], float)
-        self.content = content_box(self.gray).astype(float)
+        self.content = content_box(self.gray).astype(float) if content is None else content
         self.padded = bool((self.content != self.frame).any())
+
+    def mirrored(self) -> "View":
+        content = self.content.copy()
+        content[:, 0] = self.picture.width - content[::-1, 0]
+        return View(ImageOps.mirror(self.picture), content)
 
     @cached_property
     def keypoints(self) -> tuple[np.ndarray, np.ndarray]:
@@ -70,12 +75,12 @@ def cut(
     method: Image.Resampling = Image.Resampling.BICUBIC,
 ) -> np.ndarray:
     corners = tuple(box.clip(0, picture.size).ravel().tolist())
-    return np.asarray(picture.resize(tuple(size.tolist()), method, corners))
+    return np.asarray(picture.resize(tuple(size.tolist()), method, corners, reducing_gap=3))
 
 
 def placements(first: View, second: View) -> Iterator[Placement]:
     """Likely placements, the cheapest to find first. In some, the second picture is mirrored."""
-    sides = [second, View(ImageOps.mirror(second.picture))]
+    sides = [second, second.mirrored()]
     starts = [_stretch(first, side, first.frame, side.frame) for side in sides]
     if first.padded or second.padded:
         starts += [_stretch(first, side, first.content, side.content) for side in sides]

@@ -8,7 +8,6 @@ from shardmill.recipe.audit import Audit
 from support.copies import PHOTO, STRANGERS, audited, reencoded, shot, statuses, watermarked
 from support.curation import pictured
 
-# Its fine texture is in every shot, so that no one pair proves them two.
 SCENE = Image.fromarray(
     (0.8 * np.asarray(PHOTO) + np.random.default_rng(0).uniform(0, 30, (120, 160, 1))).astype(np.uint8)
 )

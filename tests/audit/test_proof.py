@@ -54,6 +54,7 @@ DIFFERENT = {
     "one digit, compressed": lambda: (encoded(bill("1,380.00")), encoded(bill("1,330.00"), quality=85)),
     "a hairline scratch": lambda: (png(part()), encoded(part(scratched=True), quality=90)),
     "a second shot": lambda: (shot(part(), 1), shot(part(), 2)),
+    "a second shot of a texture": lambda: (shot(textured(0), 1, noise=4), shot(textured(0), 2, noise=4)),
     "another colour": lambda: (png(part(colour=(150, 60, 60))), png(part(colour=(60, 110, 60)))),
     "navy and black": lambda: [png(part(colour=one, ground=WHITE)) for one in ((20, 24, 56), (24, 24, 24))],
     "another grey": lambda: [png(part(colour=(level,) * 3, ground=WHITE)) for level in (110, 150)],
