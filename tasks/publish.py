@@ -33,6 +33,9 @@ from shardmill.tasks.support.state import RunState, Written
 from shardmill.tasks.support.table import kept
 from shardmill.tasks.write import ENTRIES
 
+# What ingest found for the whole dataset. The next run starts from it, so that it does not drift.
+_STEADY = ("levels", "mask_colors")
+
 
 @stage_task("publish")
 def publish(samples: Samples) -> RunResult:
@@ -149,16 +152,14 @@ def _commit(history: History, written: Written, manifest: dict[str, Any]) -> Ver
 
 def _manifest(state: RunState, written: Written, table: pa.Table, entries: Entries) -> dict[str, Any]:
     recipe = files.redact_within(state.run.recipe.model_dump(mode="json", exclude={"compute"}))
+    ingested = state.table.base.summary
     return {
         "format_version": FORMAT_VERSION,
         "name": state.run.recipe.name,
         "version": written.version,
         "recipe": recipe,
         **{name: state.listing.summary[name] for name in ("classes", "categories", "sources")},
-        # The next run starts from these, so that they don't drift.
-        **{
-            name: found for name in ("levels", "mask_colors") if (found := state.table.base.summary.get(name))
-        },
+        **{name: ingested[name] for name in _STEADY if ingested.get(name)},
         **_counts_and_splits(table),
         "outputs": {output["format"]: output for output in recipe["outputs"]},
         "files": dict(sorted(entries.items())),

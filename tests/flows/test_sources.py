@@ -130,7 +130,7 @@ def test_a_growing_folder_keeps_its_ids_splits_and_class_numbers(tmp_path, store
     before = {sample["__key__"]: sample for sample in tar_samples(run(store, sources, **keys))}
     write_files(photos, {"ant/1.jpg": jpeg(1), "cat/000.jpg": jpeg(2)})
     (photos / "dog/000.jpg").unlink()
-    result = run(store, sources, **keys)
+    result = run(store, sources, **keys, max_shrink=0.5)
     assert computed(result)["ingest"] == 2
     assert open_version(result.uri).classes == ["cat", "dog", "ant"]
     stayed = [sample for sample in tar_samples(result) if sample["__key__"] in before]

@@ -81,6 +81,13 @@ def test_classes_keep_their_bases():
     assert issubclass(ImageNetDataProvider, DataProvider)
 
 
+def _kinds_of_change(stored):
+    from shardmill.samples.changes import compare
+    from shardmill.store.versions import open_version
+
+    return compare(open_version(stored.old).table(), open_version(stored.new).table())._asdict()
+
+
 def test_fields(stored, answer, monkeypatch):
     from shardmill.loaders import ShardDataset, ShardLoader
     from shardmill.outcome import Stage
@@ -99,9 +106,7 @@ def test_fields(stored, answer, monkeypatch):
     }
     assert list(said["run"]) == [field.name for field in dataclasses.fields(flows.RunResult)]
     groups = {f"{command} --json": fields for command, fields in said.items()}
-    groups |= {
-        f"diff --json: {kind}": rows[0] for kind, rows in said["diff"].items() if isinstance(rows, list)
-    }
+    groups |= {f"diff --json: {kind}": rows.column_names for kind, rows in _kinds_of_change(stored).items()}
     groups |= {
         "run --json: stages": said["run"]["stages"],
         "run --json: each stage": said["run"]["stages"]["ingest"],
@@ -123,7 +128,7 @@ def test_fields(stored, answer, monkeypatch):
 
 def test_stored_deployments_find_their_flows():
     listed = [(spans(name)[0], spans(entry)[0]) for _, name, entry in rows(PAGE, "Flows")]
-    assert len(listed) == sum(path.read_text().count("\n@flow(") for path in SOURCES)
+    assert len(listed) == sum(path.read_text().count("\n@shardmill_flow(") for path in SOURCES)
     for name, entry in listed:
         flow = pkgutil.resolve_name(path := entry.partition("(")[0])
         assert (flow.name, path + surface.signature_of(flow.fn)) == (name, entry)

@@ -17,8 +17,10 @@ _TAGS = ("kind", "format")
 _PROTOCOLS = {"__len__", "__iter__", "__next__", "__getitem__", "__call__"}
 # Only shardmill makes these, or their arguments are the recipe's keys.
 _NO_SIGNATURE = {"RunResult", "Neighbors", "Recipe", "ShardmillError", "InputError", "DamagedError"}
+_NO_SIGNATURE |= {"Samples", "SourcePlugin", "FormatPlugin"}
 # Classes that callers are handed but don't import, by the package that holds them.
 _HANDED_OUT = {
+    "shardmill": ["dataset:Dataset", "steps.batch:Batch"],
     "shardmill.compat.icgan": ["dataset:InstanceDataset"],
     "shardmill.compat.detection": ["outlines:Polygons", "outlines:Keypoints", "catalog:ConcatDataset"],
 }
@@ -80,7 +82,7 @@ def actual_python():
     """A package's exports, and those of their members that the page lists. The others are private."""
     import shardmill
 
-    modules = [f"shardmill.{name}" for name in shardmill._PUBLIC_MODULES if name != "compat"]
+    modules = ["shardmill", *(f"shardmill.{name}" for name in shardmill._PUBLIC_MODULES if name != "compat")]
     modules += [f"shardmill.compat.{page.stem}" for page in sorted(PAGE.parent.glob("compat/*.md"))]
     found, members = {"shardmill.__version__": ""} if shardmill.__version__ else {}, {}
     for path in modules:
