@@ -83,9 +83,10 @@ def test_classes_keep_their_bases():
 
 def _kinds_of_change(stored):
     from shardmill.samples.changes import compare
+    from shardmill.samples.schema import from_published
     from shardmill.store.versions import open_version
 
-    return compare(open_version(stored.old).table(), open_version(stored.new).table())._asdict()
+    return compare(*(from_published(open_version(uri).table()) for uri in (stored.old, stored.new)))._asdict()
 
 
 def test_fields(stored, answer, monkeypatch):
