@@ -4,6 +4,8 @@ Of the rows, 3% repeat a file, 1% are edited copies, 2% are in val, 5% have a ra
 The first images are more edits of one picture than a list of neighbours holds.
 """
 
+import hashlib
+import io
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -22,15 +24,16 @@ from shardmill.store.objects import Store
 from shardmill.store.results import Result, save_result
 from shardmill.store.segments import PACK, SPAN
 from shardmill.store.versions import SAMPLES
-from shardmill.tasks.neighbors import MATRIX, QUERIES, Graphs
-from shardmill.tasks.support.table import VECTORS, Samples
+from shardmill.tasks.support.arrays import MATRIX, QUERIES
+from shardmill.tasks.support.state import Graphs
+from shardmill.tasks.support.table import StoredTable
 
 K = 50
 _COPY_EVERY = 100
 _FAMILY = K + 1
 # A multiple of _COPY_EVERY, so that a copy is made with its original, which is the image before it.
 _AT_ONCE = 10_000
-# The grey thumbnails are all distinct. Few previews are ever read, so images share these.
+# The grey thumbnails are all distinct. Few previews and files are ever read, so images share these.
 _PREVIEWS = 997
 _SEGMENT = "cache/thumbnails/00000000000000000000-00000000"
 
@@ -62,14 +65,13 @@ class MadeUp:
         }
         pyarrow.csv.write_csv(pa.table(table), path)
 
-    def ingested(self, store: Store, listing: Result) -> Samples:
+    def ingested(self, store: Store, listing: Result) -> StoredTable:
         image, rows = pa.array(self._image, mask=self._failed), len(self._image)
         side = pa.array(np.where(self._is_copy, 320, 640)).take(image)
-        hashes = pc.utf8_lpad(pa.array(np.arange(self.images)).cast(pa.string()), 64, "f")
         columns = {
             "status": pc.if_else(self._failed, "failed", "kept"),
             "reason": pc.if_else(self._failed, "HTTP 404", None),
-            "sha256": hashes.take(image),
+            **{name: column.take(image) for name, column in self._write_files(store).items()},
             **dict.fromkeys(("width", "height", "bytes"), side),
             "format": pa.repeat("jpeg", rows),
             **dict.fromkeys(("sharpness", "contrast"), pa.repeat(0.95, rows)),
@@ -78,10 +80,7 @@ class MadeUp:
             "image": image,
         }
         table = schema.conform(schema.with_columns(listing.table(SAMPLES), columns), schema.INGESTED)
-        return Samples(
-            save_result(store, "cache/ingest/made-up", {SAMPLES: table}),
-            save_result(store, "cache/vectors/made-up", {VECTORS: pa.table({"sha256": hashes})}),
-        )
+        return StoredTable(save_result(store, "cache/ingest/made-up", {SAMPLES: table}))
 
     def graphs(self, store: Store) -> Graphs:
         """An image's neighbours are its copy, if it has one, and random training images of its class."""
@@ -97,6 +96,25 @@ class MadeUp:
                 paths = {file: _write_array(scratch / file, *array) for file, array in arrays.items()}
                 saved.append(save_result(store, f"cache/neighbors/{name}", paths))
         return Graphs(*saved)
+
+    def _write_files(self, store: Store) -> dict[str, pa.Array]:
+        """Where each image's file is. A copy is its original at half the size."""
+        files = []
+        for noise in self._rng.integers(256, size=(_PREVIEWS, 48, 64, 3), dtype=np.uint8):
+            original = Image.fromarray(noise).resize((640, 480))
+            for picture in (original, original.reduce(2)):
+                picture.save(file := io.BytesIO(), "JPEG")
+                files.append(file.getvalue())
+        store.write("cache/files", b"".join(files))
+        lengths = np.array(list(map(len, files)))
+        columns = {
+            "uri": [store.uri("cache/files")] * len(files),
+            "offset": lengths.cumsum() - lengths,
+            "length": lengths,
+            "sha256": [hashlib.sha256(file).hexdigest() for file in files],
+        }
+        chosen = 2 * (self._origin % _PREVIEWS) + self._is_copy
+        return {name: pa.array(values).take(chosen) for name, values in columns.items()}
 
     def _write_thumbnails(self, store: Store) -> dict[str, pa.Array]:
         noise = self._rng.integers(256, size=(_PREVIEWS, 12, 12, 3), dtype=np.uint8)

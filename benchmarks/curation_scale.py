@@ -5,6 +5,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import common
@@ -14,14 +15,16 @@ from curation_made_up import MadeUp
 
 from shardmill.recipe import Recipe
 from shardmill.report import ReportInputs, render_report
-from shardmill.samples.changes import COMPARED_COLUMNS
 from shardmill.samples.pixels import read_previews
+from shardmill.samples.schema import published_table
 from shardmill.store.objects import Store
-from shardmill.tasks.audit import audit_samples, select_samples
-from shardmill.tasks.list import list_sources
-from shardmill.tasks.neighbors import Graphs, mapped, mapped_neighbors
-from shardmill.tasks.support.caching import Run
-from shardmill.tasks.support.table import Samples
+from shardmill.tasks.audit import _audit
+from shardmill.tasks.execution.executor import Executor
+from shardmill.tasks.list_sources import _list
+from shardmill.tasks.select import _select
+from shardmill.tasks.support.arrays import mapped, mapped_neighbors
+from shardmill.tasks.support.state import Graphs, Run, RunState
+from shardmill.tasks.support.table import StoredTable
 
 
 @contextmanager
@@ -36,7 +39,7 @@ def measured(stage: str, figures: list[tuple[object, ...]]) -> Iterator[None]:
     print("{}: {:.1f} s, {:.1f} s of CPU, {:.2f} GiB".format(*figures[-1]), flush=True)
 
 
-def report(run: Run, samples: Samples, previous: Samples, graphs: Graphs, classes: list[str]) -> str:
+def report(run: Run, samples: StoredTable, previous: StoredTable, graphs: Graphs, classes: list[str]) -> str:
     with mapped(graphs.matrix) as features, mapped_neighbors(graphs.graph) as graph:
         inputs = ReportInputs(
             name=run.recipe.name,
@@ -47,7 +50,7 @@ def report(run: Run, samples: Samples, previous: Samples, graphs: Graphs, classe
             features=features,
             neighbor_indices=graph.indices,
             previews=lambda rows: read_previews(run.store, rows),
-            previous=("old", previous.load(*COMPARED_COLUMNS)),
+            previous=("old", published_table(previous.load())),
         )
         return render_report(inputs)
 
@@ -68,15 +71,18 @@ def main() -> None:
         made_up = MadeUp(given.rows, given.classes, given.width)
         made_up.write_csv(table)
         with measured("list", figures):
-            listing = list_sources.function(run).value
+            state = RunState.before_listing(run)
+            state = _list(state, Executor(run, "list", state.ledger))
+        listing = state.listing
         ingested, graphs = made_up.ingested(store, listing), made_up.graphs(store)
         title = f"{given.rows:,} samples, {made_up.images:,} images, {given.classes:,} classes"
         del made_up
         classes = listing.summary["classes"]
+        state = replace(state, table=ingested, graphs=graphs, trail=("list", "ingest", "embed", "neighbors"))
         with measured("audit", figures):
-            audited = ingested.under(audit_samples.function(run, ingested, graphs).value)
+            state = _audit(state, Executor(run, "audit", state.ledger))
         with measured("select", figures):
-            selected = audited.under(select_samples.function(run, audited, graphs, classes).value)
+            selected = _select(state, Executor(run, "select", state.ledger)).table
         with measured("report", figures):
             report(run, selected, ingested, graphs, classes)
         counts = pc.value_counts(selected.load("status")["status"]).to_pylist()
