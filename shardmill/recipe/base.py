@@ -52,7 +52,7 @@ class Anchor:
     typed: frozenset[str] = frozenset()
 
 
-def _anchored(path: str, info: ValidationInfo) -> str:
+def anchored(path: str, info: ValidationInfo) -> str:
     if "\0" in files.local_path(path):
         raise ValueError("a path can't hold a NUL character")
     anchor = info.context
@@ -62,7 +62,7 @@ def _anchored(path: str, info: ValidationInfo) -> str:
 
 
 def _anchored_if_path(name: str, info: ValidationInfo) -> str:
-    path = _anchored(name, info)
+    path = anchored(name, info)
     return path if name.startswith((".", "~")) or (files.is_local(path) and os.path.exists(path)) else name
 
 
@@ -74,7 +74,7 @@ def _to_bytes(value: Any) -> int:
 
 
 # A path or URL.
-Location = Annotated[str, AfterValidator(_anchored)]
+Location = Annotated[str, AfterValidator(anchored)]
 # A name on the Hugging Face hub, unless a file or folder has it.
 NameOrLocation = Annotated[str, AfterValidator(_anchored_if_path)]
 Size = Annotated[

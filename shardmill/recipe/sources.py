@@ -1,15 +1,17 @@
 """The options of each kind of source."""
 
 import os
+import re
 from abc import abstractmethod
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, field_validator
+from pydantic import Discriminator, Field, ValidationInfo, field_validator
 
-from shardmill.recipe.base import Location, NameOrLocation, Options
+from shardmill.recipe.base import Location, NameOrLocation, Options, anchored
 from shardmill.recipe.plugins import Plugins
 
 HUB_PREFIX = "hf://datasets/"
+MASK_SUFFIX = r"[_.-][^/\\]*[^/\\.]"
 
 
 class SourceOptions(Options):
@@ -46,6 +48,11 @@ class FolderSource(SourceOptions):
     """Tables or lists that say more about its images. One named metadata is read in any case."""
     split_folders: list[str] | None = None
     """The names of the folders that are splits. By default, the usual names."""
+
+    @field_validator("masks")
+    @classmethod
+    def _anchor_a_folder(cls, given: str | None, info: ValidationInfo) -> str | None:
+        return given if given is None or re.fullmatch(MASK_SUFFIX, given) else anchored(given, info)
 
 
 class TableColumns(Options):

@@ -13,7 +13,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.model import Recipe
 from shardmill.recipe.sources import Source
 from shardmill.samples import schema
-from shardmill.samples.codes import some
+from shardmill.samples.codes import some, whole
 from shardmill.samples.masks import MASK_FILE
 from shardmill.samples.objects import objects_of
 from shardmill.samples.schema import AVOID, LISTED, OBJECTS, TRAIN, conform, with_columns
@@ -26,13 +26,15 @@ from shardmill.sources.classes import (
     order_classes,
     relabeled,
 )
-from shardmill.sources.files.entries import ENTRIES, each
+from shardmill.sources.files.entries import ENTRIES, each, shared_folder
 from shardmill.sources.files.opener import Opener
+from shardmill.sources.folders import splits_in_paths
+from shardmill.sources.leftovers import leftover_notes
 from shardmill.sources.limits import MAX_SPLITS
 from shardmill.sources.registry import read_source
 from shardmill.sources.result import Found, counted
 from shardmill.sources.secrets import without_secrets
-from shardmill.sources.splits import carve, is_split_name, split_name
+from shardmill.sources.splits import UNASSIGNED, carve, is_split_name, split_name
 from shardmill.sources.tables.in_memory import shown
 from shardmill.sources.tables.values import renamed, stack
 from shardmill.sources.url_keys import image_keys
@@ -41,6 +43,7 @@ from shardmill.store.objects import Store
 
 # Ingest needs `uri` as it is. The readers redact `source`.
 _NOT_REDACTED = {"uri", "source", "stamp", MASK_FILE}
+_NO_SPLIT = "Its source assigns it to no split."
 _SPLIT_RULE = f"use a word of letters, digits, dots and dashes other than {AVOID}, such as train, val or test"
 
 
@@ -83,6 +86,7 @@ def _list(recipe: Recipe, opener: Opener, previous_classes: list[str]) -> Listin
     notes = (
         [note for part in found for note in part.notes] + class_notes + missing_class_notes(by_split, classes)
     )
+    notes += leftover_notes(recipe.sources, samples, opener)
     notes += look_alike_notes([name for name in classes if name in seen])
     if "val" not in pc.unique(samples["split"]).to_pylist() and "val" not in map(split_name, recipe.splits):
         notes.append("There is no val split; to carve one from train, add --set splits.val=0.1.")
@@ -138,17 +142,21 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
         raise InputError(
             f"{_where(source)} exceeds the limit of {MAX_SPLITS:,} splits; rename its split column."
         )
-    own = renamed(table["split"], lambda word: word.strip() or None)
+    own = _own_splits(table, source)
     splits = renamed(own, lambda word: split_name(word) if is_split_name(word) else None)
     unusable = pc.if_else(
         pc.and_(own.is_valid(), splits.is_null()), f"its split has no usable name; {_SPLIT_RULE}", None
     )
     reasons = pc.coalesce(table["reason"], unusable)
+    if source.split or splits.null_count == len(splits):
+        splits = splits.fill_null(split_name(source.split or TRAIN))
+    else:
+        splits = pc.coalesce(splits, pc.if_else(reasons.is_valid(), TRAIN, UNASSIGNED))
     columns = {
         "id": ids,
         "source_name": pa.repeat(id_space, len(table)),
         "position": pc.coalesce(table["position"], np.arange(len(table))),
-        "split": splits.fill_null(split_name(source.split or TRAIN)),
+        "split": splits,
         "source_split": own,
         "status": pc.if_else(reasons.is_valid(), "failed", "kept"),
         "reason": reasons,
@@ -159,7 +167,37 @@ def _read(source: Source, id_space: str, opener: Opener) -> Found:
     if found.objects is not None:
         objects = conform(with_columns(found.objects, {"id": ids.take(found.objects["row"])}), OBJECTS)
     found = replace(found, samples=with_columns(table, columns), objects=objects.select(OBJECTS.names))
-    return _of_wanted_splits(relabeled(found, class_name), source)
+    return _of_wanted_splits(_without_unassigned(relabeled(found, class_name), source), source)
+
+
+def _own_splits(table: pa.Table, source: Source) -> pa.Array | pa.ChunkedArray:
+    """The source's word for each sample's split. A list of files that has none may have it in their paths."""
+    own = renamed(table["split"], lambda word: word.strip() or None)
+    if own.null_count < len(own) or source.split or source.kind not in ("table", "coco"):
+        return own
+    paths = table["source"].filter(located := table["uri"].is_valid())
+    if not len(paths) or files.is_web(paths[0].as_py()):
+        return own
+    if (found := splits_in_paths(pc.utf8_slice_codeunits(paths, len(shared_folder(paths))))) is None:
+        return own
+    return pc.replace_with_mask(pa.nulls(len(table), pa.string()), whole(located), found)
+
+
+def _without_unassigned(found: Found, source: Source) -> Found:
+    """Such samples stay as rows with their reason, and add no class and no object."""
+    samples = found.samples
+    if not pc.any(out := pc.equal(samples["split"], UNASSIGNED)).as_py():
+        return found
+    columns = {name: pc.if_else(out, None, samples[name]) for name in ("label", "labels")}
+    columns |= {"status": pc.if_else(out, "filtered", samples["status"])}
+    columns |= {"reason": pc.if_else(out, _NO_SPLIT, samples["reason"])}
+    names = samples["source"].filter(out)
+    note = (
+        f"Left out {counted(len(names), 'image')} that {_where(source)} assigns to no split, such as "
+        f"{names[0]}; to keep them, give the source a split, as in split: train."
+    )
+    objects = objects_of(found.objects, samples.filter(pc.invert(out)))
+    return replace(found, samples=with_columns(samples, columns), objects=objects, notes=[*found.notes, note])
 
 
 def _of_wanted_splits(found: Found, source: Source) -> Found:

@@ -23,10 +23,10 @@ _OTHER_SPLITS = {
     "extra": "extra",
     "trainval": TRAIN,
 }
-_SPLIT_FOLDER = re.compile(
-    rf"({'|'.join([*FOLDER_SPLITS, *_OTHER_SPLITS])})([ _-]?(\d+|set|data|split|dev|images|imgs))*"
-)
-NO_SPLIT = "its source assigns other samples to splits, and this one to none"
+SPLIT_WORD = f"(?:{'|'.join([*FOLDER_SPLITS, *_OTHER_SPLITS])})"
+_SPLIT_FOLDER = re.compile(rf"({SPLIT_WORD})([ _-]?(\d|set|data|split|dev|images|imgs))*")
+# The split of the samples that are left out because their source gives them none.
+UNASSIGNED = "unassigned"
 
 
 def split_name(word: str) -> str:
@@ -57,27 +57,43 @@ def split_of(name: str) -> str | None:
     return _OTHER_SPLITS.get(found[1], split_name(found[1])) if found else None
 
 
+def is_usual_split(name: str) -> bool:
+    found = _SPLIT_FOLDER.fullmatch(name.lower())
+    return bool(found and found[1] in FOLDER_SPLITS)
+
+
 def name_splits(names: Iterable[str]) -> dict[str, str]:
     """The split of each of one source's names. Two sets for evaluation, as `dev` and `eval`, stay apart."""
     words: dict[str, str] = {}
     for name in sorted(names, key=lambda name: (name.lower() not in FOLDER_SPLITS, name.lower())):
         own = name.lower().replace(" ", "_")
         split = split_of(name) or split_in_path(name) or own
-        taken = split != TRAIN and split in map(split_name, words.values())
-        words[name] = own if taken or own in FOLDER_SPLITS else split
+        taken = set(map(split_name, words.values()))
+        if own.startswith("trainval") and TRAIN in taken:
+            split = UNASSIGNED  # it repeats train and val
+        elif own in FOLDER_SPLITS or (split != TRAIN and split in taken):
+            split = own
+        words[name] = next((words[other] for other in words if other.lower() == name.lower()), split)
     return words
 
 
-def twin_splits(folders: set[str]) -> dict[str, str]:
-    """The splits of folders whose names differ in that word alone, such as seg_train and seg_test."""
-    by_rest: dict[tuple[str, ...], dict[str, str]] = defaultdict(dict)
+def twin_splits(folders: set[str]) -> dict[str, tuple[str, str | None]]:
+    """Folders whose names differ in their split alone, as seg_train and seg_test do, each with that word.
+
+    Where there are several such families, as with cats_train and dogs_train, the rest is each one's class.
+    """
+    families: dict[str, dict[str, str]] = defaultdict(dict)
     for folder in sorted(folders):
-        if split := split_in_path(folder):
-            words = re.split("([a-z]+)", folder.lower())
-            by_rest[tuple(word for word in words if word not in FOLDER_SPLITS)][folder] = split
-    twins = max(by_rest.values(), key=len, default={})
-    splits = set(twins.values())
-    return twins if TRAIN in splits and len(splits) > 1 and 2 * len(twins) >= len(folders) else {}
+        if found := re.fullmatch(rf"(?is)(.*[^a-z]|)({SPLIT_WORD})([^a-z].*|)", folder):
+            families[f"{found[1]}{found[3]}".strip(" _-.")][folder] = found[2].lower()
+    splits = {rest: set(map(split_of, family.values())) for rest, family in families.items()}
+    twins = [rest for rest in families if TRAIN in splits[rest] and len(splits[rest]) > 1]
+    marks = {
+        folder: (word, rest if len(twins) > 1 else None)
+        for rest in twins
+        for folder, word in families[rest].items()
+    }
+    return marks if 2 * len(marks) >= len(folders) else {}
 
 
 def carve(samples: pa.Table, shares: dict[str, float], seed: int) -> pa.ChunkedArray:

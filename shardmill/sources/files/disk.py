@@ -27,10 +27,22 @@ class FolderTree(Tree):
 
     def __post_init__(self) -> None:
         self.source = printable(self.root).rstrip("/")
+        self._bare: list[str] = []
 
     @cached_property
     def files(self) -> pa.Table:
-        return to_table(self._walk())
+        return to_table(
+            local_entry(item.path, prefix + item.name) for prefix, items in self._walk() for item in items
+        )
+
+    @cached_property
+    def keys(self) -> pa.Array:
+        keys = (printable(prefix + item.name) for prefix, items in self._walk() for item in items)
+        return pa.array(keys, pa.string())
+
+    @property
+    def bare_folders(self) -> list[str]:
+        return sorted(set(self._bare)) if len(self.files) else []
 
     def under(self, folder: str) -> Tree:
         return FolderTree(os.path.join(self.root, folder), self.store)
@@ -57,7 +69,8 @@ class FolderTree(Tree):
             prefixes += [folder for folder in folders if not _is_store(os.path.join(self.root, folder))]
         return keys
 
-    def _walk(self) -> Iterator[Entry]:
+    def _walk(self) -> Iterator[tuple[str, list[os.DirEntry[str]]]]:
+        """Each folder's key, which ends in a slash, and its files."""
         root, store = os.path.realpath(self.root), os.path.realpath(self.store)
         if root == store:
             raise InputError(
@@ -66,12 +79,12 @@ class FolderTree(Tree):
         waiting: list[tuple[str, str, tuple[str, ...]]] = [(self.root, "", (root,))]
         while waiting:
             folder, prefix, trail = waiting.pop()
-            for item in self._scan(folder):
-                if is_litter(item.name):
-                    continue
-                if not _is_folder(item):
-                    yield local_entry(item.path, prefix + item.name)
-                    continue
+            items = [item for item in self._scan(folder) if not is_litter(item.name)]
+            if not items:
+                self._bare.append(printable(prefix[:-1]))
+            folders = list(filter(_is_folder, items))
+            yield prefix, list(itertools.filterfalse(_is_folder, items)) if folders else items
+            for item in folders:
                 real = os.path.realpath(item) if item.is_symlink() else os.path.join(trail[-1], item.name)
                 if (
                     real != store

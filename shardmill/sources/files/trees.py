@@ -68,6 +68,16 @@ class Tree(ABC):
             found, {"key": named, "source": shown, "reason": pc.coalesce(found["reason"], lacking)}
         )
 
+    @property
+    def keys(self) -> pa.Array:
+        """The keys of `files`, which can be cheaper to get."""
+        return self.files["key"].combine_chunks()
+
+    @property
+    def bare_folders(self) -> list[str]:
+        """The folders that hold nothing but litter, where the tree knows of any."""
+        return []
+
     def glance(self) -> list[str]:
         """Enough keys to tell what kind of data this is."""
         return list(self.files["key"].to_pylist())

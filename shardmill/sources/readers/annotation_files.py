@@ -3,18 +3,22 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
+from shardmill.samples.codes import replace
 from shardmill.samples.schema import LISTED, OBJECTS, with_columns
-from shardmill.sources.files.entries import Entry
-from shardmill.sources.files.images import find_images
+from shardmill.sources.files.entries import ESCAPES, MISSING, Entry
+from shardmill.sources.files.images import IMAGE_NAME, find_images
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import Tree, WebTree
+from shardmill.sources.names import AMBIGUOUS, match_names
 from shardmill.sources.tables.values import whole_number
 
 ROW_OBJECTS = pa.schema([("row", pa.int64()), *list(OBJECTS)[1:]])
+SEVERAL_FIT = "its path leads nowhere, and its name fits no one image alone"
 _PROBES = 32
 
 
@@ -69,9 +73,26 @@ def annotation_file(uri: str, opener: Opener) -> Entry:
 def with_images(samples: pa.Table, tree: Tree) -> pa.Table:
     """Samples with the locators of the images that their keys name. A reason that they have stands."""
     keys = samples["key"]
-    found = find_images(_image_folder(tree, keys), keys)
+    tree = _image_folder(tree, keys)
+    found = _by_name(find_images(tree, keys), tree)
     columns = {name: found[name] for name in found.column_names}
     return with_columns(samples, columns | {"reason": pc.coalesce(samples["reason"], found["reason"])})
+
+
+def _by_name(found: pa.Table, tree: Tree) -> pa.Table:
+    """A path from another machine still finds its image, if only one has that name."""
+    lost = np.flatnonzero(np.asarray(pc.is_in(found["reason"], pa.array([MISSING, ESCAPES]))))
+    if not len(lost) or isinstance(tree, WebTree):
+        return found
+    images = tree.keys.filter(pc.match_substring_regex(tree.keys, IMAGE_NAME, ignore_case=True))
+    places = np.array(match_names(found["key"].to_pylist(), images.to_pylist()))[lost]
+    matched = tree.find(images.take(places[places >= 0]))
+    matched = with_columns(matched, {"key": found["key"].take(lost[places >= 0])})
+    order = np.arange(len(found))
+    order[lost[places >= 0]] = len(found) + np.arange(len(matched))
+    found = pa.concat_tables([found, matched]).take(order)
+    reasons = replace(found["reason"], lost[places == AMBIGUOUS], SEVERAL_FIT)
+    return with_columns(found, {"reason": reasons})
 
 
 def _image_folder(tree: Tree, keys: pa.ChunkedArray) -> Tree:

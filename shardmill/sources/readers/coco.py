@@ -45,9 +45,14 @@ def list_coco(source: CocoSource, opener: Opener) -> Found:
     tree = opener.root(source.uri, source.sha256)
     uris = [source.annotations] if isinstance(source.annotations, str) else source.annotations
     entries = [annotation_file(uri, opener) for uri in uris]
-    found = opener.remember(["coco", [entry.stamp for entry in entries]], lambda _: _read(entries))
+    found = read_coco(entries, opener)
     found.samples = with_images(found.samples, tree)
     return found
+
+
+def read_coco(entries: list[Entry], opener: Opener) -> Found:
+    """What the files say, before any image is looked for."""
+    return opener.remember(["coco", 2, [entry.stamp for entry in entries]], lambda _: _read(entries))
 
 
 def _read(entries: list[Entry]) -> Found:
@@ -81,6 +86,7 @@ class _Merged:
         self.objects: list[dict[str, Any]] = []
         self.categories: dict[str, dict[str, Any]] = {}
         self.licenses: dict[int, _License] = {}
+        self.tags: dict[int, list[str]] = defaultdict(list)  # classes of whole pictures
         self.oddities = Oddities()
         self._row_of_key: dict[str, int] = {}
 
@@ -111,6 +117,9 @@ class _Merged:
                     report("Categories that are not listed, and so are named by their id")
                     names[category] = self._category({"id": category})
                 shapes = shapes_of(annotation, self.samples[owner], report)
+                if not any(map(annotation.get, ("bbox", "segmentation", "keypoints"))):
+                    self.tags[owner].append(names[category])
+                    continue
                 if "bbox" not in shapes:
                     report("Annotations left out because they have no usable box, mask or keypoints")
                     continue
@@ -128,7 +137,7 @@ class _Merged:
             labels[record["row"]].append(record["label"])
         if self.categories:
             for row, sample in enumerate(self.samples):
-                sample |= classes_in_picture(labels[row])
+                sample |= classes_in_picture(labels[row] + self.tags[row])
         objects = pa.Table.from_pylist(self.objects, ROW_OBJECTS).sort_by("row")
         categories = list(self.categories.values())
         samples = samples_table(self.samples)

@@ -1,21 +1,28 @@
-"""A folder of images: `<class>/…/<image>`, the same under split folders, or flat and unlabelled."""
+"""A folder of images, with splits and classes from its folders, and with the files beside the images."""
 
-from collections.abc import Iterable
+import os
+import re
+from posixpath import basename, dirname
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import FolderSource
-from shardmill.samples.codes import some
+from shardmill.samples.codes import some, whole
 from shardmill.samples.schema import with_columns
+from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.archives import is_archive_name
-from shardmill.sources.files.entries import from_table, shared_folder
+from shardmill.sources.files.entries import from_table
 from shardmill.sources.files.images import IMAGE_SUFFIXES, are_images, suffixes
-from shardmill.sources.files.opener import Opener
+from shardmill.sources.files.opener import Opener, below
 from shardmill.sources.files.trees import ArchiveTree, Tree
+from shardmill.sources.folders import Layout, are_numbered, folders_of, read_layout, splits_in_names
+from shardmill.sources.masks import is_suffix, pair_masks, take_masks
 from shardmill.sources.result import Found, counted
-from shardmill.sources.splits import FOLDER_SPLITS, twin_splits
+from shardmill.sources.sidecars import METADATA, find_sidecars, read_metadata, read_sidecars, with_described
+from shardmill.sources.splits import SPLIT_WORD
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 
 
@@ -23,25 +30,113 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
     tree = opener.tree(source.uri, source.sha256)
     tree = tree.unwrapped() if isinstance(tree, ArchiveTree) else tree
     images, others = _images_and_others(tree, opener)
+    masks = None
+    if source.masks and len(images):
+        images, masks = _without_masks(images, source.masks, source.uri, opener)
     if not len(images):
         raise InputError(
             f"{tree.source} holds no images ({', '.join(IMAGE_SUFFIXES[:9])} and the like); name a folder "
             "that does, or run `shardmill init` on it to recognise another kind of source."
         )
-    notes = []
-    if len(others):
-        kinds = sorted(
-            f".{ending}" if ending else "no suffix" for ending in set(suffixes(others).to_pylist())
-        )
-        notes.append(f"Skipped {counted(len(others), 'file')} in {tree.source}: not images ({some(kinds)}).")
-    samples = _arrange(images, tree.source, notes)
+    layout = read_layout(images["key"], source.split_folders)
+    samples = _arranged(images, layout, source)
+    found, skipped = _with_files_beside(samples, layout, whole(others), tree, source, opener)
     if source.label is not None:
-        return Found(with_columns(samples, {"label": pa.repeat(source.label, len(samples))}), notes=notes)
-    tables = others.filter(pc.match_substring_regex(others, TABLE_SUFFIX, ignore_case=True))
-    if len(tables) and pc.all(pc.equal(samples["label"], "")).as_py():
+        found.samples = with_columns(found.samples, {"label": pa.repeat(source.label, len(samples))})
+    elif (
+        masks is not None
+        and len(set(layout.labels) - {None}) == 1
+        and found.samples["label"] == samples["label"]
+    ):
+        found.samples = with_columns(found.samples, {"label": pa.nulls(len(samples), pa.string())})
+    elif found.samples["label"].null_count < len(samples):
+        found.notes += _class_notes(found.samples, layout, tree, skipped)
+    elif len(tables := skipped.filter(pc.match_substring_regex(skipped, TABLE_SUFFIX, ignore_case=True))):
         table = f"{tree.source}/{pc.min(tables)}"
-        notes.append(f"If {table} labels these images, `shardmill init` on that file writes their recipe.")
-    return Found(samples, notes=notes + _label_notes(samples, tree.source))
+        found.notes.append(
+            f"If {table} labels these images, `shardmill init` on that file writes their recipe."
+        )
+    if masks is not None:
+        found.samples, _, notes = pair_masks(found.samples, masks)
+        found.notes += notes
+    if len(skipped):
+        endings = pc.unique(suffixes(skipped)).to_pylist()
+        kinds = some(sorted(f".{ending}" if ending else "no suffix" for ending in endings))
+        found.notes.insert(
+            0, f"Skipped {counted(len(skipped), 'file')} in {tree.source}: not images ({kinds})."
+        )
+    return found
+
+
+def role_of(folder: str) -> str:
+    """A folder's name without its split, so that train_masks and val_masks are both masks."""
+    return re.sub(rf"(?i)^{SPLIT_WORD}[ _-]?(?=[a-z]{{2}})|[ _-]{SPLIT_WORD}$", "", folder)
+
+
+def in_folders_named(keys: pa.Array | pa.ChunkedArray, role: str) -> np.ndarray:
+    encoded = folders_of(keys).dictionary_encode()
+    folders = [folder.split("/") for folder in encoded.dictionary.to_pylist()]
+    chosen = np.array([role in parts or role in map(role_of, parts) for parts in folders], bool)
+    return chosen[np.asarray(encoded.indices)]
+
+
+def _without_masks(images: pa.Table, option: str, uri: str, opener: Opener) -> tuple[pa.Table, pa.Table]:
+    """A bare name, or one at the source's top, means the folders of that name at any depth."""
+    name = basename(option.partition("?")[0])
+    if not is_suffix(option) and (option in (name, below(uri, name)) or _is_absent(option)):
+        if (chosen := in_folders_named(images["key"], name)).any():
+            return images.filter(~chosen), images.filter(chosen)
+        option = below(uri, name) if option == name else option
+    return take_masks(option, images, opener)
+
+
+def _is_absent(path: str) -> bool:
+    return os.path.isabs(path) and not os.path.exists(path)
+
+
+def _arranged(images: pa.Table, layout: Layout, source: FolderSource) -> pa.Table:
+    columns = {"split": layout.of_images(layout.splits), "label": layout.of_images(layout.labels)}
+    if not (any(layout.splits) or source.split or source.split_folders is not None):
+        columns["split"] = splits_in_names(images["key"]) or columns["split"]
+    order = pa.table({"rank": pa.array(layout.ranks).take(layout.rows), "key": images["key"]})
+    return with_columns(images, columns).take(
+        pc.sort_indices(order, [("rank", "ascending"), ("key", "ascending")])
+    )
+
+
+def _with_files_beside(
+    samples: pa.Table, layout: Layout, others: pa.Array, tree: Tree, source: FolderSource, opener: Opener
+) -> tuple[Found, pa.Array]:
+    """The samples with their captions, records and metadata, and the keys of the files that are none of these."""
+    if not len(others) and not source.metadata:
+        return Found(samples), others
+    keys = whole(samples["key"])
+    sidecars, parts = find_sidecars(tree, keys, others), []
+    if used := sidecars.keys:
+        parts.append(read_sidecars(sidecars, tree.files, opener))
+    named = others.filter(pc.match_substring_regex(others, METADATA)).sort()
+    tables = {
+        entry.source: entry for entry in [*map(opener.file, source.metadata), *from_table(tree.find(named))]
+    }
+    if tables:
+        parts.append(read_metadata(list(tables.values()), keys, tree.source))
+        used |= {name.removeprefix(f"{tree.source}/") for name in tables}
+    notes = [note for part in parts for note in part.notes]
+    captioned = any(part.samples["captions"].null_count < len(samples) for part in parts)
+    downloaded = any("user.url" in part.samples.column_names for part in parts)
+    if (captioned or downloaded) and any(layout.labels) and are_numbered(layout.labels):
+        samples = with_columns(samples, {"label": pa.nulls(len(samples), pa.string())})
+        notes.append(f"The numbered folders of {tree.source} are read as batches, not as classes.")
+    by_folder = samples["label"]
+    for part in parts:
+        samples = with_described(samples, part.samples)
+    classes = (
+        []
+        if samples["label"] == by_folder
+        else as_numbered(pc.unique(samples["label"]).drop_null().to_pylist())
+    )
+    skipped = others.filter(pc.invert(pc.is_in(others, pa.array(used, pa.string()))))
+    return Found(samples, classes=classes, notes=notes), skipped
 
 
 def _images_and_others(tree: Tree, opener: Opener) -> tuple[pa.Table, pa.ChunkedArray]:
@@ -63,94 +158,46 @@ def _images_and_others(tree: Tree, opener: Opener) -> tuple[pa.Table, pa.Chunked
     return pa.concat_tables(images), others.slice(0, 0)
 
 
-def _arrange(images: pa.Table, where: str, notes: list[str]) -> pa.Table:
-    """Split and label from each path, in the order of torchvision's ImageFolder."""
-    keys = images["key"]
-    paths = _unwrapped(keys)
-    top, below = _first_folders(paths)
-    if splits := _split_folders(top, below):
-        below = _first_folders(_without_fillers(paths, top, below, splits))[1]
-    order = {
-        "top": top,
-        "below": below,
-        "folder": pc.replace_substring_regex(keys, "/?[^/]*$", ""),
-        "key": keys,
-    }
-    if splits:
-        place = pc.index_in(top, pa.array([*splits, ""]))
-        columns = {"split": pa.array([*splits.values(), None]).take(place), "label": below}
-        order = {"place": place} | order
-        listed = place.is_valid()
-        if strays := sorted(pc.unique(top.filter(pc.invert(listed))).to_pylist()):
-            notes.append(
-                f"Skipped {some(strays)} in {where}, beside its split folders; add a source for each "
-                "that you want."
-            )
-    else:
-        del order["below"]
-        columns, listed = {"label": top}, top.is_valid()
-        inner = set(pc.unique(words := pc.utf8_lower(below)).to_pylist())
-        if len(inner) > 1 and inner <= set(FOLDER_SPLITS):  # <class>/<split>/<image>
-            columns["split"] = words
-    rows = pc.sort_indices(pa.table(order), [(name, "ascending") for name in order])
-    return with_columns(images, columns).take(rows.filter(listed.take(rows).combine_chunks()))
-
-
-def _first_folders(paths: pa.ChunkedArray) -> tuple[pa.ChunkedArray, pa.ChunkedArray]:
-    """The two outermost folders of each path. One that it lacks is an empty string."""
-    parts = pc.extract_regex(paths, r"(?s)^(?:(?P<top>[^/]*)/)?(?:(?P<next>[^/]*)/)?")
-    top, below = pc.struct_field(parts, "top"), pc.struct_field(parts, "next")
-    return pc.if_else(pc.equal(top, ".."), "", top), below  # a member that leaves its archive names no class
-
-
-def _unwrapped(keys: pa.ChunkedArray) -> pa.ChunkedArray:
-    """Paths from where the splits part, when unpacking has left folders around them."""
-    if not (wrapper := shared_folder(keys)):
-        return keys
-    inner = pc.utf8_slice_codeunits(keys, len(wrapper))
-    return inner if len(_split_folders(*_first_folders(inner))) > 1 else keys
-
-
-def _without_fillers(
-    paths: pa.ChunkedArray, top: pa.ChunkedArray, below: pa.ChunkedArray, splits: Iterable[str]
-) -> pa.ChunkedArray:
-    """A split's only folder is no class when it is `train/train` or `val/images`."""
-    for split in splits:
-        inner = pc.unique(below.filter(pc.equal(top, split))).to_pylist()
-        if len(inner) == 1 and inner[0].lower() in (split.lower(), "images"):
-            shorter = pc.replace_substring(paths, f"{split}/{inner[0]}/", f"{split}/", max_replacements=1)
-            paths = pc.if_else(pc.equal(top, split), shorter, paths)
-    return paths
-
-
-def _split_folders(top: pa.ChunkedArray, below: pa.ChunkedArray) -> dict[str, str]:
-    """The folders that are splits, each with its word. A `train` among `bus` and `car` is a class."""
-    folders = set(pc.unique(top).to_pylist()) - {""}
-    plain = {name for name in folders if name.lower() in FOLDER_SPLITS}
-    shallow = set(pc.unique(top.filter(pc.equal(below, ""))).to_pylist())
-    if plain == folders or len(plain) > 1 or (plain and not plain & shallow and folders - plain <= shallow):
-        splits = {name: name.lower() for name in plain}
-    else:
-        splits = twin_splits(folders)
-    return dict(sorted(splits.items(), key=lambda pair: (FOLDER_SPLITS.index(pair[1]), pair[0])))
-
-
-def _label_notes(samples: pa.Table, where: str) -> list[str]:
-    loose = samples.filter(pc.equal(samples["label"], ""))
-    if len(loose) == len(samples):
-        return []
-    notes = []
-    for split in pc.value_counts(pc.replace_substring_regex(loose["key"], "[^/]*$", "")).to_pylist():
-        folder, count = f"{where}/{split['values']}", counted(split["counts"], "image")
+def _class_notes(samples: pa.Table, layout: Layout, tree: Tree, skipped: pa.Array) -> list[str]:
+    where, notes = tree.source, []
+    loose = samples["label"].is_null()
+    if "labels" in samples.column_names:
+        loose = pc.and_(loose, samples["labels"].is_null())
+    if samples["split"].null_count < len(samples):
+        loose = pc.and_(loose, samples["split"].is_valid())
+    for own in pc.value_counts(
+        pc.replace_substring_regex(samples["key"].filter(loose), "[^/]*$", "")
+    ).to_pylist()[:8]:
+        folder, count = f"{where}/{own['values']}", counted(own["counts"], "image")
         notes.append(
             f"{folder} has {count} outside any class folder, so without a label; to label them, move each "
             f"into {folder}<class>/, or list them in a table source with path, label and split columns."
         )
-    labels = set(pc.unique(samples["label"]).to_pylist())
-    if len(labels) == 1 and "split" not in samples.column_names:
-        (only,) = labels
-        if pc.all(pc.greater(pc.count_substring(samples["key"], "/"), 1)).as_py():
-            notes.append(
-                f"{where} has the one class {only}; if its sub-folders are the classes, name {where}/{only}."
-            )
+    only, *more = set(layout.labels)
+    if only and not more and not any(layout.splits) and only not in map(basename, layout.folders):
+        inner = f"{where}/{min(layout.class_parents)}".rstrip("/")
+        notes.append(
+            f"{where} has the one class {only}; if its sub-folders are the classes, name {inner}/{only}."
+        )
+    if empty := _empty_classes(layout, [*tree.bare_folders, *pc.unique(folders_of(skipped)).to_pylist()]):
+        notes.append(f"These class folders of {where} hold no image: {some(empty)}.")
+    if layout.doubtful:
+        notes.append(
+            f"In {where}, {some(layout.doubtful)} is read as a class; if it is a split, give the source "
+            f"split_folders: [{basename(layout.doubtful[0])}]."
+        )
     return notes
+
+
+def _empty_classes(layout: Layout, folders: list[str]) -> list[str]:
+    """Those of the folders, or of the folders above them, that lie beside class folders and hold no image."""
+    if not folders:
+        return []
+    held = {above for folder in layout.folders for above in _lineage(folder)}
+    candidates = {above for folder in folders for above in _lineage(folder)} - held
+    return sorted(folder for folder in candidates if dirname(folder) in layout.class_parents)
+
+
+def _lineage(folder: str) -> list[str]:
+    parts = folder.split("/") if folder else []
+    return ["/".join(parts[: depth + 1]) for depth in range(len(parts))]

@@ -2,7 +2,7 @@
 
 import re
 from functools import partial
-from posixpath import splitext
+from posixpath import basename, dirname, join, splitext
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
 
@@ -11,28 +11,32 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import VocSource
-from shardmill.samples.schema import with_columns
-from shardmill.sources.files.entries import Entry, from_table, read_entries, try_entries
+from shardmill.samples.schema import TRAIN, with_columns
+from shardmill.sources.files.entries import Entry, read_entries, try_entries
 from shardmill.sources.files.images import are_images
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.files.unpack_cache import Packer
+from shardmill.sources.folders import read_layout
+from shardmill.sources.masks import pair_masks
+from shardmill.sources.names import AMBIGUOUS, match_names, stem_of
 from shardmill.sources.readers.annotation_files import (
     ROW_OBJECTS,
+    SEVERAL_FIT,
     Oddities,
     classes_in_picture,
     frame,
     samples_table,
     with_images,
 )
-from shardmill.sources.result import Found
-from shardmill.sources.splits import FOLDER_SPLITS
+from shardmill.sources.result import Found, counted
+from shardmill.sources.splits import SPLIT_WORD, UNASSIGNED, name_splits, split_name
 from shardmill.sources.tables.values import numbers, whole_number
 from shardmill.store import files
 from shardmill.store.keys import key_of
 
-_ROLE_FOLDER = re.compile(r"(?i)(^|(?<=/))(jpegimages|images|annotations|xmls?|labels)/")
-_IMAGE_SET = r"(^|/)ImageSets/Main/(train|val|test)\.txt$"
+IMAGE_SET = rf"(?i)(^|/){SPLIT_WORD}[\d_-]*\.txt$"
+_MASKS = r"(?i)(^|/)SegmentationClass/"
 
 
 class VocObject(NamedTuple):
@@ -86,23 +90,40 @@ def list_voc(source: VocSource, opener: Opener) -> Found:
     annotations = tree.matching(r"\.xml$")
     if not annotations:
         raise InputError(f"{tree.source} holds no XML annotations; name the folder that holds Annotations.")
-    # Beside JPEGImages, the other pictures are segmentation masks.
-    official = tree.matching(r"(^|/)JPEGImages/")
-    images = (
-        tree.files.filter(pc.is_in(tree.files["key"], pa.array(e.key for e in official)))
-        if official
-        else tree.files
-    )
-    names = [entry.key for entry in from_table(images.filter(are_images(images)).sort_by("key"))]
-    sets = tree.matching(_IMAGE_SET)
-    inputs = ["voc", key_of(names, [entry.stamp for entry in annotations + sets])]
+    pictures = tree.files.filter(are_images(tree.files)).sort_by("key")
+    names = voc_images(pictures["key"]).to_pylist()
+    sets = _image_sets(tree.matching(IMAGE_SET))
+    inputs = ["voc", 2, key_of(names, [entry.stamp for entry in annotations + sets])]
     found = opener.remember(inputs, partial(_read, names, annotations, sets))
     samples = with_images(found.samples, tree)
+    masks = pictures.filter(pc.match_substring_regex(pictures["key"], _MASKS))
+    if len(masks):
+        samples, _, notes = pair_masks(samples, masks, required=False)
+        found.notes += notes
+    if others := len(pictures) - len(names) - len(masks):
+        found.notes.append(
+            f"Skipped {counted(others, 'picture')} in {tree.source}, outside JPEGImages and SegmentationClass."
+        )
     # As in COCO, a key is the name within the folder of images.
     found.samples = with_columns(
         samples, {"key": pc.replace_substring_regex(samples["key"], "^JPEGImages/", "")}
     )
     return found
+
+
+def voc_images(pictures: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """Beside JPEGImages, the other pictures are masks or previews."""
+    official = pictures.filter(pc.match_substring_regex(pictures, "(?i)(^|/)JPEGImages/"))
+    masks = pc.match_substring_regex(pictures, "(?i)(^|/)Segmentation(Class|Object)/")
+    return official if len(official) else pictures.filter(pc.invert(masks))
+
+
+def _image_sets(lists: list[Entry]) -> list[Entry]:
+    """Each task has splits of its own. Those for boxes count, if there are any."""
+    for folder in ("imagesets/main", "imagesets/segmentation"):
+        if own := [entry for entry in lists if dirname(entry.key).lower().endswith(folder)]:
+            return own
+    return lists
 
 
 def _voc_root(tree: Tree) -> Tree:
@@ -112,59 +133,98 @@ def _voc_root(tree: Tree) -> Tree:
     return tree.under(folders[0][:-1]) if len(folders) == 1 and folders[0] else tree
 
 
-def _stem(key: str) -> str:
-    """What an image's path and its annotation's have in common."""
-    return splitext(_ROLE_FOLDER.sub("", key))[0]
+def match_xml(annotations: list[str], images: list[str]) -> list[int]:
+    return match_names([splitext(key)[0] for key in annotations], images)
 
 
 def _read(images: list[str], annotations: list[Entry], sets: list[Entry], _: Packer) -> Found:
-    by_stem = {_stem(key): key for key in reversed(images)}
+    oddities = Oddities()
+    parsed = [_parsed(entry, data) for entry, data in zip(annotations, try_entries(annotations), strict=True)]
     samples: dict[str, dict[str, Any]] = {key: {"labels": []} for key in images}
     boxes: dict[str, list[dict[str, Any]]] = {}
-    oddities = Oddities()
-    annotated = set(map(_stem, (entry.key for entry in annotations)))
-    for entry, data in zip(annotations, try_entries(annotations), strict=True):
-        key = by_stem.get(_stem(entry.key))
-        try:
-            if isinstance(data, InputError):
-                raise data
-            parsed = parse_voc(data, entry.source)
-        except InputError as error:
-            samples[key or entry.key] = {"reason": str(error)}
-            continue
-        named = _stem(f"{entry.key.rpartition('/')[0]}/{parsed.filename}".lstrip("/"))
-        key = key or (by_stem.get(named) if named not in annotated else None) or _expected_image(entry.key)
-        boxes[key] = _objects(parsed, entry.source, oddities)
-        samples[key] = frame(parsed.width, parsed.height) | classes_in_picture(
-            [box["label"] for box in boxes[key]]
-        )
-    splits = _splits(sets)
-    listed = set(map(_stem, samples))
-    for stem in splits.keys() - listed:
-        samples[f"JPEGImages/{stem}.jpg"] = {}
+    for entry, own, place in zip(annotations, parsed, _owners(annotations, parsed, images), strict=True):
+        key = images[place] if place >= 0 else entry.key
+        if isinstance(own, InputError):
+            samples[key] = {"reason": str(own)}
+        elif place == AMBIGUOUS:
+            samples[key] = {"reason": SEVERAL_FIT}
+        else:
+            key = key if place >= 0 else _expected_image(entry.key)
+            boxes[key] = _objects(own, entry.source, oddities)
+            labels = [box["label"] for box in boxes[key]]
+            samples[key] = frame(own.width, own.height) | classes_in_picture(labels)
+    _add_folders(samples, boxes)
+    _add_splits(samples, sets)
     keys = sorted(samples)
-    records = [
-        samples[key] | {"key": key, "split": splits.get(_stem(key)) or _folder_split(key)} for key in keys
-    ]
+    records = [samples[key] | {"key": key} for key in keys]
     objects = [box | {"row": row} for row, key in enumerate(keys) for box in boxes.get(key, [])]
     return Found(samples_table(records), pa.Table.from_pylist(objects, ROW_OBJECTS), notes=oddities.notes())
+
+
+def _parsed(entry: Entry, data: bytes | InputError) -> VocAnnotation | InputError:
+    try:
+        return data if isinstance(data, InputError) else parse_voc(data, entry.source)
+    except InputError as error:
+        return error
+
+
+def _owners(
+    annotations: list[Entry], parsed: list[VocAnnotation | InputError], images: list[str]
+) -> list[int]:
+    """A file's own name counts before the one inside it, which renaming leaves behind."""
+    places = match_xml([entry.key for entry in annotations], images)
+    inside = {
+        at: join(dirname(annotations[at].key), re.split(r"[/\\]", own.filename)[-1])
+        for at, own in enumerate(parsed)
+        if places[at] < 0 and isinstance(own, VocAnnotation) and own.filename
+    }
+    taken = set(places)
+    for at, place in zip(inside, match_names(list(inside.values()), images) if inside else (), strict=True):
+        if place >= 0 and place not in taken:
+            places[at] = place
+            taken.add(place)
+    return places
 
 
 def _expected_image(annotation: str) -> str:
     return splitext(re.sub("(^|(?<=/))Annotations/", "JPEGImages/", annotation))[0] + ".jpg"
 
 
-def _folder_split(key: str) -> str | None:
-    return next((folder for folder in key.lower().split("/")[:-1] if folder in FOLDER_SPLITS), None)
+def _add_folders(samples: dict[str, dict[str, Any]], boxes: dict[str, list[dict[str, Any]]]) -> None:
+    """Splits from folders and, where those are named as the objects are, a class for images without XML."""
+    layout = read_layout(pa.array(samples, pa.string()))
+    classes = {box["label"] for own in boxes.values() for box in own}
+    named = any(basename(folder) in classes for folder in layout.folders)
+    for (key, sample), row in zip(samples.items(), layout.rows.to_pylist(), strict=True):
+        sample["split"] = layout.splits[row]
+        folder = basename(layout.folders[row])
+        label = folder if folder in classes else layout.labels[row]
+        if named and label and key not in boxes:
+            sample |= classes_in_picture([label])
 
 
-def _splits(sets: list[Entry]) -> dict[str, str]:
-    splits = {}
+def _add_splits(samples: dict[str, dict[str, Any]], sets: list[Entry]) -> None:
+    """A list that holds an image out counts before one that trains on it."""
+    words = name_splits({splitext(entry.name)[0] for entry in sets})
+    keys, splits = list(samples), {}
     for entry, data in zip(sets, read_entries(sets), strict=True):
-        start = entry.key[: entry.key.lower().rindex("imagesets/")]
-        for line in filter(None, map(str.strip, files.to_text(data).splitlines())):
-            splits[start + re.sub(r"(?i)\.(jpe?g|png|xml)$", "", line)] = splitext(entry.name)[0]
-    return splits
+        split, official = words[splitext(entry.name)[0]], entry.key.lower().rfind("imagesets/")
+        start = entry.key[: max(official, 0)]
+        lines = filter(None, map(str.strip, files.to_text(data).splitlines()))
+        names = [start + line.removesuffix(".xml") for line in lines]
+        if max(places := match_names(names, keys), default=0) < 0:  # each line goes on after the name
+            names = [name.split()[0] for name in names]
+            places = match_names(names, keys)
+        for name, place in zip(names, places, strict=True):
+            if split == UNASSIGNED or (place < 0 and official < 0):
+                continue
+            key = keys[place] if place >= 0 else f"{start}JPEGImages/{stem_of(name[len(start) :])}.jpg"
+            if split_name(splits.get(key, TRAIN)) == TRAIN:
+                splits[key] = split
+    for key, split in splits.items():
+        sample = samples.setdefault(key, {})
+        if split_name(split) != TRAIN or not sample.get("split"):
+            sample["split"] = split
 
 
 def _objects(parsed: VocAnnotation, name: str, oddities: Oddities) -> list[dict[str, Any]]:

@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns, WebDatasetSource
+from shardmill.samples.codes import some
 from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.entries import Entry, from_table, read_entries
@@ -20,7 +21,7 @@ from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.limits import MAX_SHARD_NAMES
 from shardmill.sources.readers.republished import restored, version_in
-from shardmill.sources.result import Found
+from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.columns import described, find_roles, text_lists
 from shardmill.sources.tables.values import parse_json, records_table, stack, whole_number
@@ -30,12 +31,19 @@ from shardmill.store.versions import Version
 _SHARD_NAME = r"\.(tar|tgz|tar\.gz)$"
 _SIDECARS = ("cls", "txt", "json")
 _MOST_CLASSES = 1 << 20
-_key_and_suffix = re.compile(r"(?s)((?:.*/)?[^./]+)\.([^/]*)").fullmatch
+key_and_suffix = re.compile(r"(?s)((?:.*/)?[^./]+)\.([^/]*)").fullmatch
 
 
 def list_webdataset(source: WebDatasetSource, opener: Opener) -> Found:
     shards, version = _shards(source, opener)
-    found = _labelled(stack([_list_shard(path, shard, source, opener) for path, shard in shards]))
+    samples = stack([_list_shard(path, shard, source, opener) for path, shard in shards])
+    found = _labelled(samples.drop_columns("unread"))
+    if not version and len(unread := pc.list_flatten(samples["unread"])):
+        kinds = some(sorted(f".{suffix}" for suffix in pc.unique(unread).to_pylist()))
+        found.notes.append(
+            f"Left out {counted(len(unread), 'member')} of {files.redact(source.uri)} ({kinds}): a sample is one "
+            "picture with its .cls, .txt and .json."
+        )
     return restored(found, version) if version else found
 
 
@@ -97,7 +105,7 @@ def _count_names(pattern: str) -> int:
 
 
 def _list_shard(path: str, shard: Tree, source: WebDatasetSource, opener: Opener) -> pa.Table:
-    inputs = ["webdataset", shard.source, shard.files["stamp"].drop_null().slice(0, 1).to_pylist()]
+    inputs = ["webdataset", 2, shard.source, shard.files["stamp"].drop_null().slice(0, 1).to_pylist()]
     samples = opener.remember(inputs, partial(_read, shard)).samples
     found = shard.find(samples["member"])
     columns = {name: found[name] for name in ("source", "uri", "offset", "length", "stamp")}
@@ -111,7 +119,7 @@ def _list_shard(path: str, shard: Tree, source: WebDatasetSource, opener: Opener
 def _read(shard: Tree, _: Packer) -> Found:
     groups: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in from_table(shard.files):
-        if match := _key_and_suffix(entry.key):
+        if match := key_and_suffix(entry.key):
             groups[match[1]][match[2].lower()] = entry
     wanted = [
         group[kind] for group in groups.values() for kind in _SIDECARS if kind in group and group[kind].uri
@@ -124,6 +132,7 @@ def _read(shard: Tree, _: Packer) -> Found:
         rows.append(row)
         fields.append(record)
     kinds = dict.fromkeys(("key", "member", "reason", "text"), pa.string()) | {"number": pa.int64()}
+    kinds["unread"] = pa.list_(pa.string())
     samples, records = pa.Table.from_pylist(rows, pa.schema(kinds)), records_table(fields, shard.source)
     roles = find_roles(records.column_names, TableColumns())
     columns = described(records, {role: name for role, name in roles.items() if role not in ("path", "url")})
@@ -145,6 +154,7 @@ def _sample(
     # Of `jpg` and `mask.png`, the plain one is the image.
     picture = min(pictures, key=lambda suffix: ("." in suffix, "jp" not in suffix), default=None)
     row: dict[str, Any] = {"key": key, "member": group[picture or next(iter(group))].key}
+    row["unread"] = [suffix for suffix in group if suffix != picture and suffix not in _SIDECARS]
     record: object = {}
     if picture is None:
         row["reason"] = f"the sample has no image, only {', '.join(group)}"
