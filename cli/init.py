@@ -20,8 +20,10 @@ def init(path: str, /, *, out: Path | None = None, name: str | None = None) -> N
     name
         The dataset's name. By default, the last part of the path.
     """
+    import pyarrow.compute as pc
+
     from shardmill.sources import name_for, starter_recipe
-    from shardmill.sources.result import counted
+    from shardmill.sources.summary import describe
 
     name = name or name_for(path)
     out = out or Path(f"{name}.yaml")
@@ -38,9 +40,8 @@ def init(path: str, /, *, out: Path | None = None, name: str | None = None) -> N
     listing = starter.listing
     for note in listing.notes:
         print(note, file=sys.stderr)
-    contents = f"{counted(len(listing.samples), 'image')} in {counted(len(listing.classes), 'class')}"
-    print(f"Wrote {out} for a {' and '.join(starter.kinds)} source: {contents}.")
-    if failed := listing.samples.filter(listing.samples["reason"].is_valid()).select(["source", "reason"]):
+    print(f"Wrote {out} for a {' and '.join(starter.kinds)} source: {describe(listing)}.")
+    if failed := listing.samples.filter(pc.equal(listing.samples["status"], "failed")).select(["source", "reason"]):
         source, reason = failed.slice(0, 1).to_pylist()[0].values()
         print(f"{len(failed):,} of them will fail, such as {source} ({reason}); check the recipe's paths.")
     print(f"Next: shardmill run {shlex.quote(str(out))}")

@@ -11,6 +11,8 @@ from shardmill.errors import InputError
 from shardmill.recipe import Recipe
 from shardmill.recipe.loading import make_recipe, parse_recipe, read_recipe
 from shardmill.sources import name_for, recognise, tables_as_files
+from shardmill.sources.files.disk import local_entry
+from shardmill.sources.readers.yolo_files import is_yolo_description
 from shardmill.store import files
 from shardmill.store.objects import open_store
 
@@ -31,7 +33,7 @@ def load_recipe(
     if isinstance(given, Mapping):
         return make_recipe(given, overrides, store)
     uri = files.absolute(given)
-    if uri.lower().endswith((".yaml", ".yml")):
+    if uri.lower().endswith((".yaml", ".yml")) and not _is_yolo(uri):
         return read_recipe(uri, overrides, store)
     is_json = uri.lower().endswith(".json") and not os.path.isdir(uri)
     if is_json and re.search(r'"sources"\s*:', text := files.read_text(uri)):
@@ -41,3 +43,8 @@ def load_recipe(
     return make_recipe(
         {"name": name_for(uri), "sources": recognise(uri, open_store(store))}, overrides, store
     )
+
+
+def _is_yolo(uri: str) -> bool:
+    """YOLO's data.yaml describes data, and is no recipe."""
+    return files.is_local(uri) and is_yolo_description(local_entry(uri, os.path.basename(uri)))

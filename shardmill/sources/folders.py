@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from os.path import commonprefix
+from itertools import takewhile
 from typing import NamedTuple
 
 import pyarrow as pa
@@ -195,7 +195,8 @@ def _outer_class_depth(paths: list[Path], depths: list[int]) -> int | None:
     assigned = [(path, depth) for path, depth in zip(paths, depths, strict=True) if depth]
     if not assigned:
         return None
-    place = len(commonprefix([path[: depth - 1] for path, depth in assigned]))
+    above = zip(*(path[: depth - 1] for path, depth in assigned), strict=False)
+    place = len(list(takewhile(lambda names: len(set(names)) == 1, above)))
     if any(depth - 1 == place or split_of(path[place]) for path, depth in assigned):
         return None
     splits = defaultdict(set)

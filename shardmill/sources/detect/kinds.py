@@ -1,4 +1,4 @@
-"""What kind of source a path is, from a glance at its names and at the start of a few files."""
+"""What kind of source a path is, from its names and the start of a few files."""
 
 import re
 import tempfile
@@ -7,13 +7,21 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from posixpath import dirname
 
+import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import HUB_PREFIX
-from shardmill.sources.detect.table_layout import Options, labelling_tables, table_options
+from shardmill.sources.detect.coco_layout import annotation_kind
+from shardmill.sources.detect.readings import Options, Survey
+from shardmill.sources.detect.tree_readings import best_reading
+from shardmill.sources.folders import folders_of
+from shardmill.sources.sidecars import find_sidecars
+from shardmill.sources.readers.webdataset import key_and_suffix
+from shardmill.sources.readers.yolo_files import is_yolo_description
+from shardmill.sources.detect.table_layout import table_options
 from shardmill.sources.files.entries import Entry
-from shardmill.sources.files.images import IMAGE_NAME
+from shardmill.sources.files.images import IMAGE_NAME, IMAGE_SUFFIXES
 from shardmill.sources.files.opener import Opener, below, names_archive, parent_of
 from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.readers.cifar_batches import BATCH_NAME
@@ -24,9 +32,6 @@ from shardmill.store import files
 from shardmill.store.objects import Store, open_store
 from shardmill.store.versions import LATEST, MANIFEST
 
-_PEEK_BYTES = 1 << 16
-_MOST_PEEKS = 24
-_COCO_TASK = re.compile(r"^(instances|person_keypoints|captions|stuff)_")
 
 
 def recognise(path: str, store: Store | None = None) -> list[Options]:
@@ -56,7 +61,9 @@ def _file(uri: str, entry: Entry, opener: Opener) -> list[Options]:
         return [{"kind": "cifar", "uri": uri}]
     if re.search(f"(?i){IMAGE_NAME}", entry.name):
         raise InputError(f"{entry.source} is one image; name the folder that holds it.")
-    if entry.name.lower().endswith(".json") and (kind := _annotation_kind(entry)):
+    if is_yolo_description(entry):
+        return [{"kind": "yolo", "uri": uri}]
+    if entry.name.lower().endswith(".json") and (kind := annotation_kind(entry)):
         folder = parent_of(uri)
         in_annotations = folder.lower().endswith("/annotations")
         return [{"kind": kind, "uri": parent_of(folder) if in_annotations else folder, "annotations": uri}]
@@ -66,21 +73,17 @@ def _file(uri: str, entry: Entry, opener: Opener) -> list[Options]:
 
 
 def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
-    keys = sorted(tree.glance())
-
-    def named(pattern: str) -> list[str]:
-        return list(filter(re.compile(pattern, re.IGNORECASE).search, keys))
+    survey = Survey(uri, tree, opener)
+    named = survey.named
 
     def whole(kind: str) -> list[Options]:
         return [{"kind": kind, "uri": uri}]
 
-    if not isinstance(tree, ArchiveTree) and (LATEST in keys or (MANIFEST in keys and named("^webdataset/"))):
+    if not isinstance(tree, ArchiveTree) and (named(f"^{LATEST}$") or (named(f"^{MANIFEST}$") and named("^webdataset/"))):
         return whole("webdataset")
-    if not (images := named(IMAGE_NAME)):
+    if not len(survey.images):
         if tars := named(r"\.(tar|tgz|tar\.gz)$"):
-            return whole(
-                "webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder"
-            )
+            return whole("webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder")
         if len(zips := named(r"\.zip$")) == 1 and not named(f"{BATCH_NAME}|{TABLE_SUFFIX}"):
             return _tree(below(uri, zips[0]), opener.archive(tree.entry(zips[0]), tree), opener)
         if named(BATCH_NAME):
@@ -88,22 +91,17 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
         if (parquets := named(r"\.parquet$")) and _holds_images(tree.entry(parquets[0])):
             return whole("huggingface")
         return whole("table" if named(TABLE_SUFFIX) else "folder")
-    stems = {key.rpartition(".")[0] for key in images}
-    documents = [key for key in named(r"^([^/]+/){0,2}[^/]+\.json$") if key[:-5] not in stems]
-    if annotated := _annotated(uri, tree, documents[:_MOST_PEEKS], images):
-        return annotated
-    if (xml := named(r"\.xml$")) and b"<annotation" in _ends(tree.entry(xml[0])):
-        return whole("voc")
-    # Class folders with a note beside each photo are still class folders.
-    numbered_or_flat = named(r"\.cls$") or len(set(map(dirname, images))) == 1
-    if isinstance(tree, ArchiveTree) and numbered_or_flat and _has_sidecars(tree):
+    if isinstance(tree, ArchiveTree) and _is_shard(survey):
         return whole("webdataset")
-    tables = labelling_tables(tree, named(TABLE_SUFFIX), images)
-    return [_placed(uri, source) for source in tables] or whole("folder")
+    return best_reading(survey).sources
 
 
-def _placed(uri: str, source: Options) -> Options:
-    return source | {option: below(uri, source[option]) for option in source.keys() & {"uri", "root"}}
+def _is_shard(survey: Survey) -> bool:
+    """Class folders with a note beside each photo are still class folders, and YOLO's labels are no captions."""
+    numbered = bool(survey.named(r"\.cls$"))
+    if not (numbered or len(pc.unique(folders_of(survey.images))) == 1) or not _has_sidecars(survey.tree):
+        return False
+    return numbered or bool(find_sidecars(survey.tree, survey.images, survey.others).keys) or not survey.named(r"\.txt$")
 
 
 def _lone_table(uri: str, entry: Entry, opener: Opener) -> Options:
@@ -115,56 +113,11 @@ def _lone_table(uri: str, entry: Entry, opener: Opener) -> Options:
     }
 
 
-def _ends(entry: Entry) -> bytes:
-    """The start and the end of a file, in ASCII even if it is UTF-16."""
-    if entry.uri is None:
-        return b""
-    with entry.open() as file:
-        head = file.read(_PEEK_BYTES)
-        file.seek(max(len(head), (entry.length or 0) - _PEEK_BYTES))
-        return (head + file.read(_PEEK_BYTES)).replace(b"\0", b"")
-
-
-def _annotation_kind(entry: Entry) -> str | None:
-    ends = _ends(entry)
-    if b'"sentences"' in ends and b'"images"' in ends:
-        return "karpathy"
-    return "coco" if re.search(rb'"(images|categories)"\s*:\s*\[', ends) and b'"image_id"' in ends else None
-
-
-def _annotated(uri: str, tree: Tree, documents: list[str], images: list[str]) -> list[Options]:
-    kinds = {key: _annotation_kind(tree.entry(key)) for key in documents}
-    groups = defaultdict(list)
-    # Instances come first, since the first file's categories number the classes.
-    for key in sorted((key for key in kinds if kinds[key] == "coco"), key=lambda key: "instances" not in key):
-        groups[dirname(key), _COCO_TASK.sub("", key.rsplit("/", 1)[-1][:-5])].append(key)
-    if not groups:
-        captions = [key for key in kinds if kinds[key] == "karpathy"]
-        return [{"kind": "karpathy", "uri": uri, "annotations": below(uri, key)} for key in captions[:1]]
-    folders = sorted(set(map(dirname, images)))
-    homes = {
-        (folder, name): next(
-            (each for each in folders if each.rsplit("/", 1)[-1] == name or each == folder), None
-        )
-        for folder, name in sorted(groups)
-    }
-    # COCO's annotations come in one zip, and people fetch only some of the images.
-    chosen = [group for group in homes if homes[group] is not None] or list(homes)
-    sources = []
-    for group in chosen:
-        annotations = [below(uri, key) for key in groups[group]]
-        source = {"kind": "coco", "uri": below(uri, homes[group] or ""), "annotations": annotations}
-        split = split_in_path("/".join(group))
-        sources.append(
-            source | ({} if len(chosen) == 1 else {"split": split} if split else {"name": "/".join(group)})
-        )
-    return sources
-
-
 def _has_sidecars(tar: Tree) -> bool:
-    keys = tar.glance()
-    stems = {key.rpartition(".")[0] for key in keys if re.search(f"(?i){IMAGE_NAME}", key)}
-    return any(key.endswith((".cls", ".txt", ".json")) and key.rpartition(".")[0] in stems for key in keys)
+    """As in WebDataset, a sample's key ends at the first dot of its name."""
+    members = [match.groups() for match in map(key_and_suffix, tar.keys.to_pylist()) if match]
+    pictured = {key for key, suffix in members if suffix.rpartition(".")[2].lower() in IMAGE_SUFFIXES}
+    return any(suffix in ("cls", "txt", "json") and key in pictured for key, suffix in members)
 
 
 def _holds_images(entry: Entry) -> bool:

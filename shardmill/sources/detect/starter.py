@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 from shardmill.recipe.loading import make_recipe
 from shardmill.samples.schema import TRAIN
 from shardmill.sources.detect.kinds import recognise, working_store
+from shardmill.sources.detect.readings import flow_yaml
 from shardmill.sources.listing import Listing, list_recipe
 from shardmill.store import files
 
-_PATH_OPTIONS = ("uri", "root", "annotations")
+_PATH_OPTIONS = ("uri", "root", "annotations", "masks", "metadata")
 _REST = """
 # What to do with each finding: drop, flag or ignore.
 audit: {duplicates: drop, leaks: drop, labels: flag, outliers: flag}
@@ -22,7 +23,7 @@ audit: {duplicates: drop, leaks: drop, labels: flag, outliers: flag}
 # The model whose features find duplicates, wrong labels and outliers.
 # embed: {model: facebook/dinov2-small, size: 224}
 
-# Other formats: folder, hdf5, lmdb, huggingface, coco, captioning, cifar_bin and icgan.
+# Other formats: folder, hdf5, lmdb, huggingface, coco, yolo, captioning, cifar_bin and icgan.
 outputs:
   - {format: webdataset, shard_size: 256MB}
 
@@ -49,15 +50,15 @@ def starter_recipe(path: str, name: str, folder: str) -> Starter:
     with working_store(files.absolute(path)) as store:
         sources = recognise(path, store)
         listing = list_recipe(make_recipe({"name": name, "sources": sources}), store, previous_classes=[])
-    lines = ["# A shardmill recipe. Relative paths start at this file's folder.", f"name: {_yaml(name)}"]
+    lines = ["# A shardmill recipe. Relative paths start at this file's folder.", f"name: {flow_yaml(name)}"]
     lines += ["", "# Where the images come from. Several sources, of any kinds, may be listed.", "sources:"]
     for source in sources:
         for place, (option, value) in enumerate(source.items()):
             shown = _relative(value, folder) if option in _PATH_OPTIONS else value
-            lines.append(f"  {' ' if place else '-'} {option}: {_yaml(shown)}")
+            lines.append(f"  {' ' if place else '-'} {option}: {flow_yaml(shown)}")
     if listing.classes:
         lines += ["", "# A class's index is its place here. Add new classes at the end.", "classes:"]
-        lines += [f"  - {_yaml(label)}" for label in listing.classes]
+        lines += [f"  - {flow_yaml(label)}" for label in listing.classes]
     if listing.samples["split"].unique().to_pylist() == [TRAIN]:
         lines += ["", "# To carve shares off train. A sample keeps its split when data is added."]
         lines += ["# splits: {val: 0.1, test: 0.1}"]
@@ -68,15 +69,3 @@ def _relative(uri: Any, folder: str) -> Any:
     if isinstance(uri, list):
         return [_relative(each, folder) for each in uri]
     return os.path.relpath(uri, folder) if f"{uri}/".startswith(f"{folder}/") else uri
-
-
-def _yaml(value: Any) -> str:
-    """On one line, and quoted wherever any YAML reader might take text for something else."""
-    if isinstance(value, dict):
-        return "{" + ", ".join(f"{key}: {_yaml(inner)}" for key, inner in value.items()) + "}"
-    if isinstance(value, list):
-        return "[" + ", ".join(map(_yaml, value)) + "]"
-    if re.fullmatch(r"(?i)(?!(y|n|yes|no|on|off|true|false|null)$)[a-z/][a-z0-9_./-]*", value, re.ASCII):
-        return str(value)
-    quoted = json.dumps(value, ensure_ascii=False)
-    return "".join(mark if mark.isprintable() else f"\\U{ord(mark):08x}" for mark in quoted)

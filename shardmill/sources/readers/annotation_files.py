@@ -14,6 +14,7 @@ from shardmill.sources.files.entries import ESCAPES, MISSING, Entry
 from shardmill.sources.files.images import IMAGE_NAME, find_images
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import Tree, WebTree
+from shardmill.sources.folders import folders_of
 from shardmill.sources.names import AMBIGUOUS, match_names
 from shardmill.sources.tables.values import whole_number
 
@@ -81,7 +82,10 @@ def with_images(samples: pa.Table, tree: Tree) -> pa.Table:
 
 def _by_name(found: pa.Table, tree: Tree) -> pa.Table:
     """A path from another machine still finds its image, if only one has that name."""
-    lost = np.flatnonzero(np.asarray(pc.is_in(found["reason"], pa.array([MISSING, ESCAPES]))))
+    folders = folders_of(found["key"])
+    # Where others are found in its folder, the path is right and the file is missing.
+    astray = pc.invert(pc.is_in(folders, folders.filter(found["uri"].is_valid().combine_chunks())))
+    lost = np.flatnonzero(np.asarray(pc.and_(astray, pc.is_in(found["reason"], pa.array([MISSING, ESCAPES])))))
     if not len(lost) or isinstance(tree, WebTree):
         return found
     images = tree.keys.filter(pc.match_substring_regex(tree.keys, IMAGE_NAME, ignore_case=True))

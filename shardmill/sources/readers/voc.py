@@ -13,7 +13,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.sources import VocSource
 from shardmill.samples.schema import TRAIN, with_columns
 from shardmill.sources.files.entries import Entry, read_entries, try_entries
-from shardmill.sources.files.images import are_images
+from shardmill.sources.files.images import are_images, find_images
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.files.unpack_cache import Packer
@@ -95,7 +95,9 @@ def list_voc(source: VocSource, opener: Opener) -> Found:
     sets = _image_sets(tree.matching(IMAGE_SET))
     inputs = ["voc", 2, key_of(names, [entry.stamp for entry in annotations + sets])]
     found = opener.remember(inputs, partial(_read, names, annotations, sets))
-    samples = with_images(found.samples, tree)
+    located = find_images(tree, found.samples["key"])
+    columns = dict(zip(located.column_names, located.columns, strict=True))
+    samples = with_columns(found.samples, columns | {"reason": pc.coalesce(found.samples["reason"], located["reason"])})
     masks = pictures.filter(pc.match_substring_regex(pictures["key"], _MASKS))
     if len(masks):
         samples, _, notes = pair_masks(samples, masks, required=False)

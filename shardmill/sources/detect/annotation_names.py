@@ -1,0 +1,75 @@
+"""Which of the files beside images are annotations: those that share their stems, or name them."""
+
+import re
+from collections import defaultdict
+from contextlib import suppress
+from posixpath import basename, dirname, splitext
+
+from shardmill.errors import InputError
+from shardmill.recipe.sources import TableColumns
+from shardmill.sources.detect.readings import Survey, ends
+from shardmill.sources.files.entries import Entry
+from shardmill.sources.names import stem_of
+from shardmill.sources.tables.columns import texts
+from shardmill.sources.tables.parsing import read_table
+from shardmill.store import files
+
+# These may name every image, and say nothing that a model learns from.
+is_paperwork = re.compile(
+    r"(?i)(^|[/_. -])(read_?me|licen[cs]es?|licensing|credits?|attributions?|authors|copying|copyrights?|notice"
+    r"|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)(sums?)?|sample_?submission)([_. -][^/]*)?$"
+).search
+_ANNOTATION_SUFFIX = (
+    r"\.(txt|caption|cls|jsonl?|ndjson|geojson|xml|csv|tsv|parquet|ya?ml|mat|np[yz]|pts|pkl|h5|lst|list|odgt"
+    r"|ann|gt|box|cat|labels?)$"
+)
+_is_binary = re.compile(r"(?i)\.(mat|np[yz]|pkl|h5)$").search
+_ROLE = re.compile(r"(?i)^gt_|[_.-](gt|ann|annotations?|labels?|polygons|keypoints|boxes|captions?)$")
+_WORDS = re.compile(r"[^\s\"',;|<>:=/\\\[\](){}#]+").findall
+_CELLS = re.compile(r"[^\n\r\t\"',;|<>/\\]+").findall
+_PEEKS_A_FOLDER = 24
+_MOST_PEEKS = 500
+
+
+def annotation_files(survey: Survey, used: set[str]) -> list[str]:
+    """Those that are not in `used`."""
+    keys = [key for key in survey.named(_ANNOTATION_SUFFIX) if key not in used and not is_paperwork(key)]
+    if not keys:
+        return []
+    names = set(map(basename, survey.image_list))
+    stems = set(map(stem_of, names))
+    found, rest = [], defaultdict(list)
+    for key in keys:
+        stem = stem_of(splitext(basename(key))[0])
+        if stem in stems or _ROLE.sub("", stem) in stems:
+            found.append(key)
+        elif not _is_binary(key):
+            rest[dirname(key), splitext(key)[1]].append(key)
+    peeked = [key for group in rest.values() for key in group[:_PEEKS_A_FOLDER]]
+    peeked = sorted(peeked, key=lambda key: key.count("/"))[:_MOST_PEEKS]
+    return sorted(found + [key for key in peeked if _names_images(_text(survey.tree.entry(key)), names, stems)])
+
+
+def _text(entry: Entry) -> str:
+    if not entry.key.lower().endswith(".parquet"):
+        return files.to_text(ends(entry))
+    with suppress(InputError):
+        columns = read_table(entry, TableColumns()).slice(0, 1000).columns
+        rows = zip(*(texts(column).fill_null("").to_pylist() for column in columns), strict=True)
+        return "\n".join(map(",".join, rows))
+    return ""
+
+
+def _names_images(text: str, names: set[str], stems: set[str]) -> bool:
+    """Any number may happen to be a stem, so bare stems count only if they lead most lines, or are no numbers."""
+    words = {*_WORDS(text), *map(str.strip, _CELLS(text))}
+    enough = min(2, len(stems))
+    if len(words & names) >= enough or sum(_is_distinct(word) for word in words & stems) >= enough:
+        return True
+    firsts = [basename(re.split(r"[\s,;|]", line.strip())[0].strip('"')) for line in text.splitlines() if line.strip()]
+    hits = {first for first in firsts if first in stems}
+    return len(hits) >= enough and 2 * len(hits) >= min(len(set(firsts)), len(stems))
+
+
+def _is_distinct(stem: str) -> bool:
+    return any(map(str.isdigit, stem)) and (len(stem) > 5 or not stem.replace(".", "").isdigit())

@@ -1,0 +1,150 @@
+"""Every reading of a tree that holds images."""
+
+from contextlib import suppress
+from dataclasses import replace
+from posixpath import basename
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shardmill.errors import InputError
+from shardmill.samples.codes import some
+from shardmill.samples.schema import TRAIN
+from shardmill.sources.detect.annotation_names import annotation_files, is_paperwork
+from shardmill.sources.detect.coco_layout import json_readings
+from shardmill.sources.detect.mask_layout import find_twins
+from shardmill.sources.detect.readings import Options, Reading, Survey, choose, ends
+from shardmill.sources.detect.table_layout import table_reading
+from shardmill.sources.folders import Layout, read_layout
+from shardmill.sources.names import AMBIGUOUS
+from shardmill.sources.readers.voc import IMAGE_SET, match_xml, voc_images
+from shardmill.sources.readers.yolo_files import yolo_reading
+from shardmill.sources.sidecars import METADATA, find_sidecars, read_metadata
+from shardmill.sources.splits import UNASSIGNED, split_name
+from shardmill.sources.tables.parsing import TABLE_SUFFIX
+
+# A table stands in for a folder only if it names this share of its images.
+_LEAST_NAMED = 0.9
+_MOST_TABLES = 200
+_GEOMETRY = {"xmin", "x_min", "x1", "bbox", "box", "left", "x", "encodedpixels", "rle", "rle_mask"}
+
+
+def best_reading(survey: Survey) -> Reading:
+    folder, images, layout = _folder(survey)
+    if not len(survey.others):
+        return choose([folder], [], survey.tree.source)
+    annotations = annotation_files(survey, folder.used)
+    readings = [*json_readings(survey), *_voc(survey), *_yolo(survey)]
+    claimed = folder.used.union(*(reading.used for reading in readings))
+    lists = set(survey.named(rf"{TABLE_SUFFIX}|\.(txt|lst|list|json)$")) - claimed
+    metadata = survey.named(METADATA)
+    tables = sorted({*metadata, *(key for key in annotations if key in lists)})
+    if 0 < len(tables) <= _MOST_TABLES:
+        readings += _with_tables(survey, folder, images, layout, tables)
+    if not any(reading.sources[0]["kind"] == "folder" for reading in readings):
+        readings.append(folder)
+    return choose(readings, sorted({*annotations, *folder.used}), survey.tree.source)
+
+
+def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
+    """The tree as a folder source, with its images other than masks."""
+    images = survey.images
+    source: Options = {"kind": "folder", "uri": survey.uri}
+    reading = Reading([source], set(), len(images))
+    if twins := find_twins(survey, images):
+        first = twins[0]
+        unclear = [one for one in twins if not one.are_masks or (one.chosen & ~first.chosen).any()]
+        if first.are_masks:
+            source["masks"], images = first.option, images.filter(~first.chosen)
+        if unclear:
+            names = some(sorted(survey.images.filter(unclear[0].chosen).to_pylist()), 3)
+            reading.doubt = f"{names} share their names with other pictures, and may be masks or samples"
+            reading.instead = [[source | {"masks": unclear[0].option}]]
+    layout = read_layout(images)
+    _doubt_splits(reading, layout)
+    if len(survey.others):
+        reading.used = find_sidecars(survey.tree, images, survey.others).keys
+        reading.score += len(reading.used)
+    return reading, images, layout
+
+
+def _doubt_splits(reading: Reading, layout: Layout) -> None:
+    (source,) = reading.sources
+    named = set(map(split_name, filter(None, layout.splits)))
+    if layout.doubtful:
+        reading.doubt = f"{some(layout.doubtful, 3)} may be a class or a split"
+        own = sorted(set(map(basename, layout.doubtful)))
+        reading.instead = [[source | {"split_folders": own, "split": TRAIN}]]
+    elif named and TRAIN not in named and None in layout.splits:
+        loose = sorted(folder or "." for folder, split in zip(layout.folders, layout.splits, strict=True) if not split)
+        reading.doubt = f"it has no train split, and the images in {some(loose, 3)} are in none"
+        reading.instead = [[source | {"split": TRAIN}]]
+
+
+def _voc(survey: Survey) -> list[Reading]:
+    xml = survey.named(r"\.xml$")
+    if not xml:
+        return []
+    images = voc_images(survey.images).sort().to_pylist()
+    places = np.array(match_xml(xml, images))
+    matched = [key for key, place in zip(xml, places, strict=True) if place != -1] or xml
+    if not any(b"<annotation>" in (text := ends(survey.tree.entry(key))) or b"<annotation " in text for key in matched[:4]):
+        return []
+    unclear = {key for key, place in zip(xml, places, strict=True) if place == AMBIGUOUS}
+    used = {*xml, *survey.named(f"{IMAGE_SET}|(^|/)ImageSets/")} - unclear
+    return [Reading([{"kind": "voc", "uri": survey.uri}], used, len(survey.images) + len(used))]
+
+
+def _yolo(survey: Survey) -> list[Reading]:
+    if not survey.named(r"\.txt$") or not (found := yolo_reading(survey.tree, survey.tree.keys.sort().to_pylist())):
+        return []
+    return [Reading([_placed(survey, found[0])], set(found[1]), len(survey.images) + len(found[1]))]
+
+
+def _with_tables(survey: Survey, folder: Reading, images: pa.Array, layout: Layout, tables: list[str]) -> list[Reading]:
+    """Tables may be the source, or say more about the images of a folder source."""
+    readings = []
+    paperwork = [key for key in survey.named(TABLE_SUFFIX) if is_paperwork(key) and "submission" in key.lower()]
+    has_classes = len(set(layout.labels) - {None}) > 1
+    joined = _joined(survey, folder, images, layout, tables)
+    if found := table_reading(survey.tree, tables + paperwork, survey.image_list):
+        sources, used, count = found
+        if any("split" in source for source in sources):
+            sources = [source | {"split": source.get("split", UNASSIGNED)} for source in sources]
+        complete = count >= _LEAST_NAMED * len(survey.images)
+        alone = complete and not (has_classes or folder.used or "masks" in folder.sources[0])
+        score = len(survey.images) + count + len(used) if complete else 2 * count
+        if alone or not joined or not joined.used.issuperset(tables):
+            readings.append(Reading([_placed(survey, source) for source in sources], set(used), score))
+        elif joined.doubt:
+            joined.instead.append([_placed(survey, source) for source in sources])
+    return readings + ([joined] if joined else [])
+
+
+def _joined(survey: Survey, folder: Reading, images: pa.Array, layout: Layout, tables: list[str]) -> Reading | None:
+    usable, disputed = [], []
+    by_folder = layout.of_images(layout.labels)
+    for key in tables:
+        with suppress(InputError):
+            more = read_metadata([survey.tree.entry(key)], images, survey.tree.source).samples
+            names = {name.lower().removeprefix("user.") for name in more.column_names}
+            if names & _GEOMETRY or all(column.null_count == len(more) for column in more.columns):
+                continue
+            usable.append(key)
+            if "label" in more.column_names:
+                same = pc.equal(more["label"], by_folder)
+                disputed += [key] * bool(pc.any(same).as_py() and not pc.all(same).as_py())
+    if not usable:
+        return None
+    named = [survey.at(key) for key in usable if key not in survey.named(METADATA)]
+    source = folder.sources[0] | ({"metadata": named} if named else {})
+    reading = replace(folder, sources=[source], used=folder.used | set(usable), score=folder.score + len(usable))
+    if disputed:
+        reading.doubt = f"{some(disputed)} and the class folders give some images different labels"
+        reading.instead = [folder.sources] if named else []
+    return reading
+
+
+def _placed(survey: Survey, source: Options) -> Options:
+    return source | {option: survey.at(source[option]) for option in source.keys() & {"uri", "root"}}
