@@ -165,7 +165,7 @@ def test_karpathy(list_, data):
     assert rows(listing, "key", "split", "source_split", "source_id") == [
         ("pictures/0.jpg", "train", "train", 500),
         ("pictures/1.jpg", "train", "restval", 501),
-        ("pictures/2.jpg", "train", None, 2),
+        ("pictures/2.jpg", "unassigned", None, 2),
         ("pictures/3.jpg", "test", "test", 503),
     ]
     assert rows(listing, "captions", "tokens")[3] == (

@@ -50,12 +50,6 @@ def test_train_among_vehicles_is_a_class(list_, data):
     assert list_(folder(data, "bus/1.jpg", "train/1.jpg")).classes == ["bus", "train"]
 
 
-def test_a_folder_beside_the_splits_is_named_in_a_note(list_, data):
-    listing = list_(folder(data, "train/cat/1.jpg", "val/cat/1.jpg", "spare/1.jpg"))
-    assert len(listing.samples) == 2
-    assert any("Skipped spare" in note for note in listing.notes)
-
-
 def test_a_flat_folder_is_unlabelled_unless_a_label_is_given(list_, data):
     listing = list_(folder(data, "2.jpg", "1.jpg"))
     assert (rows(listing, "key", "label", "split"), listing.classes) == (

@@ -108,7 +108,7 @@ def test_only_lists_some_of_a_sources_splits(list_, data):
 
 
 def test_groups_stay_together_and_other_splits_stay_whole(list_, data):
-    lines = "".join(f"http://h/{row},{row // 4},{'test' if row < 40 else ''}\n" for row in range(2040))
+    lines = "".join(f"http://h/{row},{row // 4},{'test' if row < 40 else 'train'}\n" for row in range(2040))
     listing = list_(
         table(data / "t.csv", "url,sku,split\n" + lines, columns={"group": "sku"}), splits={"valid": 0.2}
     )
