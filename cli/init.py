@@ -41,7 +41,9 @@ def init(path: str, /, *, out: Path | None = None, name: str | None = None) -> N
     for note in listing.notes:
         print(note, file=sys.stderr)
     print(f"Wrote {out} for a {' and '.join(starter.kinds)} source: {describe(listing)}.")
-    if failed := listing.samples.filter(pc.equal(listing.samples["status"], "failed")).select(["source", "reason"]):
+    if failed := listing.samples.filter(pc.equal(listing.samples["status"], "failed")).select(
+        ["source", "reason"]
+    ):
         source, reason = failed.slice(0, 1).to_pylist()[0].values()
         print(f"{len(failed):,} of them will fail, such as {source} ({reason}); check the recipe's paths.")
     print(f"Next: shardmill run {shlex.quote(str(out))}")

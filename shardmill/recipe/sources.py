@@ -36,23 +36,26 @@ class SourceOptions(Options):
         return given
 
 
-class FolderSource(SourceOptions):
-    """Images in one sub-folder a class, or in one flat folder without labels."""
-
-    kind: Literal["folder"] = "folder"
-    label: str | None = Field(default=None, min_length=1)
-    """One class for all of its images, in place of the sub-folders' names."""
+class MaskedSource(SourceOptions):
     masks: str | None = Field(default=None, min_length=1)
-    """Where its masks are: a folder such as masks, or a suffix of their names such as _mask."""
-    metadata: list[Location] = []
-    """Tables or lists that say more about its images. One named metadata is read in any case."""
-    split_folders: list[str] | None = None
-    """The names of the folders that are splits. By default, the usual names."""
+    """Where its masks are: a folder, the name of several folders, or a suffix such as _mask."""
 
     @field_validator("masks")
     @classmethod
     def _anchor_a_folder(cls, given: str | None, info: ValidationInfo) -> str | None:
         return given if given is None or re.fullmatch(MASK_SUFFIX, given) else anchored(given, info)
+
+
+class FolderSource(MaskedSource):
+    """Images in one sub-folder a class, or in one flat folder without labels."""
+
+    kind: Literal["folder"] = "folder"
+    label: str | None = Field(default=None, min_length=1)
+    """One class for all of its images, in place of the sub-folders' names."""
+    metadata: list[Location] = []
+    """Tables or lists that say more about its images. One named metadata is read in any case."""
+    split_folders: list[str] | None = None
+    """The names of the folders that are splits. By default, the usual names."""
 
 
 class TableColumns(Options):
@@ -118,7 +121,7 @@ class CocoSource(SourceOptions):
         return [os.fspath(each) if isinstance(each, os.PathLike) else each for each in given]
 
 
-class VocSource(SourceOptions):
+class VocSource(MaskedSource):
     """A Pascal VOC folder."""
 
     kind: Literal["voc"] = "voc"

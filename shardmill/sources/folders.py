@@ -52,7 +52,10 @@ def folders_of(keys: pa.Array | pa.ChunkedArray) -> pa.Array:
     return pc.utf8_slice_codeunits(pc.list_element(halves, 0), 1)
 
 
-def read_layout(keys: pa.Array | pa.ChunkedArray, split_folders: list[str] | None = None) -> Layout:
+def read_layout(
+    keys: pa.Array | pa.ChunkedArray, split_folders: list[str] | None = None, *, unwrap: bool = False
+) -> Layout:
+    """With `unwrap`, a lone folder of other folders is no class, whatever its name."""
     encoded = folders_of(keys).dictionary_encode()
     folders = encoded.dictionary.to_pylist()
     # A member that leaves its archive names no class.
@@ -81,7 +84,9 @@ def read_layout(keys: pa.Array | pa.ChunkedArray, split_folders: list[str] | Non
         depths, found = [0] * len(paths), [None] * len(paths)  # toys/train beside animals/cat
     splits = [words.get(mark.word) if mark else None for mark in found]
     outer = _outer_class_depth(paths, depths)
-    places = [_class_depth(path, depth, outer, children) for path, depth in zip(paths, depths, strict=True)]
+    places = [
+        _class_depth(path, depth, outer, children, unwrap) for path, depth in zip(paths, depths, strict=True)
+    ]
     labels = [
         (mark and mark.label) or (path[place] if place < len(path) else None)
         for path, place, mark in zip(paths, places, found, strict=True)
@@ -140,7 +145,7 @@ def _split_marks(children: dict[Path, set[str]], doubtful: list[str]) -> dict[Pa
         if named := set(filter(mentions_split, names)):
             found = _splits_among(named, parent, children)
             marks |= {(*parent, name): mark for name, mark in found.items()}
-            if not found:
+            if not found and len(names) > 1:
                 doubtful += [
                     "/".join((*parent, name)) for name in named if _may_be_split(name, parent, children)
                 ]
@@ -206,13 +211,16 @@ def _outer_class_depth(paths: list[Path], depths: list[int]) -> int | None:
     return place if divided or all(len(path) == depth for path, depth in assigned) else None
 
 
-def _class_depth(path: Path, depth: int, outer: int | None, children: dict[Path, set[str]]) -> int:
+def _class_depth(
+    path: Path, depth: int, outer: int | None, children: dict[Path, set[str]], unwrap: bool
+) -> int:
     """The place in a path of the folder that names its class, or a place past its end."""
     if outer is not None:
         return outer
     place = depth
     while place < len(path) and len(children[path[:place]]) == 1:
-        if not (is_filler(path[place]) or (depth and _repeats(path[place], path[depth - 1]))):
+        wraps = unwrap and not depth and place + 1 < len(path)
+        if not (wraps or is_filler(path[place]) or (depth and _repeats(path[place], path[depth - 1]))):
             break
         place += 1
     return place

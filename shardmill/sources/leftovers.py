@@ -28,6 +28,7 @@ def leftover_notes(sources: list[Source], samples: pa.Table, opener: Opener) -> 
             if len(left := keys.filter(pc.invert(listed))):
                 names = some(left.sort().to_pylist(), 3)
                 notes.append(
-                    f"Left out {counted(len(left), 'image')} in {tree.source} that no annotation file lists: {names}."
+                    f"Left out {counted(len(left), 'image')} in {tree.source} that no annotation "
+                    f"file lists: {names}."
                 )
     return notes

@@ -141,7 +141,7 @@ def _described(table: pa.Table, roles: dict[str, str]) -> dict[str, pa.Array]:
 
 
 def read_metadata(tables: list[Entry], images: pa.Array, root: str) -> Found:
-    """A row for each image, from the rows that name it. A table named for a split assigns its images to it."""
+    """A row for each image, from the rows that name it. A table's name may tell their split."""
     splits = name_splits(filter(split_in_path, (splitext(entry.name)[0] for entry in tables)))
     known, parts, notes = images.to_pylist(), [], []
     for entry in tables:
@@ -155,7 +155,8 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str) -> Found:
             rows[np.asarray(table[PROBLEM].is_valid())] = -1
         if strays := [name or "a blank" for name, row in zip(names, rows, strict=True) if row < 0]:
             notes.append(
-                f"Left out {counted(len(strays), 'row')} of {entry.source} that fit no one image: {some(strays)}."
+                f"Left out {counted(len(strays), 'row')} of {entry.source} that fit no one "
+                f"image: {some(strays)}."
             )
         columns = _described(
             table.drop_columns(column), {role: name for role, name in roles.items() if name != column}

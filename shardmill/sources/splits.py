@@ -24,7 +24,8 @@ _OTHER_SPLITS = {
     "trainval": TRAIN,
 }
 SPLIT_WORD = f"(?:{'|'.join([*FOLDER_SPLITS, *_OTHER_SPLITS])})"
-_SPLIT_FOLDER = re.compile(rf"({SPLIT_WORD})([ _-]?(\d|set|data|split|dev|images|imgs))*")
+SPLIT_NAME = rf"({SPLIT_WORD})(?:[ _-]?(?:\d|set|data|split|dev|images|imgs|list|files))*"
+_SPLIT_FOLDER = re.compile(SPLIT_NAME)
 # The split of the samples that are left out because their source gives them none.
 UNASSIGNED = "unassigned"
 

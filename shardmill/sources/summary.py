@@ -17,7 +17,11 @@ def describe(listing: Listing) -> str:
     counts.pop(AVOID, None)
     splits = [f"{count:,} {'left out' if split == UNASSIGNED else split}" for split, count in counts.items()]
     parts = [f"{counted(sum(counts.values()), 'image')} ({some(splits)})"]
-    parts.append(f"{counted(len(listing.classes), 'class')} ({some(listing.classes, 5)})" if listing.classes else "no classes")
+    parts.append(
+        f"{counted(len(listing.classes), 'class')} ({some(listing.classes, 5)})"
+        if listing.classes
+        else "no classes"
+    )
     annotations = {
         "object": len(listing.objects),
         "mask": len(samples) - samples[MASK_FILE].null_count if MASK_FILE in samples.column_names else 0,

@@ -41,7 +41,9 @@ def samples_of(listing):
     frames = dict(rows(listing, "id", "drawn_width"))
     for one in listing.objects.to_pylist():
         scale = (64, 48) * 2 if frames[one["id"]] == 1 else (1,) * 4
-        boxes[one["id"]].append((one["label"], *(round(a * b) for a, b in zip(one["bbox"], scale, strict=True))))
+        boxes[one["id"]].append(
+            (one["label"], *(round(a * b) for a, b in zip(one["bbox"], scale, strict=True)))
+        )
 
     def ending(location):
         with open(location["uri"], "rb") as file:
@@ -99,7 +101,10 @@ def test_stray_annotations_give_a_refusal_or_the_dataset_and_never_another(read,
         ("part1/train/cat part2/x/val/cat", [("train", "cat"), ("val", "cat")]),
         ("train/train/cat train/val/cat test/cat", [("train", "cat"), ("val", "cat"), ("test", "cat")]),
         ("trainA trainB testA", [("train", "A"), ("train", "B"), ("test", "A")]),
-        ("cats_train cats_test dogs_train dogs_test", [(s, c) for s in ("train", "test") for c in ("cats", "dogs")]),
+        (
+            "cats_train cats_test dogs_train dogs_test",
+            [(s, c) for s in ("train", "test") for c in ("cats", "dogs")],
+        ),
         ("toys/train animals/cat", [("train", "animals"), ("train", "toys")]),
         ("train/bus train/train val/bus", [("train", "bus"), ("train", "train"), ("val", "bus")]),
         ("bus car extra train van", [("train", name) for name in ("bus", "car", "extra", "train", "van")]),
@@ -130,11 +135,17 @@ def test_a_table_without_a_split_column_follows_the_folders_of_its_paths(list_, 
 def test_test_among_classes_is_for_the_user_to_settle(read, list_):
     _, (as_class, as_split) = refusal(read, "cat/1.jpg", "dog/1.jpg", "test/1.jpg")
     assert list_(*as_class).classes == ["cat", "dog", "test"]
-    assert sorted(rows(list_(*as_split), "split", "label"), key=str) == [("test", None), ("train", "cat"), ("train", "dog")]
+    assert sorted(rows(list_(*as_split), "split", "label"), key=str) == [
+        ("test", None),
+        ("train", "cat"),
+        ("train", "dog"),
+    ]
 
 
 def test_two_kinds_of_annotation_stop_recognition_and_each_offer_lists(read, list_):
-    files = {f"xml/000{n}.xml": voc_xml("", BOX) for n in (1, 2)} | {"coco.json": json.dumps(coco_document(2))}
+    files = {f"xml/000{n}.xml": voc_xml("", BOX) for n in (1, 2)} | {
+        "coco.json": json.dumps(coco_document(2))
+    }
     message, offers = refusal(read, "img/0001.jpg", "img/0002.jpg", files=files)
     assert "2 annotation files unused: xml/0001.xml, xml/0002.xml" in message
     assert [len(list_(*sources).objects) for sources in offers] == [3, 2]
@@ -166,14 +177,26 @@ def test_pictures_in_pairs_are_not_two_classes(read):
 
 def test_masks_of_only_some_folders(read):
     masks = {f"{thing}/ground_truth/bent/0_mask.png": MASK for thing in "ab"}
-    listing = read(*(f"{thing}/{kind}/0.png" for thing in "ab" for kind in ("train/good", "test/bent")), files=masks)
-    assert [(split, bool(mask)) for split, mask in rows(listing, "split", "mask_file")] == [("test", True), ("train", False)] * 2
+    listing = read(
+        *(f"{thing}/{kind}/0.png" for thing in "ab" for kind in ("train/good", "test/bent")), files=masks
+    )
+    assert [(split, bool(mask)) for split, mask in rows(listing, "split", "mask_file")] == [
+        ("test", True),
+        ("train", False),
+    ] * 2
 
 
 def test_numbered_folders_with_captions_are_no_classes(read):
-    files = {"000/1.txt": "one\r\n", "001/2.json": '{"caption": "two", "url": "http://h/2"}', "000/1.json": "{"}
+    files = {
+        "000/1.txt": "one\r\n",
+        "001/2.json": '{"caption": "two", "url": "http://h/2"}',
+        "000/1.json": "{",
+    }
     listing = read("000/1.jpg", "001/2.jpg", files=files)
-    assert rows(listing, "label", "captions", "user.url") == [(None, ["one"], None), (None, ["two"], "http://h/2")]
+    assert rows(listing, "label", "captions", "user.url") == [
+        (None, ["one"], None),
+        (None, ["two"], "http://h/2"),
+    ]
     assert any("not valid JSON: 1" in note for note in listing.notes)
 
 
@@ -184,12 +207,21 @@ def test_an_edited_caption_is_read_again(read):
 
 def test_lists_give_class_folders_their_splits(read):
     files = {"meta/train.txt": "cat/a1\ndog/a2\n", "meta/test.txt": "cat/a3\ndog/a4\n"}
-    listing = read("images/cat/a1.jpg", "images/dog/a2.jpg", "images/cat/a3.jpg", "images/dog/a4.jpg", files=files)
-    assert rows(listing, "split", "label") == [("train", "cat"), ("test", "cat"), ("train", "dog"), ("test", "dog")]
+    listing = read(
+        "images/cat/a1.jpg", "images/dog/a2.jpg", "images/cat/a3.jpg", "images/dog/a4.jpg", files=files
+    )
+    assert rows(listing, "split", "label") == [
+        ("train", "cat"),
+        ("test", "cat"),
+        ("train", "dog"),
+        ("test", "dog"),
+    ]
 
 
 def test_a_table_that_contradicts_the_class_folders_stops_recognition(read):
-    message, _ = refusal(read, "cat/1.jpg", "dog/2.jpg", files={"t.csv": "path,label\ncat/1.jpg,cat\ndog/2.jpg,cat"})
+    message, _ = refusal(
+        read, "cat/1.jpg", "dog/2.jpg", files={"t.csv": "path,label\ncat/1.jpg,cat\ndog/2.jpg,cat"}
+    )
     assert "t.csv and the class folders give some images different labels" in message
 
 
@@ -200,21 +232,36 @@ def test_an_empty_class_folder_is_named(read, data):
 
 
 def test_voc_leaves_out_what_no_list_names_and_keeps_its_masks(read):
-    files = {"Annotations/d.xml": voc_xml("d.jpg", [("fox", (1, 1, 9, 9), False)]), "ImageSets/Main/trainval.txt": "a\nb\nc"}
+    files = {
+        "Annotations/d.xml": voc_xml("d.jpg", [("fox", (1, 1, 9, 9), False)]),
+        "ImageSets/Main/trainval.txt": "a\nb\nc",
+    }
     files |= {"SegmentationClass/a.png": MASK, "SegmentationObject/a.png": MASK}
     listing = read("JPEGImages/d.jpg", files=voc_files() | files)
-    assert rows(listing, "split", "status")[1:] == [("val", "kept"), ("train", "kept"), ("unassigned", "filtered")]
-    assert (listing.classes, [bool(mask) for mask in rows(listing, "mask_file")]) == (["cat", "dog"], [True, False, False, False])
+    assert rows(listing, "split", "status")[1:] == [
+        ("val", "kept"),
+        ("train", "kept"),
+        ("unassigned", "filtered"),
+    ]
+    assert (listing.classes, [bool(mask) for mask in rows(listing, "mask_file")]) == (
+        ["cat", "dog"],
+        [True, False, False, False],
+    )
 
 
 def test_class_folders_label_the_images_that_have_no_xml(read):
-    listing = read("Data/cat/1.jpg", "Data/cat/2.jpg", "Data/dog/3.jpg", files={"Boxes/cat/1.xml": voc_xml("1", BOX)})
+    listing = read(
+        "Data/cat/1.jpg", "Data/cat/2.jpg", "Data/dog/3.jpg", files={"Boxes/cat/1.xml": voc_xml("1", BOX)}
+    )
     assert (rows(listing, "label"), len(listing.objects)) == (["cat", "cat", "dog"], 1)
 
 
 def test_coco_without_boxes_labels_whole_pictures_and_counts_the_rest(read):
     document = coco_document(2)
-    document["annotations"] = [{"image_id": 1, "category_id": 3}, {"image_id": 2, "category_id": 18, "bbox": []}]
+    document["annotations"] = [
+        {"image_id": 1, "category_id": 3},
+        {"image_id": 2, "category_id": 18, "bbox": []},
+    ]
     listing = read("0001.jpg", "0002.jpg", "0003.jpg", files={"a.json": json.dumps(document)})
     assert (rows(listing, "label"), len(listing.objects)) == (["cat", "dog"], 0)
     assert any("no annotation file lists: 0003.jpg" in note for note in listing.notes)
@@ -224,8 +271,14 @@ def test_coco_never_takes_one_of_two_images_of_a_name(list_, data):
     document = coco_document(2)
     for image in document["images"]:
         image["file_name"] = f"/upload/{image['file_name']}"
-    write_files(data, dict.fromkeys(["a/0001.jpg", "b/0001.jpg", "b/0002.jpg"], "x") | {"c.json": json.dumps(document)})
-    assert rows(list_({"kind": "coco", "uri": data, "annotations": data / "c.json"}), "status") == ["failed", "kept"]
+    write_files(
+        data,
+        dict.fromkeys(["a/0001.jpg", "b/0001.jpg", "b/0002.jpg"], "x") | {"c.json": json.dumps(document)},
+    )
+    assert rows(list_({"kind": "coco", "uri": data, "annotations": data / "c.json"}), "status") == [
+        "failed",
+        "kept",
+    ]
 
 
 def test_a_tar_with_two_pictures_a_sample_counts_the_second(read):

@@ -55,7 +55,8 @@ class Planting:
         self.classes = self.random.sample(["cat", "dog", "sea lion", "café", "bus"], choice([2, 3]))
         self.layout = choice(LAYOUTS)
         self.layout(self)
-        wrapper = choice(["", "", "pets/", "archive/pets v2/"])
+        # Around a flat folder, it would be a class.
+        wrapper = choice(["", "", "pets/", "archive/pets v2/"]) * any("/" in path for path in self.files)
         self.files |= dict(self.random.sample(sorted(_STRAYS.items()), self.random.randrange(4)))
         self.files = {wrapper + path: content for path, content in self.files.items()}
 
@@ -90,7 +91,9 @@ def _class_folders(plant):
         caption = beside and f"a {label}, number {len(plant.samples)}"
         plant.add(f"{path}.jpg", split, label=label, caption=caption)
         if beside == "metadata":
-            lines["metadata.jsonl"].append({"file_name": "/".join(filter(None, f"{path}.jpg".split("/"))), "text": caption})
+            lines["metadata.jsonl"].append(
+                {"file_name": "/".join(filter(None, f"{path}.jpg".split("/"))), "text": caption}
+            )
         elif beside:
             plant.put(f"{path}.{beside}", caption if beside == "txt" else json.dumps({"caption": caption}))
     for path, records in lines.items():
@@ -150,19 +153,27 @@ def _coco(plant):
     for number, (split, word, label, stem) in enumerate(plant.items()):
         box, document = plant.box(label), documents[path.format(s=word)]
         plant.add(f"{folder.format(s=word)}/{stem}.jpg", split, label=label, boxes=(box,))
-        document["images"].append({"id": number, "file_name": name.format(s=word, n=f"{stem}.jpg").replace("//", "/")})
-        document["annotations"].append({"image_id": number, "category_id": plant.classes.index(label), "bbox": box[1:]})
+        document["images"].append(
+            {"id": number, "file_name": name.format(s=word, n=f"{stem}.jpg").replace("//", "/")}
+        )
+        document["annotations"].append(
+            {"image_id": number, "category_id": plant.classes.index(label), "bbox": box[1:]}
+        )
     for path, document in documents.items():
         plant.put(path, json.dumps(document))
 
 
 def _yolo(plant):
-    image, text = plant.random.choice([("images/{s}", "labels/{s}"), ("{s}/images", "{s}/labels"), ("{s}", "{s}")])
+    image, text = plant.random.choice(
+        [("images/{s}", "labels/{s}"), ("{s}/images", "{s}/labels"), ("{s}", "{s}")]
+    )
     for split, word, label, stem in plant.items():
         _, x, y, width, height = box = plant.box(label)
         plant.add(f"{image.format(s=word)}/{stem}.jpg", split, label=label, boxes=(box,))
         fractions = (x + width / 2) / 64, (y + height / 2) / 48, width / 64, height / 48
-        plant.put(f"{text.format(s=word)}/{stem}.txt", " ".join(map(str, [plant.classes.index(label), *fractions])))
+        plant.put(
+            f"{text.format(s=word)}/{stem}.txt", " ".join(map(str, [plant.classes.index(label), *fractions]))
+        )
     plant.put("classes.txt", "\n".join(plant.classes))
 
 

@@ -16,8 +16,9 @@ from shardmill.store import files
 
 # These may name every image, and say nothing that a model learns from.
 is_paperwork = re.compile(
-    r"(?i)(^|[/_. -])(read_?me|licen[cs]es?|licensing|credits?|attributions?|authors|copying|copyrights?|notice"
-    r"|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)(sums?)?|sample_?submission)([_. -][^/]*)?$"
+    r"(?i)(^|[/_. -])(read_?me|licen[cs]es?|licensing|credits?|attributions?|authors|copying|copyrights?"
+    r"|notice|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)(sums?)?"
+    r"|sample_?submission)([_. -][^/]*)?$"
 ).search
 _ANNOTATION_SUFFIX = (
     r"\.(txt|caption|cls|jsonl?|ndjson|geojson|xml|csv|tsv|parquet|ya?ml|mat|np[yz]|pts|pkl|h5|lst|list|odgt"
@@ -47,7 +48,9 @@ def annotation_files(survey: Survey, used: set[str]) -> list[str]:
             rest[dirname(key), splitext(key)[1]].append(key)
     peeked = [key for group in rest.values() for key in group[:_PEEKS_A_FOLDER]]
     peeked = sorted(peeked, key=lambda key: key.count("/"))[:_MOST_PEEKS]
-    return sorted(found + [key for key in peeked if _names_images(_text(survey.tree.entry(key)), names, stems)])
+    return sorted(
+        found + [key for key in peeked if _names_images(_text(survey.tree.entry(key)), names, stems)]
+    )
 
 
 def _text(entry: Entry) -> str:
@@ -61,12 +64,16 @@ def _text(entry: Entry) -> str:
 
 
 def _names_images(text: str, names: set[str], stems: set[str]) -> bool:
-    """Any number may happen to be a stem, so bare stems count only if they lead most lines, or are no numbers."""
+    """A small number may happen to be a stem, so those count only if they lead most lines."""
     words = {*_WORDS(text), *map(str.strip, _CELLS(text))}
     enough = min(2, len(stems))
     if len(words & names) >= enough or sum(_is_distinct(word) for word in words & stems) >= enough:
         return True
-    firsts = [basename(re.split(r"[\s,;|]", line.strip())[0].strip('"')) for line in text.splitlines() if line.strip()]
+    firsts = [
+        basename(re.split(r"[\s,;|]", line.strip())[0].strip('"'))
+        for line in text.splitlines()
+        if line.strip()
+    ]
     hits = {first for first in firsts if first in stems}
     return len(hits) >= enough and 2 * len(hits) >= min(len(set(firsts)), len(stems))
 

@@ -31,7 +31,11 @@ def annotation_kind(entry: Entry) -> str | None:
     if b'"sentences"' in text and b'"images"' in text:
         return "karpathy"
     listed = re.search(rb'"(images|categories)"\s*:\s*\[', text)
-    return "coco" if listed and (b'"image_id"' in text or (b'"file_name"' in text and b'"categories"' in text)) else None
+    return (
+        "coco"
+        if listed and (b'"image_id"' in text or (b'"file_name"' in text and b'"categories"' in text))
+        else None
+    )
 
 
 def json_readings(survey: Survey) -> list[Reading]:
@@ -42,7 +46,11 @@ def json_readings(survey: Survey) -> list[Reading]:
     documents = sorted(documents, key=lambda key: key.count("/"))[:_MOST_PEEKS]
     kinds = {key: annotation_kind(survey.tree.entry(key)) for key in documents}
     readings = [
-        Reading([{"kind": "karpathy", "uri": survey.uri, "annotations": survey.at(key)}], {key}, 2 * len(survey.images))
+        Reading(
+            [{"kind": "karpathy", "uri": survey.uri, "annotations": survey.at(key)}],
+            {key},
+            2 * len(survey.images),
+        )
         for key in kinds
         if kinds[key] == "karpathy"
     ]
@@ -73,7 +81,10 @@ def _coco(survey: Survey, documents: list[str]) -> list[Reading]:
     sources = _sources(sorted(chosen, key=lambda subset: subset.name), survey)
     bare = _bare_splits(survey, taken)
     if any(subset.split for subset in chosen):
-        sources += [{"kind": "folder", "uri": survey.at(folder), "name": folder, "split": split_of(basename(folder))} for folder in bare]
+        sources += [
+            {"kind": "folder", "uri": survey.at(folder), "name": folder, "split": split_of(basename(folder))}
+            for folder in bare
+        ]
     left = [key for key in survey.image_list if key not in taken]
     covered = sum(dirname(key) in bare for key in left) if len(sources) > len(chosen) else 0
     reading = Reading(sources, used, 2 * len(taken) + covered + len(used))
@@ -81,7 +92,13 @@ def _coco(survey: Survey, documents: list[str]) -> list[Reading]:
 
 
 def _precedence(subset: _Subset) -> tuple[bool, bool, bool, int, int]:
-    return _is_astray(subset), "trainval" in subset.name.lower(), not subset.split, -len(subset.images), len(subset.name)
+    return (
+        _is_astray(subset),
+        "trainval" in subset.name.lower(),
+        not subset.split,
+        -len(subset.images),
+        len(subset.name),
+    )
 
 
 def _is_astray(subset: _Subset) -> bool:
@@ -110,7 +127,13 @@ def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], surv
     def fit(home: str) -> tuple[bool, int, bool, int, bool]:
         own = split_in_path(home)
         shared = len(words & set(home.lower().split("/")))
-        return not (split and own and own != split), homes[home], own == split, shared, "image" in home.lower()
+        return (
+            not (split and own and own != split),
+            homes[home],
+            own == split,
+            shared,
+            "image" in home.lower(),
+        )
 
     if homes:
         home = max(sorted(homes), key=fit)
@@ -128,12 +151,18 @@ def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], surv
 def _sources(subsets: list[_Subset], survey: Survey) -> list[Options]:
     sources: list[Options] = []
     for at, subset in enumerate(subsets):
-        source: Options = {"kind": "coco", "uri": survey.at(subset.home), "annotations": list(map(survey.at, subset.documents))}
+        source: Options = {
+            "kind": "coco",
+            "uri": survey.at(subset.home),
+            "annotations": list(map(survey.at, subset.documents)),
+        }
         if len(subsets) == 1:
             # The name keeps the ids that a lone file has without its split.
             source |= {"name": "coco", "split": subset.split} if subset.split in ("val", "test") else {}
         elif not subset.split:
-            source |= {"name": subset.name} | ({"split": UNASSIGNED} if any(one.split for one in subsets) else {})
+            source |= {"name": subset.name} | (
+                {"split": UNASSIGNED} if any(one.split for one in subsets) else {}
+            )
         else:
             clash = any(one.split == subset.split and _names(one) & _names(subset) for one in subsets[:at])
             source |= {"split": subset.split} | ({"name": subset.name} if clash else {})

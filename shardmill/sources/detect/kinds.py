@@ -2,10 +2,8 @@
 
 import re
 import tempfile
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from posixpath import dirname
 
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -14,24 +12,22 @@ from shardmill.errors import InputError
 from shardmill.recipe.sources import HUB_PREFIX
 from shardmill.sources.detect.coco_layout import annotation_kind
 from shardmill.sources.detect.readings import Options, Survey
-from shardmill.sources.detect.tree_readings import best_reading
-from shardmill.sources.folders import folders_of
-from shardmill.sources.sidecars import find_sidecars
-from shardmill.sources.readers.webdataset import key_and_suffix
-from shardmill.sources.readers.yolo_files import is_yolo_description
 from shardmill.sources.detect.table_layout import table_options
+from shardmill.sources.detect.tree_readings import best_reading
 from shardmill.sources.files.entries import Entry
 from shardmill.sources.files.images import IMAGE_NAME, IMAGE_SUFFIXES
 from shardmill.sources.files.opener import Opener, below, names_archive, parent_of
 from shardmill.sources.files.trees import ArchiveTree, Tree
+from shardmill.sources.folders import folders_of
 from shardmill.sources.readers.cifar_batches import BATCH_NAME
-from shardmill.sources.splits import split_in_path
+from shardmill.sources.readers.webdataset import key_and_suffix
+from shardmill.sources.readers.yolo_files import is_yolo_description
+from shardmill.sources.sidecars import find_sidecars
 from shardmill.sources.tables.parquet import holds_bytes, parquet_errors
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 from shardmill.store import files
 from shardmill.store.objects import Store, open_store
 from shardmill.store.versions import LATEST, MANIFEST
-
 
 
 def recognise(path: str, store: Store | None = None) -> list[Options]:
@@ -79,11 +75,15 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
     def whole(kind: str) -> list[Options]:
         return [{"kind": kind, "uri": uri}]
 
-    if not isinstance(tree, ArchiveTree) and (named(f"^{LATEST}$") or (named(f"^{MANIFEST}$") and named("^webdataset/"))):
+    if not isinstance(tree, ArchiveTree) and (
+        named(f"^{LATEST}$") or (named(f"^{MANIFEST}$") and named("^webdataset/"))
+    ):
         return whole("webdataset")
     if not len(survey.images):
         if tars := named(r"\.(tar|tgz|tar\.gz)$"):
-            return whole("webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder")
+            return whole(
+                "webdataset" if _has_sidecars(opener.archive(tree.entry(tars[0]), tree)) else "folder"
+            )
         if len(zips := named(r"\.zip$")) == 1 and not named(f"{BATCH_NAME}|{TABLE_SUFFIX}"):
             return _tree(below(uri, zips[0]), opener.archive(tree.entry(zips[0]), tree), opener)
         if named(BATCH_NAME):
@@ -97,11 +97,15 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
 
 
 def _is_shard(survey: Survey) -> bool:
-    """Class folders with a note beside each photo are still class folders, and YOLO's labels are no captions."""
+    """Class folders with a note beside each photo stay class folders, and YOLO's labels are no captions."""
     numbered = bool(survey.named(r"\.cls$"))
     if not (numbered or len(pc.unique(folders_of(survey.images))) == 1) or not _has_sidecars(survey.tree):
         return False
-    return numbered or bool(find_sidecars(survey.tree, survey.images, survey.others).keys) or not survey.named(r"\.txt$")
+    return (
+        numbered
+        or bool(find_sidecars(survey.tree, survey.images, survey.others).keys)
+        or not survey.named(r"\.txt$")
+    )
 
 
 def _lone_table(uri: str, entry: Entry, opener: Opener) -> Options:

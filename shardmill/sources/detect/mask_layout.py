@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 
 from shardmill.sources.detect.readings import Survey
 from shardmill.sources.folders import folders_of, is_filler
+from shardmill.sources.mask_folders import in_folders_named, role_of
 from shardmill.sources.masks import MASK_ENDING, match_masks
-from shardmill.sources.readers.folder import in_folders_named, role_of
 
 _is_mask_folder = re.compile(
-    r"(?i)(^|[ _-])(masks?|labels?|gts?|gtfine|ground.?truths?|ann|annots?|annotations?|segs?|seg(mentation|map)\w*"
-    r"|trimaps?|targets?|mattes?)($|[ _-])"
+    r"(?i)(^|[ _-])(masks?|labels?|gts?|gtfine|ground.?truths?|ann|annots?|annotations?|segs?"
+    r"|seg(mentation|map)\w*|trimaps?|targets?|mattes?)($|[ _-])"
 ).search
 _PEEKS = 4
 _MOST_RIVALS = 6
@@ -34,7 +34,7 @@ class Twins(NamedTuple):
 
 
 def find_twins(survey: Survey, images: pa.Array) -> list[Twins]:
-    """Masks come first. Other twins, such as depth maps or previews, are listed only beside plain `images`."""
+    """Masks come first. Other twins, such as previews, count only beside a folder named as `images` is."""
     found = []
     for option, chosen, suspect in _candidates(survey, images):
         if chosen.all() or not chosen.any():
@@ -61,21 +61,31 @@ def _candidates(survey: Survey, images: pa.Array) -> Iterator[tuple[str, np.ndar
     roles: dict[str, bool] = {}
     for names in siblings.values():
         beside_images = len(names) <= _MOST_RIVALS and any(is_filler(role_of(name)) for name in names)
-        for name in sorted(names, key=lambda name: (not _is_mask_folder(name), name)) if len(names) <= 100 else ():
+        for name in (
+            sorted(names, key=lambda name: (not _is_mask_folder(name), name)) if len(names) <= 100 else ()
+        ):
             role = role_of(name)
             if not is_filler(role) and (beside_images or _is_mask_folder(role) or len(folders) == 2):
                 roles[role] = roles.get(role, False) or beside_images
     for role in sorted(roles, key=lambda role: not _is_mask_folder(role))[:_MOST_RIVALS]:
         places = {path for name in paths if role_of(name) == role for path in paths[name]}
-        yield survey.at(min(places) if len(places) == 1 else role), in_folders_named(images, role), roles[role]
+        yield (
+            survey.at(min(places) if len(places) == 1 else role),
+            in_folders_named(images, role),
+            roles[role],
+        )
     marked = np.asarray(pc.match_substring_regex(images, rf"{MASK_ENDING}\.\w+$", ignore_case=True))
     if marked.any():
-        endings = pc.struct_field(pc.extract_regex(images.filter(marked), rf"(?P<own>[_.-][^_.-]+)\.\w+$"), "own")
+        endings = pc.struct_field(
+            pc.extract_regex(images.filter(marked), r"(?P<own>[_.-][^_.-]+)\.\w+$"), "own"
+        )
         ending = max(pc.value_counts(endings).to_pylist(), key=lambda pair: pair["counts"])["values"]
         yield ending, np.asarray(pc.match_substring_regex(images, rf"{re.escape(ending)}\.\w+$")), False
     png = np.asarray(pc.ends_with(images, ".png"))
     if png.any() and not png.all():
-        beside = pc.binary_join_element_wise(pc.utf8_slice_codeunits(images.filter(png)[:_PEEKS], 0, -3), "jpg", "")
+        beside = pc.binary_join_element_wise(
+            pc.utf8_slice_codeunits(images.filter(png)[:_PEEKS], 0, -3), "jpg", ""
+        )
         if pc.any(pc.is_in(images, beside)).as_py():
             yield ".png", png, False
 
@@ -89,7 +99,9 @@ def _look_like_masks(survey: Survey, keys: pa.Array) -> bool:
         with suppress(Exception):  # a file that can't be decoded has no say
             picture = Image.open(io.BytesIO(survey.tree.entry(key).read()))
             if picture.width * picture.height <= _MOST_PIXELS:
-                pixels = np.asarray(picture.resize((64, 64), Image.Resampling.NEAREST), np.int64).reshape(4096, -1)
+                pixels = np.asarray(picture.resize((64, 64), Image.Resampling.NEAREST), np.int64).reshape(
+                    4096, -1
+                )
                 lossy = picture.format in ("JPEG", "WEBP")
                 counts = np.sort(np.unique(pixels // 16 if lossy else pixels, axis=0, return_counts=True)[1])
                 verdicts.append(counts[-2 if lossy else -24 :].sum() >= 0.85 * counts.sum())

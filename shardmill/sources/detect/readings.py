@@ -58,7 +58,7 @@ class Survey:
 @dataclass
 class Reading:
     sources: list[Options]
-    used: set[str]  # the files, other than images, that it reads
+    used: set[str]  # the annotation files that it reads, masks among them
     score: int  # the images that it accounts for, and what it knows about them
     doubt: str = ""  # why it can't be taken unasked
     instead: list[list[Options]] = field(default_factory=list)  # the other answers to that doubt
@@ -70,7 +70,9 @@ def choose(readings: list[Reading], annotations: list[str], where: str) -> Readi
     kinds = " and ".join(dict.fromkeys(source["kind"] for source in best.sources))
     if unused := [key for key in annotations if key not in best.used]:
         rivals = [reading for reading in readings if not reading.used.isdisjoint(unused)]
-        problem = f"read as {kinds}, it leaves {counted(len(unused), 'annotation file')} unused: {some(unused, 5)}"
+        problem = (
+            f"read as {kinds}, it leaves {counted(len(unused), 'annotation file')} unused: {some(unused, 5)}"
+        )
         others = [reading.sources for reading in rivals]
     elif best.doubt:
         problem, others = best.doubt, best.instead

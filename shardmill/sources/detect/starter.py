@@ -1,6 +1,5 @@
 """A first recipe for some data, with comments that show what to change."""
 
-import json
 import os
 import re
 from typing import Any, NamedTuple

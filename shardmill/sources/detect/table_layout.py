@@ -153,14 +153,6 @@ def table_reading(
     return sources, [one.key for one in chosen] + list(filter(is_submission, tables)), count
 
 
-def labelling_tables(tree: Tree, tables: list[str], images: list[str]) -> list[Options]:
-    """Where no folders name the classes, tables beside the images may. Paths are keys of the tree."""
-    if sum(not split_in_path(basename(folder)) for folder in set(map(dirname, images))) > 1:
-        return []
-    sources, _, count = table_reading(tree, tables, images) or ([], [], 0)
-    return sources if count >= 0.9 * len(images) else []
-
-
 def _folder_split(folder: str) -> str | None:
     """The split of `test`, `test_images` or `test/images`, but not of `test/cat`."""
     return split_in_path(basename(re.sub(r"(?i)/(images|imgs|unknown)$", "", folder)))

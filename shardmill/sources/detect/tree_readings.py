@@ -1,10 +1,10 @@
 """Every reading of a tree that holds images."""
 
+import re
 from contextlib import suppress
 from dataclasses import replace
-from posixpath import basename
+from posixpath import basename, join
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -17,7 +17,7 @@ from shardmill.sources.detect.mask_layout import find_twins
 from shardmill.sources.detect.readings import Options, Reading, Survey, choose, ends
 from shardmill.sources.detect.table_layout import table_reading
 from shardmill.sources.folders import Layout, read_layout
-from shardmill.sources.names import AMBIGUOUS
+from shardmill.sources.names import AMBIGUOUS, NONE, stem_of
 from shardmill.sources.readers.voc import IMAGE_SET, match_xml, voc_images
 from shardmill.sources.readers.yolo_files import yolo_reading
 from shardmill.sources.sidecars import METADATA, find_sidecars, read_metadata
@@ -27,24 +27,36 @@ from shardmill.sources.tables.parsing import TABLE_SUFFIX
 # A table stands in for a folder only if it names this share of its images.
 _LEAST_NAMED = 0.9
 _MOST_TABLES = 200
+_PEEKS = 4
 _GEOMETRY = {"xmin", "x_min", "x1", "bbox", "box", "left", "x", "encodedpixels", "rle", "rle_mask"}
 
 
 def best_reading(survey: Survey) -> Reading:
     folder, images, layout = _folder(survey)
-    if not len(survey.others):
-        return choose([folder], [], survey.tree.source)
-    annotations = annotation_files(survey, folder.used)
-    readings = [*json_readings(survey), *_voc(survey), *_yolo(survey)]
-    claimed = folder.used.union(*(reading.used for reading in readings))
-    lists = set(survey.named(rf"{TABLE_SUFFIX}|\.(txt|lst|list|json)$")) - claimed
-    metadata = survey.named(METADATA)
-    tables = sorted({*metadata, *(key for key in annotations if key in lists)})
-    if 0 < len(tables) <= _MOST_TABLES:
-        readings += _with_tables(survey, folder, images, layout, tables)
+    readings, annotations = [], set(folder.used)
+    if len(survey.others):
+        annotations.update(annotation_files(survey, folder.used))
+        readings = [*json_readings(survey), *_voc(survey, folder, images, layout), *_yolo(survey)]
+        claimed = folder.used.union(*(reading.used for reading in readings))
+        lists = annotations.intersection(survey.named(rf"{TABLE_SUFFIX}|\.(txt|lst|list|json)$")) - claimed
+        if 0 < len(tables := sorted(lists.union(survey.named(METADATA)))) <= _MOST_TABLES:
+            readings += _with_tables(survey, folder, images, read_layout(images, unwrap=True), tables)
     if not any(reading.sources[0]["kind"] == "folder" for reading in readings):
         readings.append(folder)
-    return choose(readings, sorted({*annotations, *folder.used}), survey.tree.source)
+    best = choose(readings, sorted(annotations), survey.tree.source)
+    if best.sources[0]["kind"] == "folder" and (wrapper := _wrapper(layout, best)):
+        return best_reading(Survey(survey.at(wrapper), survey.tree.under(wrapper), survey.opener))
+    return best
+
+
+def _wrapper(layout: Layout, reading: Reading) -> str | None:
+    """A lone folder that holds only other folders is no class."""
+    label, *more = set(layout.labels)
+    if more or not label or any(layout.splits):
+        return None
+    folder = join(min(layout.class_parents), label)
+    inside = all(key.startswith(f"{folder}/") for key in reading.used)
+    return folder if inside and folder not in layout.folders else None
 
 
 def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
@@ -57,6 +69,7 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
         unclear = [one for one in twins if not one.are_masks or (one.chosen & ~first.chosen).any()]
         if first.are_masks:
             source["masks"], images = first.option, images.filter(~first.chosen)
+            reading.used = set(survey.images.filter(first.chosen).to_pylist())
         if unclear:
             names = some(sorted(survey.images.filter(unclear[0].chosen).to_pylist()), 3)
             reading.doubt = f"{names} share their names with other pictures, and may be masks or samples"
@@ -64,8 +77,8 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
     layout = read_layout(images)
     _doubt_splits(reading, layout)
     if len(survey.others):
-        reading.used = find_sidecars(survey.tree, images, survey.others).keys
-        reading.score += len(reading.used)
+        reading.used |= (beside := find_sidecars(survey.tree, images, survey.others).keys)
+        reading.score += len(beside)
     return reading, images, layout
 
 
@@ -77,35 +90,56 @@ def _doubt_splits(reading: Reading, layout: Layout) -> None:
         own = sorted(set(map(basename, layout.doubtful)))
         reading.instead = [[source | {"split_folders": own, "split": TRAIN}]]
     elif named and TRAIN not in named and None in layout.splits:
-        loose = sorted(folder or "." for folder, split in zip(layout.folders, layout.splits, strict=True) if not split)
+        loose = sorted(
+            folder or "." for folder, split in zip(layout.folders, layout.splits, strict=True) if not split
+        )
         reading.doubt = f"it has no train split, and the images in {some(loose, 3)} are in none"
         reading.instead = [[source | {"split": TRAIN}]]
 
 
-def _voc(survey: Survey) -> list[Reading]:
-    xml = survey.named(r"\.xml$")
-    if not xml:
+def _voc(survey: Survey, folder: Reading, pictures: pa.Array, layout: Layout) -> list[Reading]:
+    if not (xml := survey.named(r"\.xml$")):
         return []
-    images = voc_images(survey.images).sort().to_pylist()
-    places = np.array(match_xml(xml, images))
-    matched = [key for key, place in zip(xml, places, strict=True) if place != -1] or xml
-    if not any(b"<annotation>" in (text := ends(survey.tree.entry(key))) or b"<annotation " in text for key in matched[:4]):
+    images = voc_images(pictures).sort().to_pylist()
+    places = dict(zip(xml, match_xml(xml, images), strict=True))
+    matched = [key for key in xml if places[key] != NONE]
+    texts = [ends(survey.tree.entry(key)) for key in (matched or xml)[:_PEEKS]]
+    if not any(re.search(rb"<annotation[\s>]", text) for text in texts):
         return []
-    unclear = {key for key, place in zip(xml, places, strict=True) if place == AMBIGUOUS}
-    used = {*xml, *survey.named(f"{IMAGE_SET}|(^|/)ImageSets/")} - unclear
-    return [Reading([{"kind": "voc", "uri": survey.uri}], used, len(survey.images) + len(used))]
+    used = {key for key in xml if places[key] != AMBIGUOUS} | {*survey.named(f"{IMAGE_SET}|(^|/)ImageSets/")}
+    source: Options = {"kind": "voc", "uri": survey.uri}
+    if masks := folder.sources[0].get("masks"):
+        used |= folder.used.intersection(survey.image_list)
+        source |= {} if basename(masks).startswith("Segmentation") else {"masks": masks}
+    reading = Reading([source], used, len(survey.images) + len(used))
+    classes = set(filter(None, layout.labels))
+    named = {
+        name.decode(errors="replace") for text in texts for name in re.findall(rb"<name>\s*(.*?)\s*<", text)
+    }
+    if not matched and not any(stem_of(basename(key)).encode() in text for text in texts for key in images):
+        reading.doubt, reading.instead = f"{some(xml, 3)} fit none of its images by name", [folder.sources]
+    elif matched and len(classes) > 1 and classes.isdisjoint(named) and 2 * len(matched) < len(images):
+        reading.doubt = f"its class folders and {some(matched, 3)} name different classes"
+        reading.instead = [folder.sources]
+    return [reading]
 
 
 def _yolo(survey: Survey) -> list[Reading]:
-    if not survey.named(r"\.txt$") or not (found := yolo_reading(survey.tree, survey.tree.keys.sort().to_pylist())):
+    if not survey.named(r"\.txt$") or not (
+        found := yolo_reading(survey.tree, survey.tree.keys.sort().to_pylist())
+    ):
         return []
     return [Reading([_placed(survey, found[0])], set(found[1]), len(survey.images) + len(found[1]))]
 
 
-def _with_tables(survey: Survey, folder: Reading, images: pa.Array, layout: Layout, tables: list[str]) -> list[Reading]:
+def _with_tables(
+    survey: Survey, folder: Reading, images: pa.Array, layout: Layout, tables: list[str]
+) -> list[Reading]:
     """Tables may be the source, or say more about the images of a folder source."""
     readings = []
-    paperwork = [key for key in survey.named(TABLE_SUFFIX) if is_paperwork(key) and "submission" in key.lower()]
+    paperwork = [
+        key for key in survey.named(TABLE_SUFFIX) if is_paperwork(key) and "submission" in key.lower()
+    ]
     has_classes = len(set(layout.labels) - {None}) > 1
     joined = _joined(survey, folder, images, layout, tables)
     if found := table_reading(survey.tree, tables + paperwork, survey.image_list):
@@ -113,8 +147,10 @@ def _with_tables(survey: Survey, folder: Reading, images: pa.Array, layout: Layo
         if any("split" in source for source in sources):
             sources = [source | {"split": source.get("split", UNASSIGNED)} for source in sources]
         complete = count >= _LEAST_NAMED * len(survey.images)
-        alone = complete and not (has_classes or folder.used or "masks" in folder.sources[0])
+        alone = complete and not (has_classes or folder.used)
         score = len(survey.images) + count + len(used) if complete else 2 * count
+        if any("masks" in source for source in sources):
+            used, alone = [*used, *folder.used.intersection(survey.image_list)], complete
         if alone or not joined or not joined.used.issuperset(tables):
             readings.append(Reading([_placed(survey, source) for source in sources], set(used), score))
         elif joined.doubt:
@@ -122,7 +158,9 @@ def _with_tables(survey: Survey, folder: Reading, images: pa.Array, layout: Layo
     return readings + ([joined] if joined else [])
 
 
-def _joined(survey: Survey, folder: Reading, images: pa.Array, layout: Layout, tables: list[str]) -> Reading | None:
+def _joined(
+    survey: Survey, folder: Reading, images: pa.Array, layout: Layout, tables: list[str]
+) -> Reading | None:
     usable, disputed = [], []
     by_folder = layout.of_images(layout.labels)
     for key in tables:
@@ -139,7 +177,9 @@ def _joined(survey: Survey, folder: Reading, images: pa.Array, layout: Layout, t
         return None
     named = [survey.at(key) for key in usable if key not in survey.named(METADATA)]
     source = folder.sources[0] | ({"metadata": named} if named else {})
-    reading = replace(folder, sources=[source], used=folder.used | set(usable), score=folder.score + len(usable))
+    reading = replace(
+        folder, sources=[source], used=folder.used | set(usable), score=folder.score + len(usable)
+    )
     if disputed:
         reading.doubt = f"{some(disputed)} and the class folders give some images different labels"
         reading.instead = [folder.sources] if named else []

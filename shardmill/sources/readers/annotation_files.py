@@ -85,7 +85,9 @@ def _by_name(found: pa.Table, tree: Tree) -> pa.Table:
     folders = folders_of(found["key"])
     # Where others are found in its folder, the path is right and the file is missing.
     astray = pc.invert(pc.is_in(folders, folders.filter(found["uri"].is_valid().combine_chunks())))
-    lost = np.flatnonzero(np.asarray(pc.and_(astray, pc.is_in(found["reason"], pa.array([MISSING, ESCAPES])))))
+    lost = np.flatnonzero(
+        np.asarray(pc.and_(astray, pc.is_in(found["reason"], pa.array([MISSING, ESCAPES]))))
+    )
     if not len(lost) or isinstance(tree, WebTree):
         return found
     images = tree.keys.filter(pc.match_substring_regex(tree.keys, IMAGE_NAME, ignore_case=True))

@@ -1,10 +1,7 @@
 """A folder of images, with splits and classes from its folders, and with the files beside the images."""
 
-import os
-import re
 from posixpath import basename, dirname
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -16,13 +13,13 @@ from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.archives import is_archive_name
 from shardmill.sources.files.entries import from_table
 from shardmill.sources.files.images import IMAGE_SUFFIXES, are_images, suffixes
-from shardmill.sources.files.opener import Opener, below
+from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.folders import Layout, are_numbered, folders_of, read_layout, splits_in_names
-from shardmill.sources.masks import is_suffix, pair_masks, take_masks
+from shardmill.sources.mask_folders import without_masks
+from shardmill.sources.masks import pair_masks
 from shardmill.sources.result import Found, counted
 from shardmill.sources.sidecars import METADATA, find_sidecars, read_metadata, read_sidecars, with_described
-from shardmill.sources.splits import SPLIT_WORD
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 
 
@@ -32,13 +29,14 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
     images, others = _images_and_others(tree, opener)
     masks = None
     if source.masks and len(images):
-        images, masks = _without_masks(images, source.masks, source.uri, opener)
+        images, masks = without_masks(images, source.masks, source.uri, opener)
     if not len(images):
         raise InputError(
             f"{tree.source} holds no images ({', '.join(IMAGE_SUFFIXES[:9])} and the like); name a folder "
             "that does, or run `shardmill init` on it to recognise another kind of source."
         )
-    layout = read_layout(images["key"], source.split_folders)
+    described = bool(source.metadata or pc.any(pc.match_substring_regex(others, METADATA)).as_py())
+    layout = read_layout(images["key"], source.split_folders, unwrap=described)
     samples = _arranged(images, layout, source)
     found, skipped = _with_files_beside(samples, layout, whole(others), tree, source, opener)
     if source.label is not None:
@@ -68,32 +66,6 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
     return found
 
 
-def role_of(folder: str) -> str:
-    """A folder's name without its split, so that train_masks and val_masks are both masks."""
-    return re.sub(rf"(?i)^{SPLIT_WORD}[ _-]?(?=[a-z]{{2}})|[ _-]{SPLIT_WORD}$", "", folder)
-
-
-def in_folders_named(keys: pa.Array | pa.ChunkedArray, role: str) -> np.ndarray:
-    encoded = folders_of(keys).dictionary_encode()
-    folders = [folder.split("/") for folder in encoded.dictionary.to_pylist()]
-    chosen = np.array([role in parts or role in map(role_of, parts) for parts in folders], bool)
-    return chosen[np.asarray(encoded.indices)]
-
-
-def _without_masks(images: pa.Table, option: str, uri: str, opener: Opener) -> tuple[pa.Table, pa.Table]:
-    """A bare name, or one at the source's top, means the folders of that name at any depth."""
-    name = basename(option.partition("?")[0])
-    if not is_suffix(option) and (option in (name, below(uri, name)) or _is_absent(option)):
-        if (chosen := in_folders_named(images["key"], name)).any():
-            return images.filter(~chosen), images.filter(chosen)
-        option = below(uri, name) if option == name else option
-    return take_masks(option, images, opener)
-
-
-def _is_absent(path: str) -> bool:
-    return os.path.isabs(path) and not os.path.exists(path)
-
-
 def _arranged(images: pa.Table, layout: Layout, source: FolderSource) -> pa.Table:
     columns = {"split": layout.of_images(layout.splits), "label": layout.of_images(layout.labels)}
     if not (any(layout.splits) or source.split or source.split_folders is not None):
@@ -107,7 +79,7 @@ def _arranged(images: pa.Table, layout: Layout, source: FolderSource) -> pa.Tabl
 def _with_files_beside(
     samples: pa.Table, layout: Layout, others: pa.Array, tree: Tree, source: FolderSource, opener: Opener
 ) -> tuple[Found, pa.Array]:
-    """The samples with their captions, records and metadata, and the keys of the files that are none of these."""
+    """The samples with their captions, records and metadata, and the keys of the other files."""
     if not len(others) and not source.metadata:
         return Found(samples), others
     keys = whole(samples["key"])

@@ -18,6 +18,7 @@ from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.folders import read_layout
+from shardmill.sources.mask_folders import without_masks
 from shardmill.sources.masks import pair_masks
 from shardmill.sources.names import AMBIGUOUS, match_names, stem_of
 from shardmill.sources.readers.annotation_files import (
@@ -27,15 +28,14 @@ from shardmill.sources.readers.annotation_files import (
     classes_in_picture,
     frame,
     samples_table,
-    with_images,
 )
 from shardmill.sources.result import Found, counted
-from shardmill.sources.splits import SPLIT_WORD, UNASSIGNED, name_splits, split_name
+from shardmill.sources.splits import SPLIT_NAME, UNASSIGNED, name_splits, split_name
 from shardmill.sources.tables.values import numbers, whole_number
 from shardmill.store import files
 from shardmill.store.keys import key_of
 
-IMAGE_SET = rf"(?i)(^|/){SPLIT_WORD}[\d_-]*\.txt$"
+IMAGE_SET = rf"(?i)(^|/){SPLIT_NAME}\.txt$"
 _MASKS = r"(?i)(^|/)SegmentationClass/"
 
 
@@ -91,20 +91,24 @@ def list_voc(source: VocSource, opener: Opener) -> Found:
     if not annotations:
         raise InputError(f"{tree.source} holds no XML annotations; name the folder that holds Annotations.")
     pictures = tree.files.filter(are_images(tree.files)).sort_by("key")
-    names = voc_images(pictures["key"]).to_pylist()
+    rest, masks = pictures, pictures.filter(pc.match_substring_regex(pictures["key"], _MASKS))
+    if source.masks:
+        rest, masks = without_masks(pictures, source.masks, source.uri, opener)
+    names = voc_images(rest["key"]).to_pylist()
     sets = _image_sets(tree.matching(IMAGE_SET))
     inputs = ["voc", 2, key_of(names, [entry.stamp for entry in annotations + sets])]
     found = opener.remember(inputs, partial(_read, names, annotations, sets))
     located = find_images(tree, found.samples["key"])
     columns = dict(zip(located.column_names, located.columns, strict=True))
-    samples = with_columns(found.samples, columns | {"reason": pc.coalesce(found.samples["reason"], located["reason"])})
-    masks = pictures.filter(pc.match_substring_regex(pictures["key"], _MASKS))
+    samples = with_columns(
+        found.samples, columns | {"reason": pc.coalesce(found.samples["reason"], located["reason"])}
+    )
     if len(masks):
         samples, _, notes = pair_masks(samples, masks, required=False)
         found.notes += notes
-    if others := len(pictures) - len(names) - len(masks):
+    if (others := len(pictures) - len(names) - len(masks)) > 0:
         found.notes.append(
-            f"Skipped {counted(others, 'picture')} in {tree.source}, outside JPEGImages and SegmentationClass."
+            f"Skipped {counted(others, 'picture')} in {tree.source}, neither its images nor their masks."
         )
     # As in COCO, a key is the name within the folder of images.
     found.samples = with_columns(

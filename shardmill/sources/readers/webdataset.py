@@ -41,8 +41,8 @@ def list_webdataset(source: WebDatasetSource, opener: Opener) -> Found:
     if not version and len(unread := pc.list_flatten(samples["unread"])):
         kinds = some(sorted(f".{suffix}" for suffix in pc.unique(unread).to_pylist()))
         found.notes.append(
-            f"Left out {counted(len(unread), 'member')} of {files.redact(source.uri)} ({kinds}): a sample is one "
-            "picture with its .cls, .txt and .json."
+            f"Left out {counted(len(unread), 'member')} of {files.redact(source.uri)} ({kinds}): a sample "
+            "is one picture with its .cls, .txt and .json."
         )
     return restored(found, version) if version else found
 
