@@ -40,7 +40,7 @@ def init(path: str, /, *, out: Path | None = None, name: str | None = None) -> N
     listing = starter.listing
     for note in listing.notes:
         print(note, file=sys.stderr)
-    print(f"Wrote {out} for a {' and '.join(starter.kinds)} source: {describe(listing)}.")
+    print(f"Wrote {out} for {describe(listing, starter.kinds)}.")
     if failed := listing.samples.filter(pc.equal(listing.samples["status"], "failed")).select(
         ["source", "reason"]
     ):

@@ -1,5 +1,7 @@
 """What a listing holds, in one line."""
 
+from collections.abc import Iterable
+
 import pyarrow.compute as pc
 
 from shardmill.samples.codes import some
@@ -10,8 +12,8 @@ from shardmill.sources.result import counted
 from shardmill.sources.splits import UNASSIGNED
 
 
-def describe(listing: Listing) -> str:
-    """Such as `6 images (4 train, 2 val), 2 classes (cat, dog), 9 boxes`."""
+def describe(listing: Listing, kinds: Iterable[str]) -> str:
+    """Such as `a voc source: 6 images (4 train, 2 val), 2 classes (cat, dog), 9 objects`."""
     samples = listing.samples
     counts = {pair["values"]: pair["counts"] for pair in pc.value_counts(samples["split"]).to_pylist()}
     counts.pop(AVOID, None)
@@ -27,4 +29,5 @@ def describe(listing: Listing) -> str:
         "mask": len(samples) - samples[MASK_FILE].null_count if MASK_FILE in samples.column_names else 0,
         "caption": pc.sum(pc.list_value_length(samples["captions"])).as_py(),
     }
-    return ", ".join(parts + [counted(count, noun) for noun, count in annotations.items() if count])
+    parts += [counted(count, noun) for noun, count in annotations.items() if count]
+    return f"a {' and '.join(dict.fromkeys(kinds))} source: {', '.join(parts)}"

@@ -75,7 +75,7 @@ def test_stray_annotations_give_a_refusal_or_the_dataset_and_never_another(read,
     photos = [path for path in plant.files if path.endswith(".jpg")]
     stem = plant.random.choice(photos).rpartition("/")[2].removesuffix(".jpg")
     strays = [
-        {f"old/{stem}.xml": voc_xml(f"{stem}.jpg", BOX)},
+        {f"old/{stem}.xml": "<points/>"},
         {f"points/{stem}.mat": "x"},
         {"old.json": json.dumps({"files": {path: [1, 2, 3, 4] for path in photos}})},
     ]
@@ -123,7 +123,10 @@ def test_splits_in_the_names_of_all_files(read):
 def test_what_has_no_split_is_left_out_unless_the_source_names_one(read, list_, data):
     listing = read("train/cat/1.jpg", "val/cat/1.jpg", "spare/1.jpg", "cover.jpg", splits={"test": 0.01})
     assert rows(listing, "status", "reason")[2:] == [("filtered", "Its source assigns it to no split.")] * 2
-    assert describe(listing) == "4 images (1 train, 1 val, 2 left out), 1 class (cat)"
+    assert (
+        describe(listing, ["folder"])
+        == "a folder source: 4 images (1 train, 1 val, 2 left out), 1 class (cat)"
+    )
     assert set(rows(list_({"kind": "folder", "uri": data, "split": "train"}), "status")) == {"kept"}
 
 

@@ -106,7 +106,7 @@ def _is_astray(subset: _Subset) -> bool:
 
 
 def _adds_nothing(subset: _Subset, chosen: list[_Subset]) -> bool:
-    """A file of all splits beside a file for each, or one about absent images that are named as others are."""
+    """A file of all splits beside a file for each, or one about absent images named as others are."""
     overlapped = sum(not subset.images.isdisjoint(other.images) for other in chosen)
     return overlapped > 1 or (_is_astray(subset) and subset.split == "test")
 
