@@ -49,7 +49,17 @@ def connect(protocol: str, **options: Any) -> Any:
         fs.s3.meta.events.register("after-call.s3", _explain_refusal, unique_id=__name__)
     if _single_attempt.get():
         fs.retries = 1
+    else:
+        fs.s3.meta.events.register("after-call-error.s3", _give_up_on_a_stall, unique_id=f"{__name__}.stall")
     return fs
+
+
+def _give_up_on_a_stall(exception: Exception, **_: Any) -> None:
+    """botocore has retried by now. s3fs would start it again 25 times, but not for this error."""
+    from botocore.exceptions import ReadTimeoutError
+
+    if isinstance(exception, ReadTimeoutError):
+        raise ConnectionError(f"The S3 server has stopped answering ({exception}); check it.") from exception
 
 
 def _explain_refusal(http_response: Any, parsed: dict[str, Any], **_: Any) -> None:
@@ -60,7 +70,7 @@ def _explain_refusal(http_response: Any, parsed: dict[str, Any], **_: Any) -> No
 
 @contextlib.contextmanager
 def single_attempt() -> Iterator[None]:
-    """For a caller that retries by itself. Otherwise s3fs and botocore try a stalled request 125 times."""
+    """For a caller that retries by itself. Otherwise botocore and s3fs retry too."""
     token = _single_attempt.set(True)
     try:
         yield
@@ -93,7 +103,8 @@ def _is_transient_status(status: int) -> bool:
 
 def error_code(error: BaseException) -> str | None:
     """S3's own name for what s3fs raised as an OSError."""
-    code: str | None = getattr(error.__cause__, "response", {}).get("Error", {}).get("Code")
+    response = getattr(error.__cause__, "response", None) or {}
+    code: str | None = response.get("Error", {}).get("Code")
     return code
 
 

@@ -5,10 +5,11 @@ import os
 import pytest
 import stamina
 from aiobotocore.client import AioBaseClient
-from botocore.exceptions import ClientError
+from aiobotocore.httpsession import AIOHTTPSession
+from botocore.exceptions import ClientError, ReadTimeoutError
 
 from shardmill.errors import InputError
-from shardmill.store import files
+from shardmill.store import files, s3
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.objects import Store
 from support.sources import listed, rows
@@ -153,3 +154,17 @@ def test_a_swap_whose_reply_was_lost_has_still_happened(store, answer):
 
 def test_a_swap_of_an_object_that_was_deleted_meanwhile_fails_quietly(store):
     assert not store.swap("latest", b"1", b"2") and store.read("latest") is None
+
+
+def test_a_stalled_server_is_given_up_after_one_round_of_attempts(bucket, monkeypatch):
+    asked = []
+
+    async def stall(session, request):
+        asked.append(request.url)
+        raise ReadTimeoutError(endpoint_url=request.url)
+
+    monkeypatch.setattr(AIOHTTPSession, "send", stall)
+    monkeypatch.setattr("botocore.retryhandler.random.random", lambda: 0)  # no waits
+    with pytest.raises(ConnectionError, match="has stopped answering") as stopped:
+        files.read_bytes(f"{bucket}/a")
+    assert 1 < len(asked) <= 5 and s3.is_transient(stopped.value)
