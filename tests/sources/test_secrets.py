@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import tempfile
+from dataclasses import replace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -86,6 +87,22 @@ def test_annotations_and_sidecars_with_secrets_give_their_samples(list_, data, k
         assert contents(listing) == [jpeg(1), jpeg(2)]
         assert rows(listing, "captions") == [[f"from {hidden}"], [hidden]]
         assert SECRET.encode() not in kept() + str(listing).encode()
+
+
+@pytest.mark.parametrize("inner", ["in.tar", "in.zip", "in.tgz"])
+def test_an_archive_in_a_compressed_one_leaves_no_secret(list_, data, kept, inner):
+    members = {"t.csv": TABLES["t.csv"], "b.jpg": jpeg(1)}
+    packed = {
+        "in.tar": tar_bytes(members),
+        "in.zip": zip_bytes(members, 0),
+        "in.tgz": tar_bytes(members, "gz"),
+    }
+    write_files(data, {"set.tgz": tar_bytes({inner: packed[inner]}, "gz")})
+    for _ in range(2):
+        listing = list_({"kind": "table", "uri": data / "set.tgz" / inner / "t.csv"})
+        assert rows(listing, "uri")[0] == URL
+        assert contents(replace(listing, samples=listing.samples[1:])) == [jpeg(1)]
+        assert packed[inner] not in kept() and SECRET.encode() not in kept()
 
 
 def test_no_column_but_the_locator_holds_a_secret(list_, data):

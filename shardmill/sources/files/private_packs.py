@@ -1,11 +1,18 @@
-"""An archive's members that hold a password or a signature. They are unpacked for one listing only."""
+"""An archive's members that the store must not keep. They are unpacked for one listing only.
+
+They are those with a password or a signature, and archives, which may hold such a file or a forgotten image.
+"""
 
 import io
+import re
 import shutil
 import tempfile
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import IO
+
+import pyarrow as pa
 
 from shardmill.sources.files.archives import index_archive, is_archive_name, is_image_name
 from shardmill.sources.files.entries import Entry
@@ -15,6 +22,7 @@ from shardmill.sources.result import Found
 from shardmill.sources.secrets import HEAD_BYTES, can_hold_urls, file_holds_a_secret
 
 PRIVATE = "private-"
+_is_private_pack = re.compile(rf"/{PRIVATE}\d+\.pack$").search
 _SPOOLED_BYTES = 32 << 20
 
 
@@ -25,7 +33,9 @@ def unpack(archive: Entry, allowance: Allowance, cached: Packer | None, private_
         return cached.add(*pieces) if cached else ("", 0, 0)
 
     def add(name: str, content: IO[bytes]) -> tuple[str, int, int]:
-        if is_image_name(name) or is_archive_name(name):
+        if is_archive_name(name):
+            return private.add(content)
+        if is_image_name(name):
             return cache(content)
         if not can_hold_urls(head := content.read(HEAD_BYTES)):
             return cache(head, content)
@@ -39,4 +49,16 @@ def unpack(archive: Entry, allowance: Allowance, cached: Packer | None, private_
             return private.add(copy) if is_secret else cache(copy)
 
     with closing(Packer(private_folder, PRIVATE)) as private:
-        return index_archive(archive, add, allowance)
+        found = index_archive(archive, add, allowance)
+        if not _is_private_pack(archive.uri or ""):
+            return found
+        # This archive goes when the listing ends, so no member can be read in place.
+        members = found.samples.to_pylist()
+        copies: dict[tuple[int, int], tuple[str, int, int]] = {}  # links share one
+        for member in (each for each in members if each["uri"] is None and each["offset"] is not None):
+            if (place := (member["offset"], member["length"])) not in copies:
+                part = archive._replace(offset=(archive.offset or 0) + place[0], length=place[1])
+                with part.open() as content:
+                    copies[place] = add(member["key"], content)
+            member["uri"], member["offset"], member["length"] = copies[place]
+        return replace(found, samples=pa.Table.from_pylist(members, found.samples.schema))
