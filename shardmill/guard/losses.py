@@ -1,6 +1,7 @@
 """What the latest version could use and a run no longer can, by content, for each source and each split.
 
-An image is usable if it did not fail. Whether the audit or select then kept it makes no difference.
+An image is usable if it did not fail. Whether the audit or select then kept it makes no difference, unless
+the source's own columns have ceased to meet the same `select.where`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -14,12 +15,15 @@ import pyarrow.compute as pc
 from shardmill.errors import DamagedError
 from shardmill.guard.failures import commonest_failure
 from shardmill.guard.sources import SOURCE_COLUMNS, SourceRows, source_rows
+from shardmill.samples import where
 from shardmill.samples.codes import encode, equals, places
 from shardmill.samples.schema import AVOID
 from shardmill.sources.splits import split_name
 from shardmill.store.versions import OBJECTS, Version
 
 _COLUMNS = ["id", "source", "sha256", "status", "label", "labels", "captions", *SOURCE_COLUMNS]
+# Versions of the first release lack it, and Parquet then reads the others.
+_MASK = "mask_sha256"
 _MOST_SAID = 4
 
 
@@ -38,7 +42,7 @@ def snapshot_of(version: Version | None) -> Snapshot | None:
     if version is None:
         return None
     try:
-        samples = version.table(columns=_COLUMNS)
+        samples = version.table(columns=[*_COLUMNS, _MASK])
         objects = version.table(OBJECTS, ["id"]) if OBJECTS in version.files else samples.select(["id"])[:0]
     except DamagedError:
         return None
@@ -94,12 +98,19 @@ class _Comparison:
         old, new = before.samples, now.samples
         # The same sample's row in the new table, or -1.
         self.row_now = places(old["id"], new["id"])
-        self.failed = equals(new["status"], "failed")
+        self.failed = equals(new["status"], "failed") | self._newly_unwanted()
         codes, hashes = encode(pa.chunked_array([*old["sha256"].chunks, *new["sha256"].chunks], pa.string()))
         self.images, self.old_image, self.new_image = len(hashes), codes[: len(old)], codes[len(old) :].copy()
         self._carry_identities()
         self.had = (self.old_image >= 0) & ~equals(old["status"], "failed") & self._still_asked_for()
         self.has = (self.new_image >= 0) & ~self.failed
+
+    def _newly_unwanted(self) -> np.ndarray:
+        """The rows that an unchanged `select.where` left out unread. Only the data can have changed."""
+        old, new = (each.recipe["select"].get("where") for each in (self.before, self.now))
+        texts = [condition.text for condition in where.conditions(new)] if new and new == old else []
+        samples = self.now.samples
+        return (places(samples["reason"], texts) >= 0) & np.asarray(samples["sha256"].is_null())
 
     def _carry_identities(self) -> None:
         """A sample is the image that it was if it was left out unread, or is downloaded at another size."""
@@ -190,7 +201,9 @@ class _Comparison:
         ]
         if failed.any():
             example = commonest_failure(self.now.samples.select(["source", "reason"]).take(rows[failed]))
-            causes.append(f"{failed.sum():,} failed, such as {example}")
+            is_error = equals(self.now.samples["status"], "failed")[rows[failed]].all()
+            what = "failed" if is_error else "failed or no longer meet select.where"
+            causes.append(f"{failed.sum():,} {what}, such as {example}")
         return "; ".join(causes)
 
     def lost_annotations(self) -> Iterator[str]:
@@ -221,11 +234,13 @@ def _annotated(snapshot: Snapshot) -> dict[str, np.ndarray]:
     def has_items(name: str) -> np.ndarray:
         return np.asarray(pc.list_value_length(samples[name]).fill_null(0)) > 0
 
+    masks = samples[_MASK] if _MASK in samples.column_names else pa.chunked_array([pa.nulls(len(samples))])
     assert snapshot.objects is not None
     return {
         "objects": places(samples["id"], pc.unique(snapshot.objects["id"])) >= 0,
         "labels": np.asarray(samples["label"].is_valid()) | has_items("labels"),
         "captions": has_items("captions"),
+        "masks": np.asarray(masks.is_valid()),
     }
 
 

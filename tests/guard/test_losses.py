@@ -1,5 +1,7 @@
 """What counts as a loss, on tables alone."""
 
+from dataclasses import replace
+
 import pyarrow as pa
 import pytest
 from hypothesis import given
@@ -126,6 +128,26 @@ def test_annotations_that_vanish_are_a_loss_in_any_split():
         assert f"lost the {kind} of 105 of the 105" in said(before, now)
     assert "val lost the objects of 5" in said(before, snapshot({"/a": captioned}, boxed=TRAIN))
     assert said(before, snapshot({"/a": [row | {"label": "b"} for row in captioned]}, boxed=captioned)) == ""
+
+
+def test_masks_that_vanish_are_a_loss_and_a_version_may_lack_their_column():
+    plain = snapshot({"/a": TRAIN})
+    plain = replace(plain, samples=plain.samples.select([n for n in COLUMNS.names if n != "mask_sha256"]))
+
+    def masked(count):
+        masks = pa.array(["m"] * count + [None] * (100 - count), pa.string())
+        return replace(plain, samples=plain.samples.append_column("mask_sha256", masks))
+
+    assert "lost the masks of 40 of the 100" in said(masked(100), masked(60))
+    assert said(plain, masked(100)) == said(masked(100), masked(95)) == ""
+
+
+def test_rows_that_cease_to_meet_the_same_condition_are_a_loss():
+    free = {"where": "license = 'cc0'"}
+    unread = [row | {"sha256": None, "status": "filtered", "reason": free["where"]} for row in TRAIN[:45]]
+    now = snapshot({"/a": unread + TRAIN[45:]}, select=free)
+    assert "45 failed or no longer meet select.where" in said(snapshot({"/a": TRAIN}, select=free), now)
+    assert said(snapshot({"/a": TRAIN}), now) == said(now, now) == ""
 
 
 def test_what_the_audit_avoids_is_guarded_too():
