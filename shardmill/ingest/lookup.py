@@ -11,8 +11,9 @@ from shardmill.ingest.indexes import as_mask, rows_for, spread
 from shardmill.ingest.originals import current_rows
 from shardmill.recipe.stages import Download
 from shardmill.store import tombstones
+from shardmill.store.ambiguous_urls import identities_in
 from shardmill.store.objects import Store
-from shardmill.store.urls import identities, url_keys
+from shardmill.store.urls import url_keys
 
 
 class Known(NamedTuple):
@@ -33,7 +34,8 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
     web = indexes.is_web(samples["uri"])
     is_download = kept & web
     stamps = pc.if_else(kept & ~web, samples["stamp"], None).combine_chunks()
-    names = identities(samples["uri"].filter(is_download))
+    # Rows that a filter left out also show which URLs differ.
+    names = identities_in(store, samples["uri"].filter(web)).filter(kept[web])
     keys = spread(url_keys(names, download.resize), is_download)
     if is_download.any():
         originals = current_rows(store)

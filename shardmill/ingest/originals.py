@@ -8,6 +8,7 @@ import pyarrow.compute as pc
 
 from shardmill.ingest import indexes, legacy
 from shardmill.ingest.indexes import as_mask, first_rows, rows_for
+from shardmill.store.ambiguous_urls import is_ambiguous
 from shardmill.store.objects import Store
 from shardmill.store.urls import identity, url_keys
 
@@ -54,7 +55,10 @@ def largest_stored(rows: pa.Table, urls: pa.Array, names: pa.Array, store: Store
 def originals_of(store: Store, urls: Iterable[str] = (), sha256s: Iterable[str] = ()) -> pa.Table:
     """Every row of the index for these URLs and images, at any size, superseded ones too."""
     rows, typed, hashes = indexes.originals(store).rows(), list(urls), set(sha256s)
-    names = pa.array([identity(url, guess=guess) for guess in (True, False) for url in typed], pa.string())
+    likely, sure = (
+        pa.array([identity(url, guess=guess) for url in typed], pa.string()) for guess in (True, False)
+    )
+    names = pa.concat_arrays([pc.if_else(is_ambiguous(store, likely), sure, likely), sure])
     keys = _rows_of(rows, pa.array(typed * 2, pa.string()), names, url_keys(names), store)["key"]
     found = np.array(as_mask(pc.is_in(rows["key"], keys)))
     while True:

@@ -7,7 +7,8 @@ An identity may still hold a secret, as in `/get?token=…`. Store only its hash
 import functools
 import hashlib
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -60,6 +61,8 @@ _USER_INFO = r"^([^/?#]*//)[^/?#]*@"
 _MAY_BE_SIGNED = rf"(?i){_USER_INFO}|[?&]({_SHOWS_A_SCHEME})="
 _IMAGE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|gif|webp|avif|hei[cf]|bmp|tiff?|jp2|jxl)$")
 _ROWS_AT_ONCE = 1 << 16
+# Given the guessed identities, and those that the list shows to be wrong, all that are wrong.
+Ambiguous = Callable[[list[str], set[str]], set[str]]
 
 
 def identity(url: str, *, guess: bool = True) -> str:
@@ -93,7 +96,7 @@ def _signing_names(names: tuple[str, ...], guess: bool, *, is_named: bool) -> fr
     return frozenset(name for shown, own in schemes if all(map(matching, shown)) for name in matching(own))
 
 
-def identities(urls: pa.Array | pa.ChunkedArray) -> pa.Array:
+def identities(urls: pa.Array | pa.ChunkedArray, ambiguous: Ambiguous = lambda _, shown: shown) -> pa.Array:
     """The identity of each URL of a list. URLs that only a guess would merge within the list stay apart."""
     urls = urls.combine_chunks() if isinstance(urls, pa.ChunkedArray) else urls
     chosen = pc.match_substring_regex(urls, _MAY_BE_SIGNED).fill_null(False)
@@ -101,14 +104,15 @@ def identities(urls: pa.Array | pa.ChunkedArray) -> pa.Array:
         return urls
     signed = urls.filter(chosen).to_pylist()
     found = list(map(identity, signed))
-    if len(set(found)) < len(found):
-        certain = [identity(url, guess=False) for url in signed]
-        spellings = defaultdict(set)
-        for likely, sure in zip(found, certain, strict=True):
-            spellings[likely].add(sure)
+    spellings = defaultdict(set)
+    if repeated := {likely for likely, count in Counter(found).items() if count > 1}:
+        for url, likely in zip(signed, found, strict=True):
+            if likely in repeated:
+                spellings[likely].add(identity(url, guess=False))
+    if vague := ambiguous(found, {likely for likely, sure in spellings.items() if len(sure) > 1}):
         found = [
-            sure if len(spellings[likely]) > 1 else likely
-            for likely, sure in zip(found, certain, strict=True)
+            identity(url, guess=False) if likely in vague else likely
+            for url, likely in zip(signed, found, strict=True)
         ]
     return pc.replace_with_mask(urls, chosen, pa.array(found, urls.type))
 

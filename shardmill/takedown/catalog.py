@@ -12,6 +12,7 @@ from shardmill.errors import DamagedError, ShardmillError
 from shardmill.ingest import indexes
 from shardmill.samples.codes import places
 from shardmill.sources.files.archives import ARCHIVE_SUFFIX
+from shardmill.store.ambiguous_urls import is_ambiguous
 from shardmill.store.history import PINS, History
 from shardmill.store.objects import Store
 from shardmill.store.ownership import owned_versions
@@ -77,6 +78,7 @@ class Catalog:
         counts = counts.aggregate([("sha256", "count_distinct")])
         shared = counts.filter(pc.greater(counts["sha256_count_distinct"], 1))["url"]
         vague = pc.or_(pc.match_substring(urls, "=***"), places(urls, shared) >= 0)
+        vague = pc.or_(vague, is_ambiguous(self.store, urls))
         return rows.append_column("url", pc.if_else(vague, None, urls))
 
 

@@ -1,9 +1,13 @@
+import hashlib
+
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from shardmill.ingest import originals_of
 from shardmill.store.urls import identities, identity
+from support.pictures import encoded, picture
 
 SIGNATURES = {
     "s3-v4": "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=K{0}%2F&X-Amz-Date={0}&X-Amz-Expires={0}"
@@ -73,3 +77,12 @@ def test_a_list_of_one_agrees_with_the_single_url(start, parts):
     url = f"{start}?{'&'.join(parts)}"
     assert identities(pa.array([url])).to_pylist() == [identity(url)]
     assert ("w=1" in identity(url)) == ("w=1" in parts)
+
+
+def test_images_that_only_a_token_tells_apart_stay_apart_in_later_lists(get, site, store):
+    pages = {f"/image.jpg?token={name}": encoded(picture(seed)) for seed, name in enumerate("ABCD")}
+    a, b, c, d = hashes = {path: hashlib.sha256(data).hexdigest() for path, data in pages.items()}
+    for night in ([a], [a, b], [b], [a], [c], [d], [b, a]):
+        assert get(pages, night)["sha256"].to_pylist() == [hashes[path] for path in night]
+    assert site.asked() == []
+    assert set(originals_of(store, [site.url(b)])["sha256"].to_pylist()) == {hashes[b]}
