@@ -13,7 +13,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 from shardmill.images import decode
 from shardmill.images.measures import measure
-from shardmill.store.fingerprints import fingerprint, same_picture
+from shardmill.ingest.screening import fingerprint_of
+from shardmill.store.fingerprints import same_picture
 from shardmill.store.tombstones import Tombstones
 
 
@@ -34,7 +35,7 @@ COPIES: dict[str, Callable[[Image.Image], bytes]] = {
 }
 
 
-def invoice(number: int, changed_lines: int) -> Image.Image:
+def invoice(number: int, changed_lines: int) -> bytes:
     page = Image.new("RGB", (595, 768), "white")
     pen, font = ImageDraw.Draw(page), ImageFont.load_default(12)
     pen.rectangle((30, 30, 565, 90), fill="navy")
@@ -43,28 +44,32 @@ def invoice(number: int, changed_lines: int) -> Image.Image:
         pen.line((30, 150 + 30 * line, 565, 150 + 30 * line), fill="gray")
         pen.text((40, 158 + 30 * line), f"Item {line} of the usual order", "black", font)
         pen.text((480, 158 + 30 * line), f"{amount:.2f}", "black", font)
-    return decode(saved(page, quality=90))
+    return saved(page, quality=90)
 
 
-def frame(scene: Image.Image, number: int) -> Image.Image:
-    """A fixed camera's picture, with noise and a figure of 6 by 12 pixels, 60 levels off its ground."""
+def frame(scene: Image.Image, number: int) -> bytes:
+    """A fixed camera's picture, with noise and a dark figure of 6 by 12 pixels, whatever its ground."""
     rng, shot = np.random.default_rng(number), scene.resize((640, 480))
     x, y = rng.integers(0, (630, 460)).tolist()
-    ground = int(np.asarray(shot.convert("L"))[y : y + 12, x : x + 6].mean())
-    ImageDraw.Draw(shot).ellipse((x, y, x + 6, y + 12), fill=(ground + (60 if ground < 128 else -60),) * 3)
+    ImageDraw.Draw(shot).ellipse((x, y, x + 6, y + 12), fill=(30, 30, 30))
     noisy = np.asarray(shot) + rng.normal(0, 2, (480, 640, 3))
-    return decode(saved(Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), quality=85))
+    return saved(Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), quality=85)
 
 
-def caught(picture: Image.Image) -> list[bool]:
-    tombstones, copies = Tombstones.of(pictures=[picture]), [copy(picture) for copy in COPIES.values()]
+def caught(picture: bytes) -> list[bool]:
+    tombstones, copies = (
+        Tombstones.of(pictures=[fingerprint_of(picture)]),
+        [copy(decode(picture)) for copy in COPIES.values()],
+    )
     grays = np.stack([np.frombuffer(row["gray"], np.uint8).reshape(32, 32) for row in measure(copies)])
     close = tombstones.may_match(grays)
-    return [near and tombstones.matches(decode(data)) for near, data in zip(close, copies, strict=True)]
+    return [
+        near and tombstones.matches(fingerprint_of(data)) for near, data in zip(close, copies, strict=True)
+    ]
 
 
-def mistaken(pictures: list[Image.Image]) -> str:
-    pairs = list(itertools.combinations(map(fingerprint, pictures), 2))
+def mistaken(pictures: list[bytes]) -> str:
+    pairs = list(itertools.combinations(map(fingerprint_of, pictures), 2))
     return f"{sum(itertools.starmap(same_picture, pairs))} of {len(pairs)}"
 
 
@@ -74,9 +79,9 @@ def main() -> None:
     options = arguments.parse_args()
     numbers = range(options.images)
 
-    def photos(pattern: str) -> list[Image.Image]:
+    def photos(pattern: str) -> list[bytes]:
         paths: list[Path] = random.Random(0).sample(sorted(options.data.glob(pattern)), options.images)
-        return [decode(path.read_bytes()) for path in paths]
+        return [path.read_bytes() for path in paths]
 
     flowers = photos("flowers/*/*.jpg")
     kinds = {
@@ -85,11 +90,11 @@ def main() -> None:
         "one chessboard": photos("chess/train/**/*.jpg"),
         "invoices, 12 amounts differ": [invoice(number, 12) for number in numbers],
         "invoices, 1 amount differs": [invoice(number, 1) for number in numbers],
-        "fixed camera": [frame(flowers[0], number) for number in numbers],
+        "fixed camera": [frame(decode(flowers[0]), number) for number in numbers],
     }
     rows = []
     for kind, pictures in kinds.items():
-        small = [decode(saved(picture, 224 / min(picture.size), quality=92)) for picture in pictures]
+        small = [saved(picture, 224 / min(picture.size), quality=92) for picture in map(decode, pictures)]
         counts = np.sum(list(map(caught, pictures)), axis=0).tolist()
         rows.append([kind, *counts, mistaken(pictures), mistaken(small)])
     title = f"Copies caught of {options.images}, and distinct pairs taken for copies"

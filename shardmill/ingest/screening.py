@@ -5,7 +5,12 @@ import numpy as np
 from shardmill.images import ImageError, decode
 from shardmill.images.thumbnails import GRAY_SIDE
 from shardmill.ingest.recorder import Row
+from shardmill.store.fingerprints import Fingerprint, fingerprint
 from shardmill.store.tombstones import Tombstones
+
+
+def fingerprint_of(data: bytes) -> Fingerprint:
+    return fingerprint(data, decode(data))
 
 
 def is_forgotten(measured: Row, data: bytes, tombstones: Tombstones) -> bool:
@@ -16,6 +21,6 @@ def is_forgotten(measured: Row, data: bytes, tombstones: Tombstones) -> bool:
         return False
     gray = np.frombuffer(measured["gray"], np.uint8).reshape(1, GRAY_SIDE, GRAY_SIDE)
     try:
-        return bool(tombstones.may_match(gray)[0]) and tombstones.matches(decode(data))
+        return bool(tombstones.may_match(gray)[0]) and tombstones.matches(fingerprint_of(data))
     except ImageError:
         return False

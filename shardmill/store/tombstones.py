@@ -11,10 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-from PIL import Image
 
 from shardmill.errors import ShardmillError
-from shardmill.store.fingerprints import OUTLINE_LIMIT, Fingerprint, fingerprint, outlines, same_picture
+from shardmill.store.fingerprints import OUTLINE_LIMIT, Fingerprint, outlines, same_picture
 from shardmill.store.objects import Store
 from shardmill.store.tables import from_parquet, to_parquet
 
@@ -27,6 +26,7 @@ STUB = b"shardmill tombstone"
 _SUFFIX = ".tombstones.parquet"
 _FINGERPRINT = pa.struct(
     {"shorter_side": pa.int32(), "outline": pa.binary(), "color": pa.binary(), "sums": pa.list_(pa.binary())}
+    | dict.fromkeys(("encoding", "pixels", "grain"), pa.binary())
 )
 # Each row has one of the three.
 _SCHEMA = pa.schema({"sha256": pa.string(), "url_key": pa.string(), "fingerprint": _FINGERPRINT})
@@ -42,10 +42,9 @@ class Tombstones:
 
     @classmethod
     def of(
-        cls, sha256s: Iterable[str] = (), url_keys: Iterable[str] = (), pictures: Iterable[Image.Image] = ()
+        cls, sha256s: Iterable[str] = (), url_keys: Iterable[str] = (), pictures: Iterable[Fingerprint] = ()
     ) -> "Tombstones":
-        """`pictures` are decoded at full size."""
-        return cls(frozenset(sha256s), frozenset(url_keys), tuple(map(fingerprint, pictures)))
+        return cls(frozenset(sha256s), frozenset(url_keys), tuple(pictures))
 
     def __bool__(self) -> bool:
         return bool(self.sha256s or self.url_keys or self.fingerprints)
@@ -59,9 +58,8 @@ class Tombstones:
                 close |= np.abs(theirs - np.frombuffer(own.outline, np.uint8)).max(axis=1) <= OUTLINE_LIMIT
         return close
 
-    def matches(self, picture: Image.Image) -> bool:
-        """Whether a picture, decoded at full size, is a copy of a forgotten one."""
-        found = fingerprint(picture)
+    def matches(self, found: Fingerprint) -> bool:
+        """Whether a picture is a copy of a forgotten one."""
         return any(same_picture(found, own) for own in self.fingerprints)
 
 

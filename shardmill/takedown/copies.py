@@ -2,18 +2,19 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
 from shardmill.audit.proof import Match, compare
-from shardmill.images import ImageError, decode
+from shardmill.images import ImageError
 from shardmill.images.thumbnails import GRAY_SIDE
+from shardmill.ingest.screening import fingerprint_of
 from shardmill.samples.blocks import blocks
 from shardmill.samples.codes import places
+from shardmill.store.fingerprints import Fingerprint, same_picture
 from shardmill.store.tombstones import Tombstones
 from shardmill.store.versions import Version
 from shardmill.takedown.catalog import Catalog
@@ -48,11 +49,11 @@ def _differ(catalog: Catalog, first: str, second: str) -> bool:
     return len(found) == 2 and compare(*sorted(found)).match == Match.DIFFERENT
 
 
-def pictures_of(catalog: Catalog, sha256s: set[str]) -> Iterator[tuple[str, Image.Image]]:
+def fingerprints_of(catalog: Catalog, sha256s: set[str]) -> Iterator[tuple[str, Fingerprint]]:
     """Each image that is still to be had: its original where possible, else an output's copy."""
     for sha256, data in _bytes_of(catalog, sha256s):
         with contextlib.suppress(ImageError):
-            yield sha256, decode(data)
+            yield sha256, fingerprint_of(data)
 
 
 def hashes_in_outputs(catalog: Catalog, sha256s: set[str]) -> set[str]:
@@ -65,9 +66,29 @@ def hashes_in_outputs(catalog: Catalog, sha256s: set[str]) -> set[str]:
     return found
 
 
-def same_pictures(catalog: Catalog, tombstones: Tombstones) -> set[str]:
-    """The store's other images that ingest would refuse from now on."""
-    if not tombstones.fingerprints:
+def same_pictures(catalog: Catalog, own: dict[str, Fingerprint], known: set[str]) -> set[str]:
+    """The images that ingest would refuse from now on, beside the `known` ones.
+
+    A fingerprint in `own` that takes another frame of its camera for a copy is made exact.
+    """
+    found: dict[str, dict[str, Fingerprint]] = {sha256: {} for sha256 in own}
+    for other, theirs in fingerprints_of(catalog, _close_to(catalog, own.values()) - known):
+        for sha256, ours in own.items():
+            if not same_picture(ours, theirs):
+                continue
+            found[sha256][other] = theirs
+            if ours.encoding == theirs.encoding and _differ(catalog, sha256, other):
+                own[sha256] = ours._replace(grain=b"")
+    return {
+        other
+        for sha256 in own
+        for other, theirs in found[sha256].items()
+        if same_picture(own[sha256], theirs)
+    }
+
+
+def _close_to(catalog: Catalog, fingerprints: Iterable[Fingerprint]) -> set[str]:
+    if not (tombstones := Tombstones(fingerprints=tuple(fingerprints))):
         return set()
     candidates: set[str] = set()
     for block in blocks(len(catalog.thumbnails), _THUMBNAILS_AT_ONCE):
@@ -78,8 +99,7 @@ def same_pictures(catalog: Catalog, tombstones: Tombstones) -> set[str]:
         candidates.update(
             rows["sha256"].filter([gray is not None for gray in grays]).filter(close).to_pylist()
         )
-    pictures = pictures_of(catalog, candidates - tombstones.sha256s)
-    return {sha256 for sha256, picture in pictures if tombstones.matches(picture)}
+    return candidates
 
 
 def _bytes_of(catalog: Catalog, sha256s: set[str]) -> Iterator[tuple[str, bytes]]:

@@ -1,6 +1,7 @@
 import hashlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -9,9 +10,10 @@ from PIL import Image, ImageDraw
 from shardmill import ingest
 from shardmill.errors import ShardmillError
 from shardmill.images import decode
+from shardmill.ingest.screening import fingerprint_of
 from shardmill.samples.schema import INGESTED, with_columns
 from shardmill.store import tombstones
-from shardmill.store.fingerprints import fingerprint, same_picture
+from shardmill.store.fingerprints import same_picture
 from shardmill.store.tombstones import FORGOTTEN, Tombstones
 from support.ingesting import listed, run_ingest
 from support.pictures import encoded, picture
@@ -32,7 +34,7 @@ def packed(store):
 
 @pytest.mark.parametrize("resize", [None, 40])
 def test_nothing_is_stored_of_a_forgotten_image_or_its_copies(site, store, tmp_path, resize):
-    tombstones.add(store, Tombstones.of([sha256(PHOTO)], pictures=[decode(PHOTO)]))
+    tombstones.add(store, Tombstones.of([sha256(PHOTO)], pictures=[fingerprint_of(PHOTO)]))
     for number, data in enumerate(COPIES):
         site.pages[f"/{number}"] = data
         (tmp_path / str(number)).write_bytes(data)
@@ -80,27 +82,38 @@ def form(amount):
             f"Item {line} of the usual order {amount if line == 4 else '10.00':>40}",
             "black",
         )
-    return decode(encoded(page, quality=90))
+    return encoded(page, quality=90)
 
 
 def test_documents_that_differ_in_one_amount_are_not_copies():
-    gone = Tombstones.of(pictures=[form("17.25")])
-    assert gone.matches(decode(encoded(form("17.25").resize((300, 390)), quality=60)))
-    assert not gone.matches(form("86.90"))
+    gone = Tombstones.of(pictures=[fingerprint_of(form("17.25"))])
+    assert gone.matches(fingerprint_of(encoded(decode(form("17.25")).resize((300, 390)), quality=60)))
+    assert not gone.matches(fingerprint_of(form("86.90")))
 
 
 @settings(max_examples=15)
 @given(st.integers(0, 10_000), st.integers(40, 95), st.floats(0.3, 1.5), st.integers(0, 300))
 def test_a_copy_matches_and_a_frame_with_a_small_figure_does_not(seed, quality, scale, x):
     scene = picture(seed, (320, 240))
-    copy = decode(encoded(scene.resize((int(320 * scale), int(240 * scale))), quality=quality))
+    copy = encoded(scene.resize((int(320 * scale), int(240 * scale))), quality=quality)
     frame, box = scene.copy(), (x, 100, x + 6, 112)
     frame.paste("black" if scene.convert("L").getpixel(box[:2]) > 128 else "white", box)
-    assert same_picture(fingerprint(scene), fingerprint(copy))
-    assert not same_picture(fingerprint(scene), fingerprint(decode(encoded(frame, quality=90))))
+    own = fingerprint_of(encoded(scene, "PNG"))
+    assert same_picture(own, fingerprint_of(copy))
+    assert not same_picture(own, fingerprint_of(encoded(frame, quality=90)))
+
+
+@pytest.mark.parametrize("format", ["JPEG", "PNG"])
+def test_two_shots_of_a_still_scene_are_not_copies_and_saving_one_again_is(format):
+    noise = np.random.default_rng(0).normal(0, 2, (2, 240, 320, 3))
+    shots = (Image.fromarray((np.asarray(PICTURE) + each).clip(0, 255).astype(np.uint8)) for each in noise)
+    first, second = (encoded(shot, format, quality=85) for shot in shots)
+    gone = Tombstones.of(pictures=[fingerprint_of(first)])
+    assert not gone.matches(fingerprint_of(second))
+    assert gone.matches(fingerprint_of(encoded(decode(first), format, quality=85, compress_level=1)))
 
 
 def test_the_fingerprint_is_a_stored_format():
     """If this fails, stores in use would take forgotten images in again: change the code, not the test."""
     ramps = Image.frombytes("RGB", (128, 128), bytes(n * n % 251 for n in range(3 * 128 * 128)))
-    assert sha256(fingerprint(ramps).sums[-1])[:16] == "c9dbb8448b6e28fb"
+    assert sha256(fingerprint_of(encoded(ramps, "PNG")).sums[-1])[:16] == "c9dbb8448b6e28fb"

@@ -1,9 +1,9 @@
 """shardmill forget, on stores that real runs wrote."""
 
 import hashlib
-import itertools
 import shutil
 import tarfile
+import threading
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,20 +12,25 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from shardmill import flows
+from shardmill import flows, takedown
 from shardmill.cli import main
 from shardmill.formats import read_kept
+from shardmill.images import decode
+from shardmill.ingest.screening import fingerprint_of
+from shardmill.store.fingerprints import same_picture
 from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.leases import announce
 from shardmill.store.objects import Store
-from shardmill.store.tombstones import FORGOTTEN
+from shardmill.store.tombstones import FORGOTTEN, load
 from shardmill.store.versions import open_version
 from support import stored as first_release
+from support.ingesting import run_ingest
 from support.models import tiny_model
 from support.pictures import encoded, picture
 from support.research import contents, datasets, upload
 from support.runs import NO_AUDIT, rows_of
+from support.sources import write_files
 from support.traces import find_traces, picture_traces, vector_traces
 from support.versions import GENERAL_FORMATS, labelled, publish, sample_id
 from support.web import serving
@@ -167,44 +172,40 @@ def test_it_works_on_s3_without_the_cache_or_the_sources(built, store, bucket):
     )
 
 
-class Killed(BaseException):
-    pass
+def copy_before_each_change(store, patch):
+    """The stores that a kill would leave before each write and deletion, once its lease has expired."""
+    put, delete, copies, lock = Store._put, Store.delete, [], threading.Lock()
 
+    def change(action, self, path, *rest, **more):
+        with lock:
+            if not path.startswith("leases/") and (action is put or (store / path).exists()):
+                target = store.with_name(str(len(copies)))
+                copies.append(shutil.copytree(store, target, ignore=shutil.ignore_patterns("leases")))
+            return action(self, path, *rest, **more)
 
-def kill_after(count, patch):
-    """Let the store take this many writes and deletions, and then no more."""
-    put, delete, steps = Store._put, Store.delete, itertools.count()
-
-    def step(path):
-        if not path.startswith("leases/") and next(steps) >= count:
-            raise Killed
-        return path
-
-    patch.setattr(Store, "_put", lambda self, path, *rest, **more: put(self, step(path), *rest, **more))
-    patch.setattr(Store, "delete", lambda self, *paths: [delete(self, step(path)) for path in paths])
+    patch.setattr(Store, "_put", lambda *arguments, **more: change(put, *arguments, **more))
+    patch.setattr(Store, "delete", lambda self, *paths: [change(delete, self, path) for path in paths])
+    return copies
 
 
 def test_the_same_command_finishes_after_a_kill_at_any_step(tmp_path, monkeypatch):
     """Only an old version lists the first image, so its name must outlive that version."""
-    for step in itertools.count():
-        store, samples = tmp_path / str(step), labelled(4)
-        main(["pin", publish(store, samples).uri])
-        publish(store, samples[:3])
-        traces = {number: samples[number]["data"][-70:] for number in (1, 3)}
-        with monkeypatch.context() as patch:
-            kill_after(step, patch)
-            try:
-                forget(store / "datasets/pets", sample_id(3), sample_id(1))
-            except Killed:
-                assert verify(open_version(store / "datasets/pets")) == {}
-            else:
-                break
-        forget(store / "datasets/pets", sample_id(3), sample_id(1))
+    whole, samples, names = tmp_path / "store", labelled(4), [sample_id(3), sample_id(1)]
+    main(["pin", publish(whole, samples).uri])
+    publish(whole, samples[:3])
+    traces = {number: samples[number]["data"][-70:] for number in (1, 3)}
+    with monkeypatch.context() as patch:
+        killed = copy_before_each_change(whole, patch)
+        forget(whole / "datasets/pets", *names)
+    assert len(killed) > 15
+    for store in killed:
+        dataset = f"{store}/datasets/pets"
+        assert verify(open_version(dataset)) == {}
+        takedown.forget(dataset, names, takedown.plan_takedown(dataset, names))
         assert find_traces(store, traces) == {}
-        assert kept_ids(store / "datasets/pets") == {sample_id(0), sample_id(2)}
+        assert kept_ids(dataset) == {sample_id(0), sample_id(2)}
         (pin,) = store.glob("pins/pets/*")
-        assert verify(open_version(store / "datasets/pets" / pin.name)) == {}
-    assert step > 15
+        assert verify(open_version(f"{dataset}/{pin.name}")) == {}
 
 
 def test_a_store_of_the_first_release(tmp_path):
@@ -326,3 +327,20 @@ def test_a_duplicate_of_the_first_release_goes_only_if_it_is_the_same_picture(tm
         sample |= {"flags": ["duplicate"], "duplicate_of": sample_id(0)}
     forget(publish(tmp_path, samples).uri, sample_id(0))
     assert kept_ids(tmp_path / "datasets/pets") == {sample_id(2)}
+
+
+def test_a_dark_cameras_other_frames_stay_now_and_later(tmp_path):
+    scene, frames = np.asarray(picture(5, (640, 480)), float) / 8 + 12, []
+    for number in range(4):
+        shot = scene + np.random.default_rng(number).normal(0, 0.5, scene.shape)
+        shot[200:212, 100 * number + 50 : 100 * number + 56] -= 10
+        frames.append(encoded(Image.fromarray(shot.round().astype(np.uint8)), quality=75))
+    first, *others, later = map(fingerprint_of, frames)
+    assert any(same_picture(first, other) for other in others)
+    store = Store(str(tmp_path / "store"))
+    write_files(tmp_path, {f"{number}.jpg": data for number, data in enumerate(frames[:3])})
+    run_ingest([tmp_path / f"{number}.jpg" for number in range(3)], store)
+    forget(publish(store.url, [{"data": data} for data in frames[:3]]).uri, sample_id(0))
+    assert kept_ids(f"{store.url}/datasets/pets") == {sample_id(1), sample_id(2)}
+    assert not load(store).matches(later)
+    assert load(store).matches(fingerprint_of(encoded(decode(frames[0]), quality=95)))
