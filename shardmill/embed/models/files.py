@@ -13,6 +13,7 @@ from shardmill.errors import InputError
 
 CONFIG = "config.json"
 PREPROCESSOR = "preprocessor_config.json"
+PROCESSOR = "processor_config.json"
 USUAL_WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
@@ -21,6 +22,11 @@ USUAL_WEIGHTS = (
 )
 WEIGHT_SUFFIXES = (".safetensors", ".pth", ".pt", ".bin", ".ckpt", ".tar")
 IMAGE_MODEL_KEYS = {"num_channels", "vision_config", "image_size", "patch_size"}
+
+# Ends the identity and revision of a model whose vectors the first release got wrong, so that none is reused.
+_CORRECTED = "+2"
+# Their identity needs no look at the hub.
+_NEVER_WRONG = ("timm/", "facebook/dinov2-")
 
 Finder = Callable[[str], Path | None]
 
@@ -34,6 +40,25 @@ class ModelFiles:
     weights: tuple[Path, ...]
 
 
+def has_projection(config: dict[str, Any]) -> bool:
+    names = config.get("architectures")
+    return isinstance(names, list) and bool(names) and str(names[0]).endswith("VisionModelWithProjection")
+
+
+def stated_normalisation(preprocessor: dict[str, Any]) -> tuple[Any, Any] | None:
+    """The mean and deviation, where a preprocessor does nothing else to the pixels' values."""
+    factor = preprocessor.get("rescale_factor", 1 / 255)
+    usual = (
+        preprocessor.get("do_rescale", True) and isinstance(factor, float) and abs(255 * factor - 1) < 1e-6
+    )
+    if not usual or preprocessor.get("rescale_offset") or preprocessor.get("include_top"):
+        return None
+    if not preprocessor.get("do_normalize", True):
+        return [0.0], [1.0]
+    mean, std = preprocessor.get("image_mean"), preprocessor.get("image_std")
+    return (mean, std) if mean is not None and std is not None else None
+
+
 def check_model(model: str) -> None:
     """Raise InputError unless `model` names an image model that can be had. Downloads no weights."""
     if _is_local(model):
@@ -44,7 +69,11 @@ def check_model(model: str) -> None:
 
 def model_identity(model: str) -> str:
     """A hub model's name, or the hash of a local model's content."""
-    return _local_files(model).revision if _is_local(model) else model
+    if _is_local(model):
+        return _local_files(model).revision
+    if model.startswith(_NEVER_WRONG):
+        return model
+    return model + _CORRECTED * current_revision(model).endswith(_CORRECTED)
 
 
 def current_revision(model: str) -> str:
@@ -58,9 +87,10 @@ def locate(model: str, revision: str) -> ModelFiles:
         if files.revision != revision:
             raise InputError(f"Model '{model}' changed while it was in use: run again.")
         return files
-    _, config, preprocessor = _hub_description(model, revision)
-    cached_first = sorted(USUAL_WEIGHTS, key=lambda name: not hub.is_cached(model, name, revision))
-    weights = _weights(model, cached_first, lambda name: hub.fetch(model, name, revision))
+    commit = revision.removesuffix(_CORRECTED)
+    _, config, preprocessor = _hub_description(model, commit)
+    cached_first = sorted(USUAL_WEIGHTS, key=lambda name: not hub.is_cached(model, name, commit))
+    weights = _weights(model, cached_first, lambda name: hub.fetch(model, name, commit))
     return ModelFiles(model, revision, config, preprocessor, weights)
 
 
@@ -79,7 +109,13 @@ def _hub_description(model: str, revision: str | None) -> tuple[str, dict[str, A
     if path is None:
         raise InputError(f"Model '{model}' has no {CONFIG}: name a timm or transformers image model.")
     commit = path.parent.name
-    return commit, *_description(model, lambda name: hub.fetch(model, name, commit))
+
+    def find(name: str) -> Path | None:
+        # A model that is in the cache must not need the network for a file that it may not have.
+        return None if name == PROCESSOR and find(PREPROCESSOR) else hub.fetch(model, name, commit)
+
+    config, preprocessor, mark = _description(model, find)
+    return commit + mark, config, preprocessor
 
 
 def _local_files(model: str) -> ModelFiles:
@@ -91,7 +127,7 @@ def _local_files(model: str) -> ModelFiles:
 
     # A config.json beside a checkpoint is often a training run's, and says nothing of the architecture.
     described = {"architecture", "model_type"} & _read_json(find(CONFIG)).keys()
-    config, preprocessor = _description(model, find) if described else ({}, {})
+    config, preprocessor, mark = _description(model, find) if described else ({}, {}, "")
     if path.is_dir():
         present = sorted(file.name for file in folder.iterdir() if file.name.endswith(WEIGHT_SUFFIXES))
         weights = _weights(model, [*USUAL_WEIGHTS, *(present if len(present) == 1 else [])], find)
@@ -103,19 +139,24 @@ def _local_files(model: str) -> ModelFiles:
         ]
     except OSError as error:
         raise InputError(f"Model '{model}' can't be read: {error.strerror}.") from error
-    content = json.dumps([config, preprocessor, hashes], sort_keys=True)
+    content = json.dumps([config, preprocessor, hashes], sort_keys=True) + mark
     return ModelFiles(model, hashlib.sha256(content.encode()).hexdigest(), config, preprocessor, weights)
 
 
-def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, Any]]:
+def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, Any], str]:
+    """The config, the image processor's, and what ends the revision."""
     config = _read_json(find(CONFIG))
     if "architecture" in config:
-        return config, {}
+        return config, {}, ""
     if "model_type" not in config or not IMAGE_MODEL_KEYS & config.keys():
         raise InputError(
             f"Model '{model}' is not a timm or transformers image model: try facebook/dinov2-small."
         )
-    return config, _read_json(find(PREPROCESSOR))
+    # transformers 5 saves a processor's parts in one file, and reads that first.
+    nested = _read_json(find(PROCESSOR)).get("image_processor")
+    preprocessor = nested if isinstance(nested, dict) else _read_json(find(PREPROCESSOR))
+    corrected = nested or has_projection(config) or (preprocessor and not stated_normalisation(preprocessor))
+    return config, preprocessor, _CORRECTED if corrected else ""
 
 
 def _weights(model: str, names: list[str], find: Finder) -> tuple[Path, ...]:

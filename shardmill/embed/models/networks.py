@@ -1,17 +1,27 @@
 """A model's files as one torch module, from uint8 pictures to rows of features."""
 
 import inspect
+import json
 import sys
+import tempfile
 from collections.abc import Sequence
 from contextlib import ExitStack
+from pathlib import Path
 from typing import Any
 
 import torch
+from PIL import Image
 from torch import nn
 from torch.nn import functional
 
 from shardmill.embed.models.checkpoints import Weights, backbone, read_weights, recognise
-from shardmill.embed.models.files import CONFIG, ModelFiles
+from shardmill.embed.models.files import (
+    CONFIG,
+    PREPROCESSOR,
+    ModelFiles,
+    has_projection,
+    stated_normalisation,
+)
 from shardmill.embed.quiet import first_line, quiet
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
@@ -164,6 +174,8 @@ class _TransformersBody(nn.Module):
             return output
         if self.as_map:
             return output["last_hidden_state"]
+        if output.get("image_embeds") is not None:
+            return output["image_embeds"]
         if self.pooled and output.get("pooler_output") is not None:
             return output["pooler_output"]
         states = output["last_hidden_state"]
@@ -189,7 +201,12 @@ def _from_transformers(files: ModelFiles, weights: Weights, spec: FeatureSpec) -
         # A masked autoencoder would otherwise hide a random part of each picture.
         unmasked = {"mask_ratio": 0.0} if "mask_ratio" in files.config else {}
         config = transformers.CONFIG_MAPPING[kind].from_dict(files.config | unmasked)
-        model, report = transformers.MODEL_MAPPING[type(config)].from_pretrained(
+        if has_projection(files.config):
+            model_class = getattr(transformers, files.config["architectures"][0])
+            config = getattr(config, "vision_config", config)
+        else:
+            model_class = transformers.MODEL_MAPPING[type(config)]
+        model, report = model_class.from_pretrained(
             None, config=config, state_dict=weights, dtype=torch.float32, output_loading_info=True
         )
     # A classifier's checkpoint has no pooler, and transformers would make up a random one.
@@ -198,10 +215,22 @@ def _from_transformers(files: ModelFiles, weights: Weights, spec: FeatureSpec) -
         raise InputError(
             f"The weights of '{files.name}' lack {lost[0]}: check that they go with its {CONFIG}."
         )
-    stated = (
-        files.preprocessor
-        if files.preprocessor.get("do_normalize", True)
-        else {"image_mean": [0.0], "image_std": [1.0]}
-    )
-    mean, std = stated.get("image_mean", IMAGENET_MEAN), stated.get("image_std", IMAGENET_STD)
-    return Network(_TransformersBody(model, spec.grid > 0, pooled=not missing), spec, mean, std)
+    return Network(_TransformersBody(model, spec.grid > 0, pooled=not missing), spec, *_normalisation(files))
+
+
+def _normalisation(files: ModelFiles) -> tuple[Sequence[float], Sequence[float]]:
+    """Where the file doesn't spell it out, what the library's processor makes of black and of white."""
+    if not files.preprocessor:
+        return IMAGENET_MEAN, IMAGENET_STD
+    if stated := stated_normalisation(files.preprocessor):
+        return stated
+    from transformers import AutoImageProcessor
+
+    with quiet("transformers"), tempfile.TemporaryDirectory() as folder:
+        Path(folder, CONFIG).write_text(json.dumps(files.config))
+        Path(folder, PREPROCESSOR).write_text(json.dumps(files.preprocessor))
+        processor = AutoImageProcessor.from_pretrained(folder, trust_remote_code=False)
+        pictures = [Image.new("RGB", (256, 256), colour) for colour in ("black", "white")]
+        pixels = processor(pictures, return_tensors="pt")["pixel_values"].double()
+    black, white = pixels[:, :, pixels.shape[2] // 2, pixels.shape[3] // 2]
+    return (black / (black - white)).tolist(), (1 / (white - black)).tolist()
