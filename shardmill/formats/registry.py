@@ -12,6 +12,7 @@ WRITERS = {
     "huggingface": "shardmill.formats.huggingface:HuggingFaceWriter",
     "folder": "shardmill.formats.folder:FolderWriter",
     "coco": "shardmill.formats.coco:CocoWriter",
+    "yolo": "shardmill.formats.yolo:YoloWriter",
     "icgan": "shardmill.formats.icgan:IcganWriter",
     "captioning": "shardmill.formats.captioning:CaptioningWriter",
     "cifar_bin": "shardmill.formats.cifar_bin:CifarBinWriter",

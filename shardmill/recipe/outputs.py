@@ -66,6 +66,16 @@ class CocoOutput(ImageOutput):
     format: Literal["coco"] = "coco"
 
 
+class YoloOutput(ImageOutput):
+    """Images with a text file of objects each, and data.yaml, for Ultralytics."""
+
+    format: Literal["yolo"] = "yolo"
+    shapes: Literal["boxes", "polygons"] | None = None
+    """By default, boxes for COCO's objects, and polygons where a YOLO source drew them."""
+    crowds: bool = True
+    """Write COCO's crowds, which YOLO can't mark, as one object each."""
+
+
 class FormatPlugin(ShardedOutput):
     """The base of a format that a package adds under the entry point group `shardmill.formats`."""
 
@@ -88,6 +98,7 @@ _Builtin = (
     | HuggingFaceOutput
     | FolderOutput
     | CocoOutput
+    | YoloOutput
     | IcganOutput
     | CaptioningOutput
     | CifarBinOutput

@@ -53,7 +53,7 @@ def rich_samples(kind):
     return samples
 
 
-@pytest.mark.parametrize("format", [*GENERAL_FORMATS, "coco"])
+@pytest.mark.parametrize("format", [*GENERAL_FORMATS, "coco", "yolo"])
 @pytest.mark.parametrize(("kind", "options"), [("JPEG", {"resize": 30, "features": True}), ("PNG", {})])
 def test_each_file_is_as_if_the_samples_had_never_been_kept(tmp_path, format, kind, options):
     samples, gone = rich_samples(kind), [2, 9, 10]
