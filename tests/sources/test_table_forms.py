@@ -99,6 +99,19 @@ def test_a_column_for_each_class(table):
     assert rows(table("path,age,x,y\na.jpg,30,1,0\nb.jpg,41,0,1\n"), "label") == ["x", "y"]
 
 
+def test_one_odd_row_does_not_cost_the_others_their_classes(table):
+    listing = table("path,cat,dog\na.jpg,1,0\nb.jpg,0,1\nc.jpg,1,0\nTotal,2,1\n")
+    assert rows(listing, "label") == ["cat", "dog", "cat", None]
+    assert rows(listing, "reason")[3] == "a class's cell is not 0 or 1"
+
+
+def test_a_number_that_could_be_read_two_ways_is_never_guessed(table):
+    text = 'path,width,height,x,y,w,h\na.jpg,2.640,1.480,"1,300.5",1,2,3\na.jpg,2.640,1.480,"1,300",1,2,3\n'
+    listing = table(text)
+    assert boxes(listing) == [("a.jpg", "object", [1300.5, 1, 2, 3])] and "left out" in listing.notes[0]
+    assert rows(listing, "drawn_width") == [None]
+
+
 def test_flags_beside_other_columns_are_classes_only_if_named(table):
     text = "path,caption,nsfw,blurry\na.jpg,one,1,1\nb.jpg,two,0,1\n"
     assert table(text).classes == []

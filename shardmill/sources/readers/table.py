@@ -232,7 +232,8 @@ def _described_rows(table: pa.Table, name: str, source: TableSource) -> pa.Table
         "source": pc.binary_join_element_wise(name, numbers, ", row "),
     }
     repeats = pc.count_distinct(paths).as_py() < len(paths) - paths.null_count
-    return pa.table(own | _annotations(table, roles, name, source, repeats=repeats))
+    columns = _annotations(table, roles, name, source, repeats=repeats)
+    return pa.table(own | columns | {"reason": pc.coalesce(reasons, columns.get("reason", reasons))})
 
 
 def _annotations(

@@ -91,7 +91,7 @@ def read_boxes(
     blank |= (values == 0).all(axis=1)  # how some tables mark a picture without objects
     values[~usable | (values[:, 2:] < 0).any(axis=1)] = np.nan
     offsets = pa.array(np.arange(len(table) + 1) * 4, pa.int32())
-    unknown = ~((frame >= 1) & (frame < 2**31)).all(axis=1)
+    unknown = ~((frame >= 1) & (frame < 2**31) & (frame == np.floor(frame))).all(axis=1)
     sides = (pa.array(np.where(unknown, 0, side).astype(np.int32), mask=unknown) for side in frame.T)
     boxes = pa.ListArray.from_arrays(offsets, values.ravel(), mask=pa.array(blank))
     return {BOX: boxes} | dict(zip(("drawn_width", "drawn_height"), sides, strict=True))

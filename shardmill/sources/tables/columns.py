@@ -90,8 +90,13 @@ def texts(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 
 def as_floats(column: pa.Array) -> np.ndarray:
-    """Texts as numbers, also with a decimal comma. Anything else is NaN."""
-    column = pc.replace_substring(column, ",", ".")
+    """Texts as numbers, also with a decimal comma. Anything else is NaN, as is a lone 1,300."""
+    if pc.any(pc.match_substring(column, ",")).as_py():
+        column = pc.replace_substring_regex(column, r",(\d{3}\.)|\.(\d{3},)", r"\1\2")
+        unclear = pc.match_substring_regex(column, r"^-?[1-9]\d{0,2},\d{3}$")
+        if not pc.any(pc.and_not(pc.match_substring(column, ","), unclear)).as_py():
+            column = pc.if_else(unclear, None, column)
+        column = pc.replace_substring(column, ",", ".")
     is_number = pc.match_substring_regex(column, r"^-?(\d{1,15}\.?\d*|\.\d+)([eE][-+]?\d{1,2})?$")
     return np.array(pc.if_else(is_number, column, None).cast(pa.float64()).fill_null(np.nan))
 
