@@ -174,6 +174,11 @@ def _class_names(lines: list[Decision], classes: list[str], uri: str) -> dict[st
                 f"{files.redact(uri)}, line {line.line}: relabel takes one class, and '{label}' could be "
                 f"any of: {some(fitting or parts)}; write one of them."
             )
+        if not fitting and re.search(r"[\x00-\x1f]", label):
+            raise InputError(
+                f"{files.redact(uri)}, line {line.line}: the new class {label!r} holds a control character; "
+                "type it again."
+            )
         names[label] = fitting[0] if fitting else label
         if not fitting:
             alike.append(label)

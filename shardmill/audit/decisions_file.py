@@ -51,7 +51,7 @@ def read_decisions(uri: str) -> Decisions:
 
 def _records(text: str, name: str) -> Iterator[tuple[int, dict[str, str]]]:
     """The number and the cells of each line below the header."""
-    lines = list(io.StringIO(text, newline=None))
+    lines = list(io.StringIO(text.replace("\0", ""), newline=None))
     found = find_header(lines, lambda header: _is_header(header.cells))
     if not found:
         raise InputError(f"{name} has no header; its first line should be: id,decision,label,reason")

@@ -1,53 +1,125 @@
-"""Images that lie far from all others, by the dataset's own measure of far."""
+"""Images that don't belong in their dataset, alone or in a small group of their own kind.
+
+Three signs add up: an image is far from every class, its close neighbours are too few to be a part of the
+dataset, and its pixels look unlike the others'. Only the first is enough by itself.
+"""
+
+from collections.abc import Callable
 
 import numpy as np
 
+from shardmill.audit.appearance import oddness
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.rows import Rows
-from shardmill.samples.blocks import blocks, copy_rows, in_threads
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, spread
+from shardmill.samples.vectors import unit_rows
 
 FEWEST_IMAGES = 20
 # The score of an image on the fence.
 OUTLIER = 0.5
 
-# Far enough out that a handful of strays can't vouch for each other.
-_RANK = 10
-# In robust standard deviations: the usual fence for a modified z-score.
-_FENCE = 3.5
-# A stray is this much farther from its neighbours than they are from theirs. A loose class is not.
-_LONELIER = 1.15
+# The fence, and the most that the two lesser signs add, in robust standard deviations.
+_FENCE, _MOST_FOR_ISOLATION, _MOST_FOR_APPEARANCE = 5.4, 2.4, 3.75
+# In a set of one kind, distances hardly vary, and a slightly odd image would seem far out.
+_LEAST_DEVIATION = 0.07
+_LANDMARKS = 512
+# A group that holds this share of the images is a part of the dataset.
+_PART = 0.02
+# Previews are read for this share of the images, the most suspect by their vectors, and for a sample.
+_EXAMINED, _USUAL = 0.06, 256
 
 
 def score_outliers(rows: Rows, evidence: Evidence, family: np.ndarray) -> np.ndarray:
-    """A score for each row, NaN where there is none."""
+    """A score for each row, NaN where there is none. Images of one `family` are copies of each other."""
     score = np.full(len(rows), np.nan, np.float32)
     own = np.flatnonzero(rows.live & ~rows.avoid)
-    images = rows.image[own]
-    families = np.unique(family[images], return_index=True)[1]
-    if len(families) < FEWEST_IMAGES or not evidence.graph.indices.shape[1]:
+    images, first, image_of_row = np.unique(rows.image[own], return_index=True, return_inverse=True)
+    distinct = np.unique(family[images], return_index=True)[1]
+    if len(distinct) < FEWEST_IMAGES or not evidence.graph.indices.shape[1]:
         return score
 
-    # A rare class is not a stray: its members need only be near each other.
-    rank = np.full(len(family), min(_RANK, len(families) // 5))
-    label = rows.label[own]
-    sizes = np.bincount(label[families] + 1, minlength=len(rows.classes) + 1)[label + 1]
-    rank[images] = np.where(label >= 0, np.clip(sizes // 3, 1, rank[images]), rank[images])
+    def deviations(values: np.ndarray, scale: np.ndarray, *, by_tail: bool = False) -> np.ndarray:
+        values = values - np.median(values[distinct])
+        least = max(min(_LEAST_DEVIATION, 0.8 * np.median(scale[distinct])), 1e-5)
+        deviation = max(1.4826 * np.median(np.abs(values[distinct])), least)
+        if by_tail:  # some datasets have a long tail of their own, and many strays must not pass for one
+            deviation = np.clip(np.quantile(values[distinct], 0.95) / 1.645, least, 2 * deviation)
+        return values / deviation
 
-    def reach_of(part: slice) -> np.ndarray:
-        others = family[copy_rows(evidence.graph.indices, part)[:, : 5 * _RANK]] != family[part, None]
-        place = np.minimum((others.cumsum(1) < rank[part, None]).sum(1), others.shape[1] - 1)
-        distance = copy_rows(evidence.graph.distances, part)[np.arange(len(place)), place].astype(np.float64)
-        return np.sqrt(2 * np.maximum(distance, 0)) if evidence.metric == "cosine" else distance
+    landmarks = images[distinct[spread(len(distinct), _LANDMARKS)]]
+    to_class, reach, near = _distances(evidence, images, rows.label[own[first]] + 1, landmarks, family)
+    # A large group that lies far from its class's centre still belongs.
+    total = np.minimum(deviations(to_class, to_class, by_tail=True), deviations(reach, reach) + 3)
+    total += np.clip(0.3 * deviations(reach - near, reach), 0, _MOST_FOR_ISOLATION)
 
-    def usual_reach_near(part: slice) -> np.ndarray:
-        return np.median(reach[copy_rows(evidence.graph.indices, part)[:, : 2 * _RANK]], 1)
-
-    reach = np.concatenate(in_threads(reach_of, blocks(len(family), 4096)))
-    around = np.concatenate(in_threads(usual_reach_near, blocks(len(family), 4096)))
-    usual = np.median(reach[images[families]])
-    deviation = max(1.4826 * np.median(np.abs(reach[images[families]] - usual)), 0.02 * usual, 1e-30)
-    far = (reach - usual) / deviation / _FENCE
-    lonely = (reach / np.maximum(around, 1e-30) - 1) / (_LONELIER - 1)
-    beyond = np.minimum(far, np.maximum(lonely, far / 4))[images]
-    score[own] = 0.5 + np.arctan(3 * (beyond - 1)) / np.pi
+    suspects = np.argsort(-total, kind="stable")[: max(_USUAL, int(_EXAMINED * len(images)))]
+    suspects = np.sort(suspects[total[suspects] > _FENCE - _MOST_FOR_APPEARANCE])
+    if len(suspects):
+        usual = np.sort(landmarks[spread(len(landmarks), _USUAL)])
+        odd = oddness(evidence.previews(images[suspects]), evidence.previews(usual))
+        total[suspects] += np.clip(2.5 * (odd - 1.5), 0, _MOST_FOR_APPEARANCE)
+    score[own] = (0.5 + np.arctan(3 * (total / _FENCE - 1)) / np.pi)[image_of_row]
     return score
+
+
+def _distances(
+    evidence: Evidence, images: np.ndarray, label: np.ndarray, landmarks: np.ndarray, family: np.ndarray
+) -> np.ndarray:
+    """From each image to the nearest class, to the nearest `_PART` of the images, and to its two nearest.
+
+    Each is half a squared distance, which between vectors of length 1 is the cosine distance. Images
+    without a label count as one class, and no image counts toward its own class.
+    """
+    cosine, graph = evidence.metric == "cosine", evidence.graph
+    read, unit = _reader(evidence, landmarks)
+    points, parts = read(landmarks), blocks(len(images), 1024)
+    sums, sizes = np.zeros((label.max() + 1, points.shape[1]), np.float32), np.bincount(label)
+    for part in parts:
+        present, vectors = np.unique(label[part]), read(images[part])
+        sums[present] += np.add.reduceat(
+            vectors[np.argsort(label[part], kind="stable")], np.searchsorted(np.sort(label[part]), present)
+        )
+    label_of = np.full(len(family), -1)
+    label_of[images] = label
+    start, stop = max(3, int(_PART * len(points))), max(6, int(2 * _PART * len(points)))
+
+    def measure(part: slice) -> np.ndarray:
+        image, own = images[part], label[part]
+        vectors, neighbors = read(image), copy_rows(graph.indices, image)
+        to_class = np.full(len(image), np.inf, np.float32)
+        # An image with a wrong label is near the class of its neighbours.
+        for other in (own, *label_of[neighbors[:, :4]].T):
+            at = np.flatnonzero((other != own) & (other >= 0)) if other is not own else np.arange(len(own))
+            centres, count = sums[other[at]], sizes[other[at]] - (other is own)
+            centres = centres - vectors if other is own else centres
+            centres = unit_rows(centres) if cosine else centres / np.maximum(count, 1)[:, None]
+            apart = vectors[at] - centres
+            to_class[at] = np.minimum(to_class[at], np.where(count > 0, np.vecdot(apart, apart) / 2, np.inf))
+
+        away = np.vecdot(points, points) / 2 - vectors @ points.T
+        away[family[image, None] == family[landmarks]] = np.inf
+        reach = (
+            np.sort(np.partition(away, stop)[:, :stop])[:, start:].mean(1) + np.vecdot(vectors, vectors) / 2
+        )
+
+        strangers = family[neighbors] != family[image, None]
+        nearest = strangers & (strangers.cumsum(1) <= 2)
+        distances = copy_rows(graph.distances, image).astype(np.float64)
+        distances = distances if cosine else (distances / unit) ** 2 / 2
+        near = np.where(nearest.any(1), (distances * nearest).sum(1) / np.maximum(nearest.sum(1), 1), reach)
+        return np.stack([np.where(np.isfinite(to_class), to_class, reach), reach, near])
+
+    return np.hstack(in_threads(measure, parts))
+
+
+def _reader(evidence: Evidence, sample: np.ndarray) -> tuple[Callable[[np.ndarray], np.ndarray], float]:
+    """Gives images' vectors at a length of about 1. Also the length that became 1."""
+    some = copy_rows(evidence.features, sample).astype(np.float64)
+    centre = np.zeros(some.shape[1]) if evidence.metric == "cosine" else np.median(some, 0)
+    unit = float(np.median(np.linalg.norm(some - centre, axis=1))) or 1.0
+
+    def read(images: np.ndarray) -> np.ndarray:
+        vectors = (copy_rows(evidence.features, images) - centre.astype(np.float32)) / np.float32(unit)
+        return unit_rows(vectors) if evidence.metric == "cosine" else vectors
+
+    return read, unit
