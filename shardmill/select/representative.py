@@ -21,6 +21,8 @@ _STEPS_A_ROUND = 4
 _SURVIVING = 0.7
 # A few picks from very many are each worth choosing well, and a change seldom reaches them.
 _FEW, _MANY_TIMES = 16, 100
+# Keeps the exponential finite for a vector that lies far out.
+_MOST_PRODUCT = 30
 
 
 def choose(pool: Pool, count: int) -> np.ndarray:
@@ -43,20 +45,25 @@ def _match_mean(pool: Pool, count: int) -> np.ndarray:
     vectors -= weight @ vectors
     vectors /= np.sqrt(weight @ np.vecdot(vectors, vectors)) or 1
     priority = pool.priority / pool.weight
-    if count <= _FEW and len(pool) > _MANY_TIMES * count:
-        return pool.rows[_herd(vectors, count)]
     shortlist = np.argsort(priority, kind="stable")[: max(512, 8 * count)]
+    if count <= _FEW and len(pool) > _MANY_TIMES * count:
+        return pool.rows[_herd(vectors, shortlist, count)]
     cost = (_TIE_BREAK * count**0.5 * np.log(priority[shortlist])).astype(np.float32)
     return pool.rows[shortlist[_eliminate(vectors[shortlist], cost, count)]]
 
 
-def _herd(vectors: np.ndarray, count: int) -> list[int]:
-    """Each pick is the row that brings the sum of the picks nearest to zero."""
-    cost, picks = np.vecdot(vectors, vectors) / 2, []
+def _herd(vectors: np.ndarray, witnesses: np.ndarray, count: int) -> list[int]:
+    """Kernel herding: each pick is where the pool is densest and the picks so far are thinnest."""
+    falloff = np.exp(-np.vecdot(vectors, vectors) / 2)
+    products = np.minimum(vectors @ vectors[witnesses].T, _MOST_PRODUCT)
+    # The mean is known to be zero, so the witnesses estimate only the rest of the kernel.
+    density = falloff * ((np.exp(products) - products) @ falloff[witnesses]) / len(witnesses)
+    lack, picks = np.zeros_like(density), []
     for _ in range(count):
-        picks.append(int(cost.argmin()))
-        cost += vectors @ vectors[picks[-1]]
-        cost[picks[-1]] = np.inf
+        lack += density
+        picks.append(pick := int(lack.argmax()))
+        lack -= np.exp(np.minimum(vectors @ vectors[pick], _MOST_PRODUCT)) * falloff * falloff[pick]
+        lack[pick] = -np.inf
     return picks
 
 
