@@ -18,7 +18,7 @@ _PARTICULARS = r"""(HTTP \d+)|\S*[/\\]\S*|'[^']*'|"[^"]*"|0x[0-9a-f]+|\d[\d.,]*"
 
 
 @dataclass(frozen=True)
-class Step:
+class FunnelRow:
     status: str
     dropped: int
     # Kept in spite of the finding, by split.
@@ -30,7 +30,7 @@ class Step:
         return sum(self.flagged_in.values())
 
 
-def steps(samples: pa.Table) -> list[Step]:
+def funnel(samples: pa.Table) -> list[FunnelRow]:
     """The checks that dropped or flagged anything, in the order of the statuses."""
     left = len(samples)
     way = []
@@ -41,7 +41,7 @@ def steps(samples: pa.Table) -> list[Step]:
         flagged = kept_by_split(samples.filter(found(samples, status) & counted))
         left -= dropped
         if dropped or flagged:
-            way.append(Step(status, dropped, flagged, left))
+            way.append(FunnelRow(status, dropped, flagged, left))
     return way
 
 

@@ -64,7 +64,7 @@ def render_report(inputs: ReportInputs) -> str:
         kept=int(equals(own["status"], "kept").sum()),
         repeats=int(np.maximum(numbers(samples["repeat"], 1)[kept] - 1, 0).sum()),
         splits=counts.kept_by_split(own),
-        steps=counts.steps(own),
+        funnel=counts.funnel(own),
         classes=classes,
         curves=_curves(classes.before, classes.after),
         reasons=reasons,

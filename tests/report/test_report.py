@@ -38,7 +38,7 @@ ROW = st.fixed_dictionaries(
 
 
 @given(st.lists(ROW, max_size=8), st.integers(0, 3))
-def test_any_table_gives_a_page_whose_steps_add_up(rows, k):
+def test_any_table_gives_a_page_whose_funnel_adds_up(rows, k):
     samples = sample_table([row | {"flags": []} if row["status"] == "failed" else row for row in rows])
     graph = {"features": np.eye(8), "neighbor_indices": np.tile(np.arange(k), (8, 1))}
     page = render_report(report_inputs(samples, **graph, previous=("v1", published_table(samples.slice(1)))))
@@ -74,7 +74,7 @@ def test_a_leak_counts_once_though_both_rows_name_it(status):
         copy_of(0, status="kept", flag="leak") | {"split": "test"},
     ]
     assert shown(findings.leaks(sample_table(rows))) == [(1, [0], 0)]
-    (step,) = counts.steps(sample_table(rows))
+    (step,) = counts.funnel(sample_table(rows))
     assert (step.dropped, step.flagged) == ((1, 0) if status == "leak" else (0, 1))
 
 
