@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 from shardmill.errors import InputError
 from shardmill.formats.index import checked, indexed_format, read_index
 from shardmill.images import ImageError, decode
+from shardmill.images.deep import with_levels
 from shardmill.knn import Neighbors
 from shardmill.samples.codes import equals, numbers, places
 from shardmill.samples.schema import AVOID
@@ -60,7 +61,8 @@ class Dataset:
 
     def image(self, id: str) -> Image.Image:
         """A sample's picture, upright and in RGB."""
-        return decode(self.read(id))
+        data, row = self.read(id), self.samples.slice(self._row(id), 1).to_pylist()[0]
+        return decode(with_levels(data, row.get("black_level"), row.get("white_level")))
 
     def read(self, id: str) -> bytes:
         """A sample's image file: as an output stores it, or else from its source, if that is unchanged."""

@@ -16,7 +16,7 @@ from shardmill.knn.graph import label_agreement
 from shardmill.recipe import Recipe
 from shardmill.samples.codes import encode, equals
 from shardmill.samples.objects import displayed_objects
-from shardmill.samples.pixels import IMAGE_COLUMNS, read_grays, read_images, read_previews
+from shardmill.samples.pixels import IMAGE_COLUMNS, picture_keys, read_grays, read_images, read_previews
 from shardmill.samples.schema import AUDITED
 from shardmill.sources.splits import split_name
 from shardmill.store.keys import key_of, table_key
@@ -66,7 +66,9 @@ def _audit(state: RunState, executor: Executor) -> RunState:
     key = key_of(
         (auditing.VERSION, proof.VERSION, ingest.VERSION, thumbnails.VERSION),
         # A user's own vectors may stay the same when a file changes.
-        table_key(table.append_column("sha256", samples.load("sha256")["sha256"])),
+        table_key(
+            table.append_column("sha256", picture_keys(samples.load("sha256", "black_level", "white_level")))
+        ),
         objects and table_key(objects),
         graphs and (graphs.graph.key, graphs.to_train.key),
         options.model_dump(exclude={"decisions", "avoid"}),
@@ -101,7 +103,7 @@ def _verdict_cache(run: Run, samples: StoredTable) -> auditing.VerdictCache:
     files = table.select(IMAGE_COLUMNS).take(rows).combine_chunks()
     return auditing.VerdictCache(
         run.store,
-        files["sha256"],
+        picture_keys(files),
         lambda numbers: read_images(files.take(numbers)),
         refresh="audit" in run.refresh,
     )

@@ -97,9 +97,9 @@ def compute_vectors(executor: Executor, table: StoredTable, spec: FeatureSpec, *
     # One part already fills every core; from S3, a second one reads meanwhile.
     executor.map(embed_part, parts, 1 if run.store.is_local else 2, work, gpu=True)
     attributes = {"spec": dataclasses.asdict(spec), "resolved": dataclasses.asdict(plan.resolved)}
-    segments = vectors.model_segments(run.store, spec, plan.resolved)
-    hashes = distinct_images(table, "sha256")["sha256"]
-    return executor.take(vectors.index_vectors(run, segments, hashes, attributes))
+    images = distinct_images(table, "sha256", "black_level", "white_level")
+    places = vectors.model_segments(run.store, spec, plan.resolved, images)
+    return executor.take(vectors.index_vectors(run, places, images["sha256"], attributes))
 
 
 def with_vectors(executor: Executor, table: StoredTable, found: Result) -> StoredTable:
@@ -142,7 +142,7 @@ def plan_embedding(run: Run, table: StoredTable, spec: FeatureSpec) -> Outcome[E
 
 
 def _misses(run: Run, images: pa.Table, spec: FeatureSpec, resolved: embedding.Resolved) -> pa.Table:
-    found = vectors.model_segments(run.store, spec, resolved).lookup(images["sha256"])
+    found = vectors.look_up(vectors.model_segments(run.store, spec, resolved, images), images["sha256"])
     return images.filter(pc.is_null(found["key"]))
 
 
@@ -153,7 +153,8 @@ def embed_part(run: Run, part: Part, spec: FeatureSpec, resolved: embedding.Reso
     setup_seconds = time.perf_counter() - start
     images = part.table()
     matrix = embedder.embed(read_images(images), meter().counter(str(part)))
-    vectors.append_vectors(vectors.model_segments(run.store, spec, resolved), images["sha256"], matrix)
+    for segments, rows in vectors.model_segments(run.store, spec, resolved, images):
+        vectors.append_vectors(segments, images["sha256"].take(rows), matrix[rows])
     return Outcome(None, computed=part.size, setup_seconds=setup_seconds, notes=list(embedder.notes))
 
 
@@ -174,4 +175,5 @@ def _match_own_vectors(run: Run, stored: StoredTable, own: OwnFeatures) -> Outco
     new = "embed" in run.refresh or segments.lookup(hashes)["key"].null_count > 0
     for block in blocks if new else ():
         vectors.append_vectors(segments, hashes[block], matrix[rows[block]])
-    return replace(vectors.index_vectors(run, segments, hashes, {}), cached=not new, reused=len(rows))
+    places = [(segments, np.arange(len(hashes)))]
+    return replace(vectors.index_vectors(run, places, hashes, {}), cached=not new, reused=len(rows))

@@ -17,7 +17,7 @@ from shardmill.knn import search
 from shardmill.preflight.needs import carried_specs, output_specs
 from shardmill.recipe.outputs import Output
 from shardmill.samples.objects import objects_by_rows
-from shardmill.samples.pixels import read_images
+from shardmill.samples.pixels import read_images, read_masks
 from shardmill.samples.schema import with_columns
 from shardmill.store.history import History
 from shardmill.store.publishing import Target
@@ -90,7 +90,7 @@ def _write(state: RunState, executor: Executor) -> RunState:
     table = kept(table).combine_chunks()
     for output in state.run.recipe.outputs:
         if repairs is None or any(path.startswith(f"{output.format}/") for path in repairs):
-            outputs.append(_write_output(executor, state.listing, written, output, table, objects))
+            outputs.append(_write_output(executor, state, written, output, table, objects))
         else:
             executor.take(Outcome(None, cached=True, reused=written.kept))
     return replace(state, written=replace(written, outputs=outputs))
@@ -116,13 +116,14 @@ def _carried_vectors(state: RunState, executor: Executor) -> Carried:
 
 
 def _write_output(
-    executor: Executor, listing: Result, written: Written, output: Output, table: pa.Table, objects: pa.Table
+    executor: Executor, state: RunState, written: Written, output: Output, table: pa.Table, objects: pa.Table
 ) -> Result:
-    run = executor.run
+    run, listing = executor.run, state.listing
     parts = _plan(run, listing, written, output, table, objects)
     unwritten = [part for part in parts if part.inputs]
     executor.take(Outcome(None, reused=sum(part.size for part in parts if not part.inputs)))
-    shared = {"listing": listing, "target": written.target, "output": output}
+    shared: dict[str, Any] = {"listing": listing, "target": written.target, "output": output}
+    shared["colors"] = state.table.base.summary.get("mask_colors", [])
     executor.map(
         write_part,
         [shared | {"part": part, "inputs": part.inputs} for part in unwritten],
@@ -156,7 +157,13 @@ def _plan(
 
 @part_task("write {output.format}: {part}")
 def write_part(
-    run: Run, listing: Result, target: Target, output: Output, part: ShardPart, inputs: Result
+    run: Run,
+    listing: Result,
+    target: Target,
+    output: Output,
+    part: ShardPart,
+    inputs: Result,
+    colors: list[str],
 ) -> Outcome[None]:
     samples, advance = inputs.table(SAMPLES), meter().counter(str(part))
 
@@ -177,7 +184,9 @@ def write_part(
             matrix, k, metric=metric, device="cpu" if run.recipe.embedding.device == "cpu" else "auto"
         )
 
-    rows = Rows(samples, inputs.table(OBJECTS), images, vectors, neighbors)
+    rows = Rows(
+        samples, inputs.table(OBJECTS), images, vectors, neighbors, masks=lambda: read_masks(samples, colors)
+    )
     with run.store.scratch() as scratch:
         written = _writer(run, output, listing).write(json.loads(inputs.read(_DETAILS)), rows, scratch)
         entries = target.add(scratch, f"{output.format}/")

@@ -1,4 +1,4 @@
-"""What a dropped copy must not take with it: its captions and its objects."""
+"""What a dropped copy must not take with it: its captions, its objects and its mask."""
 
 import numpy as np
 import pyarrow as pa
@@ -47,7 +47,7 @@ class Objects:
         owner = places(objects["id"], samples["id"]) if len(objects) else np.empty(0, int)
         order = np.argsort(owner, kind="stable")
         self._owner, self._label = owner[order], encode(objects["label"])[0][order]
-        self._image = numbers(samples["image"])
+        self._image, self._mask = numbers(samples["image"]), encode(samples["mask_sha256"])[0]
 
         def filled(name: str) -> np.ndarray:
             return numbers(pc.list_value_length(objects[name])) > 0
@@ -61,15 +61,18 @@ class Objects:
 
     def amounts(self, rows: np.ndarray) -> np.ndarray:
         """How many boxes, masks and sets of keypoints each row has."""
+        return self._objects_of(rows) + (self._mask[rows] >= 0)
+
+    def _objects_of(self, rows: np.ndarray) -> np.ndarray:
         before = np.r_[0, (1 + self._extras.sum(1)).cumsum()]
         return before[np.searchsorted(self._owner, rows + 1)] - before[np.searchsorted(self._owner, rows)]
 
     def covered(self, rows: np.ndarray, others: np.ndarray) -> np.ndarray:
-        """Whether every object of each row is also marked on its other row."""
-        covered = (rows == others) | (self.amounts(rows) == 0)
+        """Whether each row's other row has all of its objects, and its mask."""
+        covered = (rows == others) | (self._objects_of(rows) == 0)
         for place in np.flatnonzero(~covered):
             covered[place] = self._covers(others[place], rows[place])
-        return covered
+        return covered & ((self._mask[rows] < 0) | (self._mask[rows] == self._mask[others]))
 
     def _covers(self, keeper: int, row: int) -> bool:
         ours, theirs = (slice(*np.searchsorted(self._owner, [one, one + 1])) for one in (row, keeper))

@@ -14,7 +14,7 @@ from shardmill.samples.schema import AVOID, TRAIN
 
 INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "group", "captions", "tokens", "status", "reason"),
-    *("bytes", "format", "width", "height", "image"),
+    *("bytes", "format", "width", "height", "image", "mask_sha256"),
 ]
 # Splits with such names are for evaluation, with or without labels.
 _VALIDATION, _TEST = "val|dev", "test|hold.?out|held.?out|bench|query|gallery"

@@ -54,6 +54,8 @@ class Rows:
     neighbors: Callable[[np.ndarray, int, str], tuple[np.ndarray, np.ndarray]]
     # The images come from this same output, so they are not resized or encoded a second time.
     converted: bool = False
+    # Yields each sample's mask as an upright grey PNG, or None.
+    masks: Callable[[], Iterator[bytes | None]] = ().__iter__
 
 
 class Writer(Generic[OptionsT]):

@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.formats.base import Rows
-from shardmill.formats.general import GeneralWriter, Places, Sample
+from shardmill.formats.general import GeneralWriter, Places, Sample, write_mask_file
 from shardmill.formats.index import Place
 from shardmill.formats.pictures import EXTENSIONS, stored_objects
 from shardmill.formats.records import to_json
@@ -68,7 +68,13 @@ class _ImagesWriter(GeneralWriter[CocoOutput]):
                 with path.with_suffix(".f32").open("ab") as vectors:
                     vector = Place.of(sample.vector.tobytes(), f"{path.name}.f32", vectors.tell())
                     vectors.write(sample.vector.tobytes())
-            places.append((Place.of(sample.image, name, 0), vector))
+            places.append(
+                (
+                    Place.of(sample.image, name, 0),
+                    vector,
+                    write_mask_file(sample, path.parent, details["stem"]),
+                )
+            )
         return places
 
 

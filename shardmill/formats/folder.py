@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.formats.base import Rows
-from shardmill.formats.general import GeneralWriter, Places, Sample
+from shardmill.formats.general import GeneralWriter, Places, Sample, write_mask_file
 from shardmill.formats.index import Place
 from shardmill.formats.names import safe_names
 from shardmill.formats.pictures import EXTENSIONS
@@ -27,24 +27,26 @@ class FolderWriter(GeneralWriter[FolderOutput]):
         # Among labelled images, one without a label lies outside the classes. ImageFolder needs one folder.
         folders = [f"{name}/" for name in self._class_folders()]
         folders.append("" if details["split_labelled"] else "unlabelled/")
-        images, vectors = [], []
+        images, vectors, masks = [], [], []
         with path.open("wb") as lines:
             for sample in samples:
                 extension = _EXTENSIONS.get(sample.record["format"], "jpg")
                 name = f"{details['stem']}/{folders[sample.label]}{sample.key}.{extension}"
                 (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
                 (path.parent / name).write_bytes(sample.image)
-                lines.write(f"{to_json({'file': name} | sample.record)}\n".encode())
+                masks.append(mask := write_mask_file(sample, path.parent, details["stem"]))
+                files = {"file": name} | ({"mask": mask.file} if mask else {})
+                lines.write(f"{to_json(files | sample.record)}\n".encode())
                 images.append(Place.of(sample.image, name, 0))
                 if sample.vector is not None:
                     vectors.append(sample.vector)
         if not vectors:
-            return [(image, None) for image in images]
+            return [(image, None, mask) for image, mask in zip(images, masks, strict=True)]
         npy, matrix = path.with_suffix(".npy"), np.stack(vectors)
         np.save(npy, matrix)
         start = npy.stat().st_size - matrix.nbytes
         return [
-            (image, Place.of(vector.tobytes(), npy.name, start + row * vector.nbytes))
+            (image, Place.of(vector.tobytes(), npy.name, start + row * vector.nbytes), masks[row])
             for row, (image, vector) in enumerate(zip(images, matrix, strict=True))
         ]
 

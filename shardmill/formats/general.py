@@ -17,9 +17,9 @@ import pyarrow.compute as pc
 
 from shardmill.errors import ShardmillError
 from shardmill.formats.base import Part, Rows, Writer
-from shardmill.formats.index import FEATURES_PLACE, IMAGE_PLACE, INDEX, Place, read_index, read_places
+from shardmill.formats.index import FEATURES_PLACE, INDEX, MASK_PLACE, PLACES, Place, read_index, read_places
 from shardmill.formats.names import safe_names
-from shardmill.formats.pictures import EXTENSIONS, stored_images, stored_objects, stored_shapes
+from shardmill.formats.pictures import EXTENSIONS, stored_images, stored_masks, stored_objects, stored_shapes
 from shardmill.formats.records import published_layout, record_layout, records, to_json
 from shardmill.formats.removal import Removal
 from shardmill.formats.sharding import cut_shards
@@ -33,8 +33,9 @@ from shardmill.store.tables import to_parquet
 
 OptionsT = TypeVar("OptionsT", bound=ImageOutput)
 
-# Where an image is, and its features if the output carries them.
-Places = tuple[Place, Place | None]
+# Where an image is, then its features and its mask, where the output has them.
+Places = tuple[Place | None, ...]
+MASK_MEMBER = "mask.png"
 
 _FEATURES = "features"
 _SHARD_CRC32 = "shard_crc32"
@@ -50,6 +51,7 @@ class Sample(NamedTuple):
     label: int
     record: dict[str, Any]
     vector: np.ndarray | None
+    mask: bytes | None = None
 
     def members(self, details: dict[str, Any]) -> dict[str, bytes]:
         """The sample as WebDataset's files, by extension. The image is first."""
@@ -59,6 +61,8 @@ class Sample(NamedTuple):
         members["json"] = to_json(self.record).encode()
         if "captions" in self.record:
             members["txt"] = self.record["captions"][0].encode()
+        if self.mask is not None:
+            members[MASK_MEMBER] = self.mask
         if self.vector is not None:
             members["npy"] = _npy_header(len(self.vector)) + self.vector.tobytes()
         return members
@@ -114,6 +118,8 @@ class GeneralWriter(Writer[OptionsT]):
         keys = [f"{id}-{copy}" if copy else id for id, copy in zip(ids, copies, strict=True)]
         labels = codes.places(rows.samples["label"], self.dataset.classes)
         shapes = stored_shapes(rows.samples, self.options)
+        if rows.converted:
+            shapes = with_columns(shapes, {"format": rows.samples["format"]})
         objects = stored_objects(rows, self.options)
         fields = zip(
             keys,
@@ -121,6 +127,7 @@ class GeneralWriter(Writer[OptionsT]):
             labels.tolist(),
             records(details["layout"], rows.samples, shapes, objects),
             self._vectors(rows),
+            stored_masks(rows, self.options) if details["layout"]["masks"] else [None] * len(ids),
             strict=True,
         )
         shard = details["name"] + self.suffix
@@ -128,8 +135,7 @@ class GeneralWriter(Writer[OptionsT]):
 
         columns = {"key": keys, "id": ids, "split": rows.samples["split"], "label": labels}
         columns |= {"width": shapes["width"], "height": shapes["height"], "shard": [shard] * len(ids)}
-        images, vectors = zip(*places, strict=True)
-        for schema, found in ((IMAGE_PLACE, images), (FEATURES_PLACE, vectors)):
+        for schema, found in zip(PLACES, zip(*places, strict=True), strict=False):
             if found[0] is not None:
                 for field, values in zip(schema, zip(*found, strict=True), strict=True):
                     columns[field.name] = pa.array(values, field.type)
@@ -173,7 +179,7 @@ class GeneralWriter(Writer[OptionsT]):
                 written.append(old.append_column(_SHARD_CRC32, pa.repeat(checksum, len(old))))
                 continue
             dropped.add(shard)
-            for column in {"file", "features_file"}.intersection(old.column_names):
+            for column in {place.names[0] for place in PLACES}.intersection(old.column_names):
                 dropped.update(old[column].unique().to_pylist())
             if (rows >= 0).any():
                 written.append(
@@ -199,7 +205,10 @@ class GeneralWriter(Writer[OptionsT]):
             return np.stack([np.frombuffer(data, "<f4") for data in read(index[block], FEATURES_PLACE)])
 
         objects = objects_of(removal.objects, samples)
-        rows = Rows(with_columns(samples, facts), objects, images.__iter__, vectors, removal.neighbors, True)
+        masks = functools.partial(read, index, MASK_PLACE)
+        rows = Rows(
+            with_columns(samples, facts), objects, images.__iter__, vectors, removal.neighbors, True, masks
+        )
         first = index.slice(0, 1).to_pylist()[0]
         name = first["shard"].removesuffix(self.suffix)
         details = {
@@ -243,6 +252,16 @@ def _labelled_splits(samples: pa.Table) -> set[str]:
 def mapped(path: Path) -> Iterator[mmap.mmap]:
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as whole:
         yield whole
+
+
+def write_mask_file(sample: Sample, folder: Path, stem: str) -> Place | None:
+    """For a format of loose files: `masks/<split>/<key>.png`, where no reader takes it for an image."""
+    if sample.mask is None:
+        return None
+    name = f"masks/{stem}/{sample.key}.png"
+    (folder / name).parent.mkdir(parents=True, exist_ok=True)
+    (folder / name).write_bytes(sample.mask)
+    return Place.of(sample.mask, name, 0)
 
 
 def place_in(whole: mmap.mmap, data: bytes, file: str, start: int) -> Place:

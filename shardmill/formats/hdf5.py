@@ -1,4 +1,4 @@
-"""HDF5 shards: a row for each sample in `images`, `labels`, `ids`, `records` and `features`."""
+"""HDF5 shards: a row for each sample in `images`, `labels`, `ids`, `records`, `features` and `masks`."""
 
 import mmap
 from collections.abc import Iterator
@@ -28,8 +28,12 @@ class Hdf5Writer(GeneralWriter[Hdf5Output]):
         labels, records, vectors = [], [], []
         with open_hdf5(path, "w") as file:
             images = file.create_dataset("images", (len(rows.samples),), h5py.vlen_dtype(np.uint8))
+            if details["layout"]["masks"]:
+                masks = file.create_dataset("masks", images.shape, images.dtype)
             for row, sample in enumerate(samples):
                 images[row] = np.frombuffer(sample.image, np.uint8)
+                if sample.mask is not None:
+                    masks[row] = np.frombuffer(sample.mask, np.uint8)
                 labels.append(sample.label)
                 records.append(to_json(sample.record))
                 if sample.vector is not None:
@@ -47,11 +51,12 @@ class Hdf5Writer(GeneralWriter[Hdf5Output]):
             if vectors:
                 file["features"] = np.stack(vectors)
         with open_hdf5(path, "r") as file, mapped(path) as whole:
-            return list(zip(_image_places(file, whole, path), _vector_places(file, path), strict=True))
+            places = [_file_places(file["images"], whole, path), _vector_places(file, path)]
+            places += [_file_places(file["masks"], whole, path)] if "masks" in file else []
+            return list(zip(*places, strict=True))
 
 
-def _image_places(file: h5py.File, whole: mmap.mmap, path: Path) -> Iterator[Place]:
-    images = file["images"]
+def _file_places(images: h5py.Dataset, whole: mmap.mmap, path: Path) -> Iterator[Place]:
     start = images.id.get_offset()
     elements = np.frombuffer(whole[start : start + len(images) * _ELEMENT.itemsize], _ELEMENT)
     for row, heap in enumerate(elements["heap"].tolist()):

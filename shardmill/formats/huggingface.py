@@ -1,7 +1,7 @@
 """Parquet shards with Image and ClassLabel columns, as `datasets.load_dataset` opens them."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.formats.base import Rows
-from shardmill.formats.general import GeneralWriter, Places, Sample, mapped, place_in, write_dataset_card
+from shardmill.formats.general import (
+    MASK_MEMBER,
+    GeneralWriter,
+    Places,
+    Sample,
+    mapped,
+    place_in,
+    write_dataset_card,
+)
 from shardmill.formats.index import Place
 from shardmill.formats.pictures import EXTENSIONS, stored_objects
 from shardmill.formats.records import objects_by_id
@@ -19,7 +27,7 @@ from shardmill.samples.schema import OBJECTS
 
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])
 _OBJECTS = pa.list_(pa.struct([field for field in OBJECTS if field.name != "id"]))
-_IMAGE_LEAF, _FEATURES_LEAF = "image.bytes", "features.list.element"
+_FEATURES_LEAF = "features.list.element"
 # A reader holds a whole row group.
 _GROUP_BYTES = 16 << 20
 _GROUP_ROWS = 1000
@@ -34,6 +42,8 @@ class HuggingFaceWriter(GeneralWriter[HuggingFaceOutput]):
         tables = self._row_groups(details["layout"], rows, samples)
         first = next(tables)
         features: dict[str, Any] = {"image": {"_type": "Image"}}
+        if has_masks := details["layout"]["masks"]:
+            features["mask"] = {"_type": "Image"}
         if "label" in first.column_names:
             features["label"] = {"names": self.dataset.classes, "_type": "ClassLabel"}
         schema = first.schema.with_metadata({"huggingface": json.dumps({"info": {"features": features}})})
@@ -49,7 +59,7 @@ class HuggingFaceWriter(GeneralWriter[HuggingFaceOutput]):
             writer.write_table(first)
             for table in tables:
                 writer.write_table(table)
-        return list(_places(path))
+        return list(_places(path, has_masks))
 
     def describe(self, info: dict[str, Any], folder: Path) -> None:
         super().describe(info, folder)
@@ -71,6 +81,10 @@ class HuggingFaceWriter(GeneralWriter[HuggingFaceOutput]):
                 for one in group
             ]
             columns = {"image": pa.array(images, _IMAGE)}
+            if layout["masks"]:
+                columns["mask"] = pa.array(
+                    [{"bytes": one.mask, "path": f"{one.key}.{MASK_MEMBER}"} for one in group], _IMAGE
+                )
             if layout["labelled"]:
                 columns["label"] = pa.array([one.label for one in group], pa.int64())
             columns["id"] = own["id"]
@@ -114,7 +128,7 @@ def _groups(samples: Iterator[Sample]) -> Iterator[list[Sample]]:
         yield group
 
 
-def _places(path: Path) -> Iterator[Places]:
+def _places(path: Path, has_masks: bool) -> Iterator[Places]:
     with pq.ParquetFile(path) as file, mapped(path) as whole:
 
         def find(values: list[bytes], start: int) -> Iterator[Place]:
@@ -127,10 +141,14 @@ def _places(path: Path) -> Iterator[Places]:
             # Backwards, so that ours win over a user's column that is named like one of their leaves.
             leaves = map(group.column, reversed(range(group.num_columns)))
             starts = {leaf.path_in_schema: leaf.data_page_offset for leaf in leaves}
-            table = file.read_row_group(number, ["image", "features"])
-            images = find(table["image"].combine_chunks().field("bytes").to_pylist(), starts[_IMAGE_LEAF])
+            names = ["image", "mask"] if has_masks else ["image"]
+            table = file.read_row_group(number, [*names, "features"])
+            images, *masks = (
+                find(table[name].combine_chunks().field("bytes").to_pylist(), starts[f"{name}.bytes"])
+                for name in names
+            )
+            vectors: Iterable[Place | None] = [None] * len(table)
             if _FEATURES_LEAF in starts:
-                vectors = [np.asarray(vector, "<f4").tobytes() for vector in table["features"].to_numpy()]
-                yield from zip(images, find(vectors, starts[_FEATURES_LEAF]), strict=True)
-            else:
-                yield from ((image, None) for image in images)
+                values = [np.asarray(vector, "<f4").tobytes() for vector in table["features"].to_numpy()]
+                vectors = find(values, starts[_FEATURES_LEAF])
+            yield from zip(images, vectors, *masks, strict=True)

@@ -28,6 +28,9 @@ _PLACE = [("file", pa.string()), ("offset", pa.int64()), ("length", pa.int64()),
 IMAGE_PLACE = pa.schema(_PLACE)
 # Little-endian float32 values. Only an output that carries features has these columns.
 FEATURES_PLACE = pa.schema([(f"features_{name}", kind) for name, kind in _PLACE])
+# Only an output of a dataset with mask files has these.
+MASK_PLACE = pa.schema([(f"mask_{name}", kind) for name, kind in _PLACE])
+PLACES = (IMAGE_PLACE, FEATURES_PLACE, MASK_PLACE)
 
 
 class Place(NamedTuple):
@@ -68,7 +71,7 @@ def read_index(version: Version, format: str) -> pa.Table:
 
 def _is_sound(index: pa.Table, version: Version, format: str) -> bool:
     """Whether readers can trust its types and ranges. Its hash says only that the manifest names it."""
-    places = [IMAGE_PLACE, FEATURES_PLACE] if "features_file" in index.column_names else [IMAGE_PLACE]
+    places = [IMAGE_PLACE, *(place for place in PLACES[1:] if place.names[0] in index.column_names)]
     for field in itertools.chain(_SAMPLE, *places):
         column = index.schema.get_field_index(field.name)
         if column < 0 or index.field(column).type != field.type or index[column].null_count:
@@ -133,7 +136,7 @@ def read_kept(version: Version, ids: Iterable[str]) -> Iterator[bytes]:
 def read_places(
     version: Version, format: str, index: pa.Table, place: pa.Schema = IMAGE_PLACE
 ) -> Iterator[bytes]:
-    """The images, or with FEATURES_PLACE the vectors, of some rows of an output's index."""
+    """The images, or the vectors or masks that `place` names, of some rows of an output's index."""
     ids, files, offsets, lengths, crcs = (index[name].to_pylist() for name in ("id", *place.names))
     uris = [version.file_uri(f"{format}/{file}") for file in files]
     return map(checked, read_locators(map(Locator, uris, offsets, lengths)), crcs, uris, ids)

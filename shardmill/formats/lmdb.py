@@ -9,7 +9,7 @@ import lmdb
 import numpy as np
 
 from shardmill.formats.base import Rows
-from shardmill.formats.general import GeneralWriter, Places, Sample
+from shardmill.formats.general import MASK_MEMBER, GeneralWriter, Places, Sample
 from shardmill.formats.index import Place
 from shardmill.formats.lmdbdict_file import write_lmdbdict
 from shardmill.recipe.outputs import LmdbOutput
@@ -43,7 +43,11 @@ class LmdbWriter(GeneralWriter[LmdbOutput]):
                 return Place.of(bytes(value), path.name, _address(value) - start)
 
             return [
-                (place(f"{key}.{details['extension']}"), place(f"{key}.npy", vector) if vector else None)
+                (
+                    place(f"{key}.{details['extension']}"),
+                    place(f"{key}.npy", vector) if vector else None,
+                    place(f"{key}.{MASK_MEMBER}") if details["layout"]["masks"] else None,
+                )
                 for key, vector in written
             ]
 

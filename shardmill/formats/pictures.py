@@ -1,5 +1,6 @@
 """The images that an output stores: as they came, unless its options or a reader's limits say otherwise."""
 
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from shardmill import images
 from shardmill.formats.base import Rows
+from shardmill.images.masks import IGNORE, decode_mask, encode_mask, resize_mask
 from shardmill.recipe.outputs import ImageOutput
 from shardmill.samples.objects import scale_objects
 from shardmill.threads import thread_map
@@ -32,6 +34,14 @@ def stored_shapes(samples: pa.Table, options: ImageOutput) -> pa.Table:
     else:
         lossless = pc.if_else(pc.equal(came_as, "webp"), "webp", "png")
         target = pc.if_else(pc.is_in(came_as, pa.array(_PHOTO_FORMATS)), "jpeg", lossless)
+    if samples["depth"].null_count < len(samples) and options.encode in (None, "png"):
+        # A deep image keeps its bytes if it can, and else its depth.
+        deep = np.asarray(samples["depth"].is_valid())
+        changed = (scale < 1) | (samples["orientation"].to_numpy() != 1)
+        if options.encode or options.strip_metadata:
+            changed |= pc.not_equal(came_as, "png").to_numpy()
+        encoded = np.where(deep, changed, encoded)
+        target = pc.if_else(deep, pc.if_else(pc.equal(samples["depth"], "uint16"), "png", "tiff"), target)
     if options.strip_metadata:
         # Stripping turns any other format into PNG.
         came_as = pc.if_else(pc.is_in(came_as, pa.array(list(EXTENSIONS))), came_as, "png")
@@ -57,6 +67,26 @@ def stored_images(rows: Rows, options: ImageOutput) -> Iterator[bytes]:
         return images.strip_metadata(data) if options.strip_metadata else data
 
     yield from thread_map(lambda pair: convert(*pair), zip(rows.images(), shapes.to_pylist(), strict=True))
+
+
+def stored_masks(rows: Rows, options: ImageOutput) -> Iterator[bytes]:
+    """A mask of each stored image's size. A sample that has none gets one that is all IGNORE."""
+    shapes = stored_shapes(rows.samples, options)
+
+    def convert(data: bytes | None, width: int, height: int) -> bytes:
+        if data is None:
+            return _ignored(width, height)
+        if images.probe(data)[1:3] == (width, height):
+            return data
+        return encode_mask(resize_mask(decode_mask(data), width, height))
+
+    masks = zip(rows.masks(), shapes["width"].to_pylist(), shapes["height"].to_pylist(), strict=True)
+    return thread_map(lambda mask: convert(*mask), masks)
+
+
+@functools.lru_cache(64)
+def _ignored(width: int, height: int) -> bytes:
+    return encode_mask(np.full((height, width), IGNORE, np.uint8))
 
 
 def stored_objects(rows: Rows, options: ImageOutput) -> pa.Table:

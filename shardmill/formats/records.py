@@ -19,9 +19,14 @@ from shardmill.samples.schema import USER_PREFIX, user_columns
 OUR_FIELDS = ("key", "file", "format", "objects", "caption", "features")
 
 
+def _our_fields(masks: bool) -> tuple[str, ...]:
+    return (*OUR_FIELDS, "mask") if masks else OUR_FIELDS
+
+
 def record_layout(samples: pa.Table, has_objects: bool) -> dict[str, Any]:
     """What all the records of an output hold, as JSON."""
-    theirs = user_columns(samples, OUR_FIELDS)
+    masks = "mask_sha256" in samples.column_names and samples["mask_sha256"].null_count < len(samples)
+    theirs = user_columns(samples, _our_fields(masks))
     return {
         "labelled": samples["label"].null_count < len(samples),
         "lists": [
@@ -29,6 +34,7 @@ def record_layout(samples: pa.Table, has_objects: bool) -> dict[str, Any]:
         ],
         "group": samples["group"].null_count < len(samples),
         "objects": has_objects,
+        "masks": masks,
         # Pairs, since the order of a JSON object's keys may not survive the way to a task.
         "columns": [[column, name, _is_json_scalar(samples[column])] for column, name in theirs.items()],
     }
@@ -38,7 +44,7 @@ def published_layout(samples: pa.Table, has_objects: bool) -> dict[str, Any]:
     """The layout of an output whose samples were read back, though a later release may reserve more names."""
     layout = record_layout(samples, has_objects)
     for entry in layout["columns"]:
-        if (name := entry[0].removeprefix(USER_PREFIX)) not in OUR_FIELDS:
+        if (name := entry[0].removeprefix(USER_PREFIX)) not in _our_fields(layout["masks"]):
             entry[1] = name
     return layout
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.formats.base import Rows
-from shardmill.formats.general import GeneralWriter, Places, Sample, write_dataset_card
+from shardmill.formats.general import MASK_MEMBER, GeneralWriter, Places, Sample, write_dataset_card
 from shardmill.formats.index import Place
 from shardmill.recipe.outputs import WebDatasetOutput
 
@@ -44,7 +44,10 @@ class WebDatasetWriter(GeneralWriter[WebDatasetOutput]):
         with path.open("wb", buffering=_BUFFER_BYTES) as tar:
             for sample in samples:
                 image = Place.of(sample.image, shard, position + tarfile.BLOCKSIZE)
+                mask = None
                 for extension, data in sample.members(details).items():
+                    if extension == MASK_MEMBER:
+                        mask = Place.of(data, shard, position + tarfile.BLOCKSIZE)
                     size = len(data)
                     padding = -size % tarfile.BLOCKSIZE
                     tar.writelines(
@@ -56,7 +59,7 @@ class WebDatasetWriter(GeneralWriter[WebDatasetOutput]):
                     vector = Place.of(
                         sample.vector.tobytes(), shard, position - padding - sample.vector.nbytes
                     )
-                places.append((image, vector))
+                places.append((image, vector, mask))
             tar.write(bytes(2 * tarfile.BLOCKSIZE))
         return places
 

@@ -7,8 +7,8 @@ from typing import Literal
 
 from PIL import Image
 
-from shardmill.images import containers
-from shardmill.images.decoder import decode, probe
+from shardmill.images import containers, deep
+from shardmill.images.decoder import decode, decode_values, probe
 from shardmill.images.limits import ImageError
 from shardmill.images.plugins import identify
 
@@ -28,10 +28,15 @@ def reencode(
     data: bytes,
     *,
     size: tuple[int, int] | None = None,
-    format: Literal["jpeg", "png", "webp"] = "jpeg",
+    format: Literal["jpeg", "png", "webp", "tiff"] = "jpeg",
     quality: int = 95,
 ) -> bytes:
-    """The upright RGB picture with no metadata, resized to `size` (width, height) if given."""
+    """The upright RGB picture with no metadata, resized to `size` (width, height) if given.
+
+    A deep image keeps its depth as a PNG or a TIFF. It becomes a TIFF if no PNG can hold its values.
+    """
+    if format in ("png", "tiff") and not probe(data).plain and (values := decode_values(data)) is not None:
+        return deep.encode_values(values, size, format if values.dtype == "uint16" else "tiff")
     picture = decode(data, at_least=size)
     if size and size != picture.size:
         picture = picture.resize(size, Image.Resampling.BICUBIC)

@@ -23,8 +23,23 @@ VERSION = 1
 
 # `again` marks a failure that a later run tries once more.
 _FAILURE = [("reason", pa.string()), ("again", pa.bool_())]
-MEASURES = [field for field in INGESTED if field.name not in ("segment", "image")]
-_CACHE = pa.schema([("key", pa.string()), *_FAILURE, *MEASURES])
+_THUMBNAILS = [INGESTED.field(name) for name in ("sharpness", "contrast", "gray", "preview")]
+_FACTS = ("sha256", "bytes", "width", "height", "format", "orientation", "plain", "depth")
+MEASURES = [*map(INGESTED.field, _FACTS), *_THUMBNAILS]
+# `low` and `high` bound a deep image's values. The first release wrote neither, nor `depth`.
+_CACHE = pa.schema(
+    [("key", pa.string()), *_FAILURE, *MEASURES, ("low", pa.float64()), ("high", pa.float64())]
+)
+_SCALED = pa.schema([("key", pa.string()), *_FAILURE, INGESTED.field("sha256"), *_THUMBNAILS])
+_MASKS = pa.schema(
+    [
+        ("key", pa.string()),
+        *_FAILURE,
+        *map(INGESTED.field, ("mask_sha256", "width", "height", "orientation")),
+        ("colored", pa.bool_()),
+        ("values", pa.list_(pa.int64())),
+    ]
+)
 # Where one of these is not null, the outcome stands only while the option has that value.
 TERMS = pa.schema([("allow_private", pa.bool_()), ("obey_robots", pa.bool_()), ("max_bytes", pa.int64())])
 ORIGINALS = pa.schema(
@@ -52,6 +67,16 @@ ORIGINALS = pa.schema(
 
 def cache(store: Store) -> Segments:
     return Segments(store, f"cache/ingest/{VERSION}.{thumbnails.VERSION}", _CACHE)
+
+
+def scaled_thumbnails(store: Store) -> Segments:
+    """Deep images' thumbnails under their source's levels, by `pixels.picture_keys`."""
+    return Segments(store, f"cache/scaled/{VERSION}.{thumbnails.VERSION}", _SCALED)
+
+
+def masks(store: Store) -> Segments:
+    """What was measured of each mask, under its file's stamp."""
+    return Segments(store, f"cache/masks/{VERSION}", _MASKS)
 
 
 def originals(store: Store) -> Segments:

@@ -12,12 +12,13 @@ from shardmill.ingest.indexes import as_mask
 from shardmill.ingest.lookup import look_up
 from shardmill.ingest.recorder import Recorder
 from shardmill.recipe.stages import Download
+from shardmill.samples.masks import MASK_FILE
 from shardmill.samples.schema import INGESTED, USER_PREFIX, with_columns
 from shardmill.store.objects import Store
 from shardmill.store.tombstones import FORGOTTEN
 
 # The columns, beside the user's, that may give a forgotten image away.
-_ABOUT_IMAGE = ("captions", "tokens")
+_ABOUT_IMAGE = ("captions", "tokens", MASK_FILE)
 
 
 class Joined(NamedTuple):
@@ -48,7 +49,12 @@ def join(samples: pa.Table, store: Store, download: Download) -> Joined:
         "segment": pc.if_else(ingested, measured["segment"], None),
         "image": hashes.dictionary_encode().indices,
     }
-    columns = {name: columns[name] for name in INGESTED.names} | {
+    columns["depth"] = pc.if_else(measured["low"].is_valid(), measured["depth"], None)
+    if columns["depth"].null_count < len(samples):
+        columns |= {name: measured[name] for name in ("low", "high")}  # for `levels.choose_levels`
+    absent = {field.name: pa.nulls(len(samples), field.type) for field in INGESTED}
+    columns = {name: nulls for name, nulls in absent.items() if name not in samples.column_names} | columns
+    columns |= {
         "status": pc.if_else(forgotten, "filtered", pc.if_else(failed, "failed", samples["status"])),
         "reason": pc.if_else(forgotten, FORGOTTEN, pc.coalesce(reasons, samples["reason"])),
     }
@@ -71,10 +77,11 @@ def _blanked(table: pa.Table, rows: np.ndarray) -> pa.Table:
 
 
 def invalidate(rows: pa.Table, store: Store) -> None:
-    """Make the next plan read these rows again. They have `pixels.IMAGE_COLUMNS`.
+    """Make the next plan read these rows again. They are those of an `ImagesChangedError`.
 
     A stored original is checked then, and downloaded again only if it is corrupt.
     """
-    with Recorder(store, len(rows)) as recorder:
+    cache = indexes.masks(store) if "mask_sha256" in rows.column_names else None
+    with Recorder(store, len(rows), cache) as recorder:
         for key in pc.unique(pc.coalesce(rows["stamp"], rows["sha256"])).to_pylist():
             recorder.add(measured={"key": key, "reason": "changed during the run", "again": True})

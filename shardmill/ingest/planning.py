@@ -19,6 +19,7 @@ from shardmill.store.urls import url_keys
 # One host's URLs stay in one part, and so on one machine, up to this many times the part size.
 _LONGEST_HOST_RUN = 50
 _MOST_DOWNLOAD_PARTS = 32
+_DEEP_FORMATS = ("png", "tiff", "ppm", "jpeg2000")
 _HOST = r"^[^/]*//(?:[^/?#]*@)?(?P<host>\[[^\]]*\]|[^/?#:]*)"
 
 
@@ -50,7 +51,9 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     substitutes, places = _substitutes(known, samples["uri"], store, download)
     copy = (places >= 0) & (unsettled | ~is_refused(known.fetched))
     readable = ~known.is_download | as_mask(known.fetched["sha256"].is_valid())
-    unmeasured = readable & (refresh | ~as_mask(pc.invert(known.measured["again"])))
+    unmeasured = readable & (
+        refresh | ~as_mask(pc.invert(known.measured["again"])) | _may_be_deep(known.measured)
+    )
 
     misses = np.flatnonzero(known.wanted & (unsettled | copy | unmeasured))
     # Of one URL's signatures, one that hasn't failed goes first.
@@ -85,6 +88,12 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     # In one chunk, because taking from many joins them first, and would do so for each part.
     table = pa.table(work).combine_chunks()
     return Plan(parts, int(known.wanted.sum()) - len(misses), misses, table, part_size)
+
+
+def _may_be_deep(measured: pa.Table) -> np.ndarray:
+    """The rows of the first release that may be of deep images, whose range it did not record."""
+    unknown = pc.and_not(measured["depth"].is_null(), measured["plain"])
+    return as_mask(pc.and_(unknown, pc.is_in(measured["format"], pa.array(_DEEP_FORMATS))))
 
 
 def _substitutes(

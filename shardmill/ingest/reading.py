@@ -36,7 +36,7 @@ def measure_files(
             elif is_shortage(data):
                 raise shortage_error(data)
             else:
-                record(row, {"reason": _why_unread(data), "again": True})
+                record(row, {"reason": why_unread(data), "again": True})
 
     for row, locator in enumerate(locators(rows)):
         try:
@@ -62,7 +62,7 @@ def _size(locator: Locator) -> int:
     return locator.length or 0
 
 
-def _why_unread(error: OSError) -> str:
+def why_unread(error: OSError) -> str:
     if isinstance(error, FileNotFoundError):
         return "the file does not exist"
     # A remote error's own text may quote a signed request.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal
 import pyarrow as pa
 
 from shardmill.images import ImageError, probe, reencode
+from shardmill.images.decoder import decode_values
 from shardmill.ingest import indexes
 from shardmill.ingest.failures import Failure
 from shardmill.ingest.measuring import measure_all
@@ -177,6 +178,7 @@ def _shrunk(data: bytes, shorter_side: int) -> bytes:
     if scale >= 1:
         return data
     size = (round(found.width * scale), round(found.height * scale))
-    return reencode(
-        data, size=size, format=_SHRUNK_FORMATS.get(found.format, "jpeg"), quality=_SHRUNK_QUALITY
-    )
+    format: Literal["jpeg", "png", "webp"] = _SHRUNK_FORMATS.get(found.format, "jpeg")
+    if format == "jpeg" and not found.plain and decode_values(data) is not None:
+        format = "png"
+    return reencode(data, size=size, format=format, quality=_SHRUNK_QUALITY)

@@ -22,12 +22,12 @@ Row = dict[str, Any]
 class _Batch:
     """The two segments in the making."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, cache: Segments) -> None:
         self.size = self.count = 0
         self.started = time.monotonic()
         self.scratch = ExitStack()
         # Originals commit first: after a kill in between, the cache is rebuilt from them.
-        self._folders = (indexes.originals(store), indexes.cache(store))
+        self._folders = (indexes.originals(store), cache)
         self._open: dict[str, tuple[SegmentWriter, list[Row]]] = {}
 
     def add(self, fetched: Row | None, measured: Row | None) -> None:
@@ -59,11 +59,12 @@ class _Batch:
 class Recorder:
     """Leaving the block commits what is left. After an error, that and any later rows are dropped."""
 
-    def __init__(self, store: Store, segment_rows: int) -> None:
+    def __init__(self, store: Store, segment_rows: int, cache: Segments | None = None) -> None:
         self._store = store
+        self._cache = cache or indexes.cache(store)
         self._segment_rows = segment_rows
         self._lock = threading.Lock()
-        self._batch: _Batch | None = _Batch(store)
+        self._batch: _Batch | None = _Batch(store, self._cache)
 
     def __enter__(self) -> "Recorder":
         return self
@@ -75,7 +76,7 @@ class Recorder:
             batch.add(fetched, measured)
             if not batch.is_due(self._segment_rows):
                 return
-            self._batch = _Batch(self._store)
+            self._batch = _Batch(self._store, self._cache)
         batch.commit()
 
     def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:

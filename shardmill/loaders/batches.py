@@ -71,6 +71,7 @@ class Batcher:
     shape: tuple[int, int]
     augment: Augment | None
     normaliser: Normaliser
+    pad: bool
 
     def batches(
         self, order: Order, steps: Iterator[Step], seed: int, epoch: int
@@ -83,7 +84,7 @@ class Batcher:
             for step in steps:
                 rows = order.rows[step.positions]
                 seeds = hashed(order.copies[step.positions] << 40 | catalog.chosen[rows], seed, epoch, 0)
-                views = choose_views(catalog.sizes[rows].astype(np.int64), seeds, shape, augment)
+                views = choose_views(catalog.sizes[rows].astype(np.int64), seeds, shape, augment, self.pad)
                 under_way.append((step, rows, views))
                 features = catalog.records(rows, "features") if "features" in catalog.places else []
                 yield Job(
@@ -92,6 +93,9 @@ class Batcher:
                     catalog.sizes[rows].tolist(),
                     views.tolist(),
                     seeds.tolist(),
+                    catalog.levels(rows),
+                    catalog.masks(rows),
+                    catalog.ignore_index,
                 )
 
         for decoded in self.workers.run(jobs()):
@@ -112,12 +116,18 @@ class Batcher:
             batch["labels"] = torch.from_numpy(np.stack(batch["labels"]))
         if decoded.features is not None:
             batch["features"] = torch.from_numpy(decoded.features)
+        if self.pad and pixels is not None:
+            batch["image_box"] = torch.from_numpy(np.hstack([views[:, 6:8], views[:, 6:8] + views[:, 8:]]))
+        if decoded.masks and pixels is None:
+            batch["mask"] = [torch.from_numpy(mask.astype(np.int64)) for mask in decoded.masks]
+        elif decoded.masks:
+            batch["mask"] = torch.from_numpy(np.stack(decoded.masks, dtype=np.int64))
         if catalog.has_boxes:
             batch["boxes"], batch["box_labels"] = [], []
             for row, view in zip(rows, views, strict=True):
                 boxes, labels = catalog.boxes(row)
                 if pixels is not None:
-                    boxes, shown = boxes_in_view(boxes, view, self.shape)
+                    boxes, shown = boxes_in_view(boxes, view)
                     boxes, labels = boxes[shown], labels[shown]
                 batch["boxes"].append(torch.from_numpy(boxes))
                 batch["box_labels"].append(torch.from_numpy(labels))

@@ -12,7 +12,10 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.formats.index import indexed_format, read_index
 from shardmill.formats.sharding import copy_numbers
+from shardmill.images.masks import IGNORE
 from shardmill.loaders.columns import Columns
+from shardmill.loaders.masks import OUTLINE_COLUMNS, Outlines
+from shardmill.loaders.options import whole_number
 from shardmill.loaders.reading import Piece, Record
 from shardmill.loaders.retrying import with_retries
 from shardmill.samples import codes
@@ -24,6 +27,9 @@ Where: TypeAlias = str | pc.Expression | Mapping[str, Any]
 # The order is drawn from blocks, so saved states rest on these.
 _BLOCK_BYTES = 4 << 20
 _FEWEST_BLOCKS = 64
+_LEVELS = ("black_level", "white_level")
+# torch's own default, for a dataset in which 255 is a class.
+_SPARE_IGNORE_INDEX = -100
 
 
 class Places(NamedTuple):
@@ -45,8 +51,13 @@ class Catalog:
         format: str | None,
         where: Where | None,
         columns: Sequence[str] = (),
+        masks: bool = True,
+        ignore_index: int | None = None,
     ) -> None:
         self.version = version
+        if ignore_index is None:
+            ignore_index = IGNORE if len(version.classes) < IGNORE else _SPARE_IGNORE_INDEX
+        self.ignore_index = whole_number(ignore_index, "ignore_index", -(2**31))
         self.format = indexed_format(version, format)
         index = with_retries(lambda: read_index(version, self.format), version.uri)
         in_split = pc.equal(index["split"], split)
@@ -55,7 +66,7 @@ class Catalog:
             raise InputError(f"{version.uri} has no split {split!r}; choose one of {splits}.")
         index = index.filter(in_split).combine_chunks()
         # Blocks are cut before the filter, so that every filter finds the same pieces in the cache.
-        shards, blocks, places = self._lay_out(index)
+        shards, blocks, places = self._lay_out(index, masks)
 
         self.chosen = np.arange(len(index)) if where is None else self._matching(index["id"], where)
         index = index.select(["id", "label", "width", "height"]).take(self.chosen)
@@ -64,8 +75,9 @@ class Catalog:
         self.sizes = np.stack([index["width"].to_numpy(), index["height"].to_numpy()], axis=1)
         self.shards, self.blocks = shards[self.chosen], blocks[self.chosen]
         self.places = {name: Places(*(column[self.chosen] for column in one)) for name, one in places.items()}
-        self._read_notes()
+        self._read_notes(masks)
         keys = ["repeated", *self.places, *(["boxes", "box_labels"] if self.has_boxes else [])]
+        keys += ["mask"] * self.has_masks
         self.columns = Columns(self._by_row(self._table()) if columns else pa.table({}), columns, keys)
 
     def __len__(self) -> int:
@@ -110,11 +122,37 @@ class Catalog:
         boxes = self._boxes[first:last] * np.tile(self._box_scales[row], 2)
         return boxes, self._box_labels[first:last].copy()
 
-    def _lay_out(self, index: pa.Table) -> tuple[np.ndarray, np.ndarray, dict[str, Places]]:
-        """Cut shards into blocks, and files into pieces that each start with a block's first image."""
-        prefixes = {"image": ""} | (
-            {"features": "features_"} if "features_file" in index.column_names else {}
+    def levels(self, rows: np.ndarray) -> list[list[float | None]]:
+        """The rows' black levels and their white levels, if the dataset has deep images."""
+        return [column.take(rows).to_pylist() for column in self._levels]
+
+    def masks(self, rows: np.ndarray) -> list[Record | Outlines | None]:
+        """What each row's mask is made from, if the dataset has masks."""
+        if not self.has_masks:
+            return []
+        files = self.records(rows, "mask") if "mask" in self.places else [None] * len(rows)
+        return [
+            file if self._has_file[row] else self._outlines_of(row)
+            for row, file in zip(rows, files, strict=True)
+        ]
+
+    def _outlines_of(self, row: int) -> Outlines | None:
+        first, last = self._box_spans[row] if self._outlines is not None else (0, 0)
+        # Among mask files, a sample with no file and no object says nothing of its pixels.
+        if self._outlines is None or (first == last and "mask" in self.places):
+            return None
+        objects = self._outlines.slice(first, last - first).to_pylist()
+        return Outlines(
+            self._shown[row].tolist(),
+            (self._box_labels[first:last] + 1).tolist(),
+            objects,
+            self.sizes[row].tolist(),
         )
+
+    def _lay_out(self, index: pa.Table, masks: bool) -> tuple[np.ndarray, np.ndarray, dict[str, Places]]:
+        """Cut shards into blocks, and files into pieces that each start with a block's first image."""
+        extras = [kind for kind in ("features", "mask") if f"{kind}_file" in index.column_names]
+        prefixes = {"image": ""} | {kind: f"{kind}_" for kind in extras}
         names = pa.chunked_array([index[f"{prefix}file"].combine_chunks() for prefix in prefixes.values()])
         self._files = names.unique()
         listed = self.version.manifest["files"]
@@ -145,6 +183,7 @@ class Catalog:
                 *(index[prefix + name].to_numpy() for name in ("offset", "length", "crc32")),
             )
             for kind, prefix in prefixes.items()
+            if masks or kind != "mask"
         }
         return shards, blocks, places
 
@@ -176,16 +215,24 @@ class Catalog:
     def _by_row(self, table: pa.Table) -> pa.Table:
         return table.take(pc.index_in(self.ids, table["id"].combine_chunks()))
 
-    def _read_notes(self) -> None:
-        table = self._table(columns=["id", "labels", "captions", "width", "height"])
+    def _read_notes(self, masks: bool) -> None:
+        # The first release wrote none of the last three.
+        names = ["id", "labels", "captions", "width", "height", *_LEVELS, "mask_sha256"]
+        table = self._table(columns=names)
         lists = [name for name in ("captions", "labels") if pc.max(pc.list_value_length(table[name])).as_py()]
-        self.has_boxes = OBJECTS in self.version.manifest["files"]
-        if lists or self.has_boxes:
+        is_deep = set(_LEVELS) <= set(table.column_names) and table[_LEVELS[1]].null_count < len(table)
+        self.has_boxes, self.has_masks = OBJECTS in self.version.manifest["files"], "mask" in self.places
+        if lists or is_deep or self.has_boxes or self.has_masks:
             table = self._by_row(table)
         self._lists = {name: table[name].combine_chunks() for name in lists}
+        self._levels = [table[name].combine_chunks() for name in _LEVELS if is_deep]
+        self._has_file = (
+            np.asarray(table["mask_sha256"].is_valid()) if self.has_masks else np.zeros(len(self), bool)
+        )
+        self._outlines = None
         if not self.has_boxes:
             return
-        objects = self._table(OBJECTS, ["id", "label", "bbox"])
+        objects = self._table(OBJECTS, ["id", "label", *(OUTLINE_COLUMNS if masks else ["bbox"])])
         objects = objects.filter(pc.equal(pc.list_value_length(objects["bbox"]), 4))
         # An oversampled image has several rows; its objects are filed under the first.
         owners = codes.places(objects["id"], self.ids)
@@ -198,7 +245,10 @@ class Catalog:
         self._boxes = np.hstack([boxes[:, :2], boxes[:, :2] + boxes[:, 2:]]).astype(np.float32)
         self._box_labels = codes.places(objects["label"], self.version.classes).astype(np.int64)[by_owner]
         shown = np.stack([table["width"].to_numpy(), table["height"].to_numpy()], axis=1)
-        self._box_scales = (self.sizes / shown).astype(np.float32)
+        self._shown, self._box_scales = shown, (self.sizes / shown).astype(np.float32)
+        if masks and (objects["rle"].null_count < len(objects) or len(pc.list_flatten(objects["polygons"]))):
+            self._outlines = objects.select(OUTLINE_COLUMNS).take(by_owner).combine_chunks()
+            self.has_masks = True
 
 
 class Catalogued:
@@ -213,6 +263,11 @@ class Catalogued:
     @property
     def version(self) -> str:
         return self._catalog.version.version
+
+    @property
+    def ignore_index(self) -> int:
+        """The value of `mask` in padding, and where nothing is known."""
+        return self._catalog.ignore_index
 
     @property
     def samples(self) -> pa.Table:

@@ -3,7 +3,7 @@
 import contextlib
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -31,7 +31,7 @@ class ShardLoader(Catalogued):
     """Batches of a published dataset, in an order that resumes exactly on any number of ranks and workers.
 
     A batch is a dict of `image` (normalised, NCHW), `label` (int64), `id` (strings) and `repeated` (bool),
-    with `captions`, `labels`, `boxes`, `box_labels` and `features` where the dataset has them.
+    with `captions`, `labels`, `boxes`, `box_labels`, `mask` and `features` where the dataset has them.
 
     Parameters
     ----------
@@ -47,6 +47,12 @@ class ShardLoader(Catalogued):
         None: torch.distributed's, when iteration starts.
     format
         None: the dataset's first output that can be loaded.
+    fit
+        "crop" fills the image, and "pad" letterboxes. None: "pad" for boxes or masks without augmentation.
+    masks
+        False spares the work of `mask`.
+    ignore_index
+        The value of `mask` in padding. None: 255, or -100 where there are 255 classes or more.
     transform
         Takes each RGB picture, in place of cropping, resizing and normalising.
     dtype
@@ -79,6 +85,9 @@ class ShardLoader(Catalogued):
         format: str | None = None,
         *,
         drop_last: bool = False,
+        fit: Literal["crop", "pad"] | None = None,
+        masks: bool = True,
+        ignore_index: int | None = None,
         transform: Transform | None = None,
         dtype: torch.dtype = torch.float32,
         mean: Sequence[float] = (0.485, 0.456, 0.406),
@@ -112,9 +121,16 @@ class ShardLoader(Catalogued):
                 f"augment is {augment!r}; give True, False or an Augment, and a function as `transform`."
             )
         self._augment = augment if isinstance(augment, Augment) else Augment() if augment else None
+        if fit not in (None, "crop", "pad"):
+            raise InputError(f"fit is {fit!r}; give 'crop' or 'pad'.")
+        if fit and transform is not None:
+            raise InputError(
+                "fit has no effect with a transform, which does its own resizing; give only one."
+            )
+        self._fit = fit
         self._drop_last, self._device, self._dtype = drop_last, torch.device(device), dtype
         self._transforms = transform is not None
-        self._choice = format, where, column_names(columns), weights
+        self._choice = format, where, column_names(columns), weights, masks, ignore_index
 
         version = open_with_retries(uri)
         self._follows_latest = ranks.follows_latest(os.fspath(uri), version)
@@ -211,7 +227,12 @@ class ShardLoader(Catalogued):
         on_device = self._device.type != "cpu" and not self._transforms
         normaliser = Normaliser(self.mean, self.std, self._dtype)
         on_cpu = Normaliser(self.mean, self.std, torch.uint8) if on_device else normaliser
-        batcher = Batcher(catalog, self._workers, self._shape, self._augment, on_cpu)
+        pad = (
+            self._fit == "pad"
+            if self._fit
+            else not self._augment and (catalog.has_boxes or catalog.has_masks)
+        )
+        batcher = Batcher(catalog, self._workers, self._shape, self._augment, on_cpu, pad)
         with contextlib.closing(read_ahead(own, order, catalog, self._reader)) as fetched:
             for batch, end in Prefetcher(batcher.batches(order, fetched, seed, epoch), self._device):
                 if on_device:
@@ -219,8 +240,8 @@ class ShardLoader(Catalogued):
                 yield batch, end
 
     def _open(self, version: Version) -> None:
-        format, where, columns, weights = self._choice
-        catalog = Catalog(version, self.split, format, where, columns)
+        format, where, columns, weights, masks, ignore_index = self._choice
+        catalog = Catalog(version, self.split, format, where, columns, masks, ignore_index)
         self._weights = None if weights is None else row_weights(catalog, weights)
         self._catalog, self._fingerprint = catalog, catalog.fingerprint(self._weights)
 

@@ -1,6 +1,7 @@
 """The part of a picture that a batch shows, chosen before decoding so that less is decoded."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -32,15 +33,36 @@ class Augment:
                 raise InputError(f"Augment's {name} is {bounds!r}; give two positive numbers, lowest first.")
 
 
-def choose_views(
-    sizes: np.ndarray, seeds: np.ndarray, shape: tuple[int, int], augment: Augment | None
-) -> np.ndarray:
-    """A view of each picture, given its width and height.
+class View(NamedTuple):
+    """A part of a picture, and the part of the batch's image that it fills."""
 
-    A view is its left, top, width and height, 1 if it is mirrored, and how far decoding may shrink it.
-    Without `augment` it is the largest centred part with the proportions of `shape` (height, width).
+    left: int
+    top: int
+    width: int
+    height: int
+    flip: int
+    shrink: int  # how far decoding may shrink it
+    out_left: int
+    out_top: int
+    out_width: int
+    out_height: int
+
+    @property
+    def window(self) -> tuple[slice, slice]:
+        return slice(self.out_top, self.out_top + self.out_height), slice(
+            self.out_left, self.out_left + self.out_width
+        )
+
+
+def choose_views(
+    sizes: np.ndarray, seeds: np.ndarray, shape: tuple[int, int], augment: Augment | None, pad: bool = False
+) -> np.ndarray:
+    """The fields of a View for each picture, given its width and height.
+
+    Without `augment` it is the largest centred part with the proportions of `shape` (height, width), or
+    with `pad` the whole picture. With `pad` it keeps its proportions, in the centre of the image.
     """
-    low, high = augment.ratio if augment else (shape[1] / shape[0],) * 2
+    low, high = augment.ratio if augment else (0, np.inf) if pad else (shape[1] / shape[0],) * 2
     ratio = np.clip(sizes[:, 0] / sizes[:, 1], low, high)
     largest = np.stack([sizes[:, 1] * ratio, sizes[:, 0] / ratio], axis=1)
     extent = np.clip(np.rint(largest), 1, sizes).astype(np.int64)
@@ -55,17 +77,29 @@ def choose_views(
         extent = np.where(found, tries[np.arange(len(sizes)), fits.argmax(1)], extent)
         corner = np.where(found, (chance[:, -3:-1] * (sizes - extent + 1)).astype(np.int64), corner)
         flip = ((chance[:, -1] < 0.5) & augment.flip).astype(np.int64)
+    whole = np.broadcast_to(shape[::-1], extent.shape)
+    filled = whole
+    if pad:
+        filled = np.maximum(np.rint(extent * (whole / extent).min(1, keepdims=True)), 1).astype(np.int64)
     # Evaluation keeps twice the pixels that it needs, and so stays close to a resize of the full picture.
-    needed = np.array(shape[::-1]) * (1 if augment else 2)
+    needed = filled * (1 if augment else 2)
     shrink = 2 ** np.log2(np.clip((extent // needed).min(1), 1, 8)).astype(np.int64)
-    return np.column_stack([corner, extent, flip, shrink])
+    return np.column_stack([corner, extent, flip, shrink, (whole - filled) // 2, filled])
+
+
+def letterboxed(view: View, out: np.ndarray) -> np.ndarray:
+    """The part of `out` that the view fills. The rest becomes black."""
+    if (view.out_height, view.out_width) == out.shape[1:]:
+        return out
+    out[:] = 0
+    return out[:, *view.window]
 
 
 def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> None:
     """Decode a view of a picture into `out`: uint8, of shape (3, height, width)."""
     from shardmill.loaders.resizing import crop_and_resize  # LLVM, which only ShardLoader needs
 
-    left, top, width, height, flip, shrink = view
+    left, top, width, height, flip, shrink = view[:6]
     rows = min(size[1], top + height + _ROWS_THAT_BLEND)
     picture = decode(_first_rows(data, rows), at_least=(size[0] // shrink, rows // shrink))
     scale = 1 if picture.width == size[0] else shrink
@@ -89,12 +123,10 @@ def _first_rows(data: bytes, rows: int) -> bytes:
     return data
 
 
-def boxes_in_view(
-    boxes: np.ndarray, view: np.ndarray, shape: tuple[int, int]
-) -> tuple[np.ndarray, np.ndarray]:
+def boxes_in_view(boxes: np.ndarray, view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Boxes (left, top, right, bottom) in the pixels of a rendered view, and which of them it shows."""
-    limits = np.tile(shape[::-1], 2)
-    moved = np.clip((boxes - np.tile(view[:2], 2)) * limits / np.tile(view[2:4], 2), 0, limits)
+    corner, extent, start, limits = (np.tile(view[at : at + 2], 2) for at in (0, 2, 6, 8))
+    moved = np.clip((boxes - corner) * limits / extent, 0, limits)
     if view[4]:
-        moved[:, [0, 2]] = shape[1] - moved[:, [2, 0]]
-    return moved.astype(np.float32), (moved[:, 2:] > moved[:, :2]).all(1)
+        moved[:, [0, 2]] = limits[0] - moved[:, [2, 0]]
+    return (moved + start).astype(np.float32), (moved[:, 2:] > moved[:, :2]).all(1)

@@ -10,6 +10,8 @@ import torch
 
 from shardmill.errors import DamagedError, ShardmillError
 from shardmill.images import ImageError, decode
+from shardmill.images.deep import with_levels
+from shardmill.loaders.masks import Outlines, mask_in_view, whole_view
 from shardmill.loaders.pool import JOBS_A_WORKER, Pool, WorkerDiedError, process_context
 from shardmill.loaders.reading import Reader, Record
 from shardmill.loaders.transforms import (
@@ -19,7 +21,7 @@ from shardmill.loaders.transforms import (
     generators_restored,
     seed_generators,
 )
-from shardmill.loaders.views import render
+from shardmill.loaders.views import View, letterboxed, render
 
 _NAMED_SAMPLES = 8
 
@@ -30,6 +32,10 @@ class Job(NamedTuple):
     sizes: list[list[int]]
     views: list[list[int]]
     seeds: list[int]
+    # These two are empty where no sample has any.
+    levels: list[list[float | None]]
+    masks: list[Record | Outlines | None]
+    ignore_index: int
 
 
 class Decoded(NamedTuple):
@@ -38,6 +44,7 @@ class Decoded(NamedTuple):
     pixels: np.ndarray | None
     own: Any
     features: np.ndarray | None
+    masks: list[np.ndarray]
 
 
 @contextlib.contextmanager
@@ -57,25 +64,39 @@ class _Decoder:
         self.slots = slots.share_memory_() if in_worker else slots
         self.in_worker = in_worker
 
-    def __call__(self, task: tuple[int, Job]) -> tuple[Any, np.ndarray | None]:
+    def __call__(self, task: tuple[int, Job]) -> tuple[Any, np.ndarray | None, list[np.ndarray]]:
         slot, job = task
         vectors = [np.frombuffer(self.reader.read(record), "<f4") for record in job.features]
         features = np.stack(vectors) if vectors else None
         if self.transform is not None:
-            return self._transformed(job, self.transform), features
-        for record, size, view, out in zip(
-            job.images, job.sizes, job.views, self.slots[slot].numpy(), strict=False
+            return self._transformed(job, self.transform), features, self._masks(job)
+        for record, data, size, view, out in zip(
+            job.images, self._images(job), job.sizes, job.views, self.slots[slot].numpy(), strict=False
         ):
             with decoding(record):
-                render(self.reader.read(record), size, view, out)
-        return None, features
+                render(data, size, view, letterboxed(View(*view), out))
+        return None, features, self._masks(job)
+
+    def _images(self, job: Job) -> Iterator[bytes]:
+        images = map(self.reader.read, job.images)
+        return map(with_levels, images, *job.levels) if job.levels else images
+
+    def _masks(self, job: Job) -> list[np.ndarray]:
+        masks = []
+        for record, source, size, view in zip(job.images, job.masks, job.sizes, job.views, strict=False):
+            frame = self.slots.shape[3:] if self.transform is None else size[::-1]
+            shown = View(*view) if self.transform is None else whole_view(*size)
+            content = self.reader.read(source) if isinstance(source, Record) else source
+            with decoding(record):
+                masks.append(mask_in_view(content, shown, (frame[0], frame[1]), job.ignore_index))
+        return masks
 
     def _transformed(self, job: Job, transform: Transform) -> Any:
         results = []
         with generators_restored():
-            for record, seed in zip(job.images, job.seeds, strict=True):
+            for record, data, seed in zip(job.images, self._images(job), job.seeds, strict=True):
                 with decoding(record):
-                    picture = decode(self.reader.read(record))
+                    picture = decode(data)
                 seed_generators(seed)
                 results.append(apply_transform(transform, picture, sample=record.id))
         return collate(results, shared=self.in_worker)

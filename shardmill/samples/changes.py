@@ -77,7 +77,9 @@ def compare(
         removed,
         *map(change, ("label", "split", "sha256", "captions")),
         described(differs, {"old_objects": old_counts[then][differs], "objects": counts[now][differs]}),
-        pa.concat_tables([values(name) for name in ("group", "repeat", *dict.fromkeys(theirs))]),
+        pa.concat_tables(
+            [values(name) for name in ("group", "repeat", "mask_sha256", *dict.fromkeys(theirs))]
+        ),
     )
 
 

@@ -13,3 +13,8 @@ MASK_LOCATION = pa.struct(
         ("stamp", pa.string()),
     ]
 )
+
+
+def mask_files(samples: pa.Table) -> pa.Table:
+    """MASK_FILE's fields as columns."""
+    return pa.table(samples[MASK_FILE].flatten(), MASK_LOCATION.names)

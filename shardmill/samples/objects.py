@@ -72,17 +72,52 @@ def displayed_objects(objects: pa.Table, samples: pa.Table) -> pa.Table:
     """Objects moved from the frame that they were drawn in to displayed pixels, without failed samples'."""
     if not len(objects):
         return objects
-    samples = samples.select(
-        ["id", "status", "width", "height", "drawn_width", "drawn_height", "orientation"]
-    )
-    samples = samples.filter(pc.and_(pc.not_equal(samples["status"], "failed"), samples["width"].is_valid()))
-    shown = _sizes(samples["width"], samples["height"])
-    drawn = _sizes(samples["drawn_width"].fill_null(0), samples["drawn_height"].fill_null(0))
-    drawn = np.where((drawn > 0).all(axis=1, keepdims=True), drawn, shown)
+    samples, drawn, shown = _frames(samples)
     orientation = samples["orientation"].fill_null(1).to_numpy()
     # A landscape frame for a portrait picture, or the reverse: drawn on the pixels as they are stored.
     sideways = (orientation > 4) & ((drawn[:, 0] - drawn[:, 1]) * (shown[:, 0] - shown[:, 1]) < 0)
+    if (swapped := _is_swapped(samples, drawn, shown)).any():
+        # An RLE has the stated size whatever the picture's, so its object still moves.
+        encoded = objects["id"].filter(objects["rle"].is_valid())
+        swapped &= places(samples["id"], encoded.combine_chunks()) < 0
+    drawn = np.where(swapped[:, None], shown, drawn)
     return _move(objects, samples, drawn, shown, np.where(sideways, orientation, 1))
+
+
+def frame_notes(samples: pa.Table) -> list[str]:
+    """Sentences on the images whose annotations state another size than they have."""
+    samples, drawn, shown = _frames(samples)
+    swapped, notes = _is_swapped(samples, drawn, shown), []
+    # A frame of one pixel holds fractions, and a rotated one is explained by EXIF.
+    other = (drawn != shown).any(1) & (drawn != shown[:, ::-1]).any(1) & (drawn != 1).any(1)
+    for rows, what in (
+        (swapped, "swapped, so their boxes stay as given"),
+        (other, "unlike their own, so their objects are scaled"),
+    ):
+        if rows.any():
+            row = int(rows.argmax())
+            notes.append(
+                f"Images whose annotations give a width and height {what}: {rows.sum():,}, such as "
+                f"{samples['source'][row]} (stated {drawn[row, 0]:.0f}x{drawn[row, 1]:.0f}, "
+                f"really {shown[row, 0]:.0f}x{shown[row, 1]:.0f})."
+            )
+    return notes
+
+
+def _frames(samples: pa.Table) -> tuple[pa.Table, np.ndarray, np.ndarray]:
+    """The samples that were read, the size that each one's objects were drawn in, and its displayed size."""
+    wanted = ("id", "source", "status", "width", "height", "drawn_width", "drawn_height", "orientation")
+    samples = samples.select([name for name in wanted if name in samples.column_names])
+    samples = samples.filter(pc.and_(pc.not_equal(samples["status"], "failed"), samples["width"].is_valid()))
+    shown = _sizes(samples["width"], samples["height"])
+    drawn = _sizes(samples["drawn_width"].fill_null(0), samples["drawn_height"].fill_null(0))
+    return samples, np.where((drawn > 0).all(axis=1, keepdims=True), drawn, shown), shown
+
+
+def _is_swapped(samples: pa.Table, drawn: np.ndarray, shown: np.ndarray) -> np.ndarray:
+    """Where a tool wrote the height as the width, and EXIF does not rotate the picture."""
+    upright = samples["orientation"].fill_null(1).to_numpy() <= 4
+    return upright & (drawn == shown[:, ::-1]).all(1) & (drawn != shown).any(1)
 
 
 def scale_objects(objects: pa.Table, samples: pa.Table, widths: ArrayLike, heights: ArrayLike) -> pa.Table:

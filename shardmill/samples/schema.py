@@ -59,6 +59,12 @@ INGESTED = pa.schema(
         ("format", pa.string()),  # by content, in lower case: jpeg, png, webp and so on
         ("orientation", pa.int8()),  # EXIF's 1 to 8
         ("plain", pa.bool_()),  # whether an ordinary reader shows these bytes as the decoder does
+        ("depth", pa.string()),  # null for 8 bits, else the type of its values, such as uint16
+        ("black_level", pa.float64()),  # the values of a deep image that are shown as 0 and 255
+        ("white_level", pa.float64()),
+        ("mask_source", pa.string()),
+        ("mask_sha256", pa.string()),  # null without a mask
+        ("mask_orientation", pa.int8()),  # its image's, if the mask was drawn on the stored pixels
         ("sharpness", pa.float32()),
         ("contrast", pa.float32()),
         ("segment", pa.string()),  # where the two thumbnails are
@@ -95,7 +101,8 @@ COLUMNS = pa.unify_schemas([LISTED, INGESTED, AUDITED, SELECTED])
 PUBLISHED = (
     *("id", "source", "sha256", "split", "label", "width", "height", "status", "reason"),
     *AUDITED.names,
-    *("source_name", "position", "labels", "captions", "group", "repeat", "decision", "cluster", "image"),
+    *("source_name", "position", "labels", "captions", "group", "repeat", "decision", "cluster"),
+    *("black_level", "white_level", "mask_source", "mask_sha256", "image"),
 )
 
 OBJECTS = pa.schema(

@@ -56,6 +56,7 @@ def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa
         table_key(table.select(["reason"]).filter(table["decision"].is_valid())),
         [vectors.summary["content"] for _, vectors in carried],
         own_vectors and own_vectors.summary["content"],
+        *_pixel_keys(state, table),
         *(skipped if needs_main_features(run.recipe) else ()),
     )[:16]
     history = History(run.store, run.recipe.name)
@@ -63,6 +64,14 @@ def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa
     if published := history.open(version):
         target = Target(run.store, target.folder, _lost_files(run, published, target.sizes()))
     return Written(version, target, pc.sum(pc.equal(table["status"], "kept")).as_py(), carried)
+
+
+def _pixel_keys(state: RunState, table: pa.Table) -> list[Any]:
+    """Nothing for 8-bit images without masks, so that their versions keep their names."""
+    names = ("black_level", "white_level", "mask_sha256", "mask_orientation")
+    if not (present := [name for name in names if table[name].null_count < len(table)]):
+        return []
+    return [table_key(table.select(present)), state.table.base.summary.get("mask_colors")]
 
 
 def _options_that_matter(run: Run) -> list[Any]:

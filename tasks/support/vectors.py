@@ -40,8 +40,25 @@ def save_resolution(store: Store, spec: FeatureSpec, resolved: embed.Resolved) -
     save_result(store, resolution_folder(spec), {}, dataclasses.asdict(resolved))
 
 
-def model_segments(store: Store, spec: FeatureSpec, resolved: embed.Resolved) -> Segments:
-    return segments_of(store, key_of(spec_identity(spec) | dataclasses.asdict(resolved)))
+def model_segments(
+    store: Store, spec: FeatureSpec, resolved: embed.Resolved, images: pa.Table
+) -> list[tuple[Segments, np.ndarray]]:
+    """Where these images' vectors belong, with the rows of each place. Each pair of levels has its own."""
+    space, places = spec_identity(spec) | dataclasses.asdict(resolved), []
+    black, white = (np.asarray(images[name]) for name in ("black_level", "white_level"))
+    if (plain := np.isnan(white)).any() or not len(images):
+        places.append((segments_of(store, key_of(space)), np.flatnonzero(plain)))
+    for levels in np.unique(np.stack([black[~plain], white[~plain]], axis=1), axis=0).tolist():
+        rows = np.flatnonzero((black == levels[0]) & (white == levels[1]))
+        places.append((segments_of(store, key_of(space, levels)), rows))
+    return places
+
+
+def look_up(places: list[tuple[Segments, np.ndarray]], hashes: pa.ChunkedArray) -> pa.Table:
+    if len(places) == 1:
+        return places[0][0].lookup(hashes)
+    found = pa.concat_tables(segments.lookup(hashes.take(rows)) for segments, rows in places)
+    return found.take(np.argsort(np.concatenate([rows for _, rows in places])))
 
 
 def segments_of(store: Store, space: str) -> Segments:
@@ -57,17 +74,20 @@ def append_vectors(segments: Segments, hashes: pa.ChunkedArray, matrix: np.ndarr
 
 
 def index_vectors(
-    run: Run, segments: Segments, hashes: pa.ChunkedArray, attributes: Mapping[str, object]
+    run: Run,
+    places: list[tuple[Segments, np.ndarray]],
+    hashes: pa.ChunkedArray,
+    attributes: Mapping[str, object],
 ) -> Outcome[Result]:
     """Store where each usable vector is. The summary's `content` is a key for their values, in order."""
-    found = segments.lookup(hashes)
+    found = look_up(places, hashes)
     if found["key"].null_count:
         raise DamagedError(run.store.url, "lost vectors during the run")
     uses = pc.unique(found["segment"]).drop_null().to_pylist()
     found = found.filter(found["usable"]).rename_columns({"key": "sha256"}).drop_columns("usable")
     values = pa.table({"sha256": found["sha256"], "crc": pc.struct_field(found["vector"], "crc")})
     summary = {
-        "content": key_of(segments.folder, table_key(values)),
+        "content": key_of(*(segments.folder for segments, _ in places), table_key(values)),
         "attributes": {name: json.dumps(value) for name, value in attributes.items()},
     }
     stored = save_unless_cached(

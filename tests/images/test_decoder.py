@@ -57,7 +57,7 @@ def png(width, height, bits, kind, rows, extra=b""):
 def test_each_format_is_known_by_content(format):
     found = decode(FILES[format])
     assert found.mode == "RGB" and difference(found, PICTURE) < 10
-    assert probe(FILES[format]) == (format.lower(), 64, 48, 1, format != "HEIF")
+    assert probe(FILES[format])[:5] == (format.lower(), 64, 48, 1, format != "HEIF")
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF", "AVIF", "HEIF"])
@@ -70,7 +70,7 @@ def test_orientation_is_applied_exactly_once(format, orientation):
     found = decode(data)
     assert difference(found, shown) < 10
     assert not found.getexif() and not found.info
-    assert probe(data) == (format.lower(), *shown.size, orientation, format == "TIFF")
+    assert probe(data)[:5] == (format.lower(), *shown.size, orientation, format == "TIFF")
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])

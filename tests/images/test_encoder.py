@@ -56,7 +56,7 @@ def test_other_formats_are_stripped_into_png(format):
 @pytest.mark.parametrize("format", ["jpeg", "png", "webp"])
 def test_reencoding_gives_an_upright_picture_without_metadata(source, format):
     data = with_metadata(source, orientation=6)
-    assert probe(reencode(data, size=None, format=format, quality=80)) == (format, 48, 64, 1, True)
+    assert probe(reencode(data, size=None, format=format, quality=80))[:5] == (format, 48, 64, 1, True)
     small = reencode(data, size=(10, 30), format=format, quality=80)
     assert probe(small)[1:3] == (10, 30) and b"secret" not in small
 

@@ -62,6 +62,8 @@ def sample_table(samples):
             width, height = (image if orientation == 1 else ImageOps.exif_transpose(image)).size
             facts = {"width": width, "height": height, "format": image.format.lower(), "bytes": len(data)}
         facts |= {"sha256": hashlib.sha256(data).hexdigest(), "plain": orientation == 1, "image": number}
+        if sample.get("mask"):
+            facts["mask_sha256"] = hashlib.sha256(sample["mask"]).hexdigest()
         listed = {
             "id": sample_id(number),
             "source": f"{number}.jpg",
@@ -71,7 +73,7 @@ def sample_table(samples):
         listed |= {"position": number, "split": "train", "status": "kept", "flags": []}
         repeat = int(sample.get("status", "kept") == "kept")
         rows.append(facts | listed | {"orientation": orientation, "repeat": repeat} | sample)
-    names = dict.fromkeys(name for row in rows for name in row if name not in ("data", "objects"))
+    names = dict.fromkeys(name for row in rows for name in row if name not in ("data", "objects", "mask"))
     table = pa.table({name: [row.get(name) for row in rows] for name in names})
     return schema.conform(
         table, pa.schema([*schema.LISTED, *schema.INGESTED, *schema.AUDITED, *schema.SELECTED])
@@ -81,11 +83,11 @@ def sample_table(samples):
 def publish(store, samples, outputs=({"format": "webdataset"},), *, name="pets", classes=None):
     """Publish `<store>/datasets/<name>/<version>`, move `latest` to it, and return the Version.
 
-    A sample is a dict of `data`, any columns of the sample table, and `objects` (dicts without `id`).
+    A sample is a dict of `data`, any columns, a `mask` PNG, and `objects` (dicts without `id`).
     """
     table = sample_table(samples)
     ids = table["id"].to_pylist()
-    images = {id: sample["data"] for id, sample in zip(ids, samples, strict=True)}
+    images = dict(zip(ids, samples, strict=True))
     found = [
         {"id": id} | one for id, sample in zip(ids, samples, strict=True) for one in sample.get("objects", [])
     ]
@@ -129,7 +131,8 @@ def _write(writer, kept, objects, images, folder):
         rows = Rows(
             samples=samples,
             objects=objects.filter(pc.is_in(objects["id"], pa.array(ids))),
-            images=lambda ids=ids: map(images.get, ids),
+            images=lambda ids=ids: (images[id]["data"] for id in ids),
+            masks=lambda ids=ids: (images[id].get("mask") for id in ids),
             vectors=lambda name, block, ids=ids: np.stack([vector_of(id) for id in ids[block]]),
             neighbors=lambda matrix, k, metric: search(matrix, k, metric=metric),
         )
