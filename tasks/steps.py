@@ -1,4 +1,4 @@
-"""The steps stage: each of the recipe's steps in turn, on the samples that it has no result for."""
+"""The steps stage: each of the recipe's steps in order, on the samples that it has no result for."""
 
 from dataclasses import replace
 
@@ -15,7 +15,7 @@ from shardmill.samples.pixels import IMAGE_COLUMNS
 from shardmill.samples.schema import AVOID, USER_PREFIX, with_columns
 from shardmill.steps.batch import ROW_COLUMNS, FeaturesNeededError
 from shardmill.steps.cache import StepCache, reads_features
-from shardmill.steps.loading import load_step
+from shardmill.steps.loading import keep_key, load_step
 from shardmill.steps.running import run_step
 from shardmill.store.results import Result
 from shardmill.tasks.embed import get_vectors
@@ -59,7 +59,8 @@ def add_step_columns(
     executor: Executor, stored: StoredTable, step: Step, vectors: Result | None
 ) -> StoredTable:
     """Raises FeaturesNeededError if the step reads vectors and there are none."""
-    run, cache = executor.run, StepCache(executor.run.store, step.use, load_step(step).key)
+    run, loaded = executor.run, load_step(step)
+    cache = StepCache(run.store, step.use, loaded.key)
     indexes = {} if "steps" in run.refresh else cache.indexes()
     if reads_features(indexes) and not vectors:
         raise FeaturesNeededError
@@ -69,7 +70,10 @@ def add_step_columns(
     executor.take(Outcome(None, cached=True, reused=len(samples) - len(misses)))
     if len(misses):
         executor.ledger.count("steps", computed=len(misses) if run.dry else 0)
-        failures = _run_parts(executor, step, cache.key, misses)
+        try:
+            failures = _run_parts(executor, step, cache.key, misses)
+        finally:
+            keep_key(step, loaded)
         found = cache.lookup(cache.indexes(), samples)
     failed = pa.array(list(failures), pa.string())
     if not (found.hit | np.asarray(pc.is_in(samples["id"], failed))).all():
@@ -120,13 +124,12 @@ def _run_parts(executor: Executor, step: Step, key: str, misses: pa.Table) -> di
 @part_task("step {step.use}: {part}")
 def step_part(run: Run, step: Step, key: str, part: Part) -> Outcome[dict[str, str] | None]:
     """The failures by id, or None if the step needs vectors first."""
-    if (loaded := load_step(step)).key != key:
+    if (loaded := load_step(step)).key != key and not loaded.in_notebook:
         raise InputError(
             f"The step {step.use} changed during the run, or a worker has other code for it; run again."
         )
     try:
-        return Outcome(
-            run_step(loaded, part.table(), run.store, meter().counter(str(part))), computed=part.size
-        )
+        failures = run_step(replace(loaded, key=key), part.table(), run.store, meter().counter(str(part)))
+        return Outcome(failures, computed=part.size)
     except FeaturesNeededError:
         return Outcome(None)

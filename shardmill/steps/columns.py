@@ -18,7 +18,8 @@ def own_column(maker: str, name: Any, values: Any, length: int) -> pa.ChunkedArr
     try:
         if isinstance(values, str | bytes | Mapping):
             raise TypeError(f"it is a {type(values).__name__}, not a list")
-        column = _as_arrow(values)
+        # `squeeze()` makes a bare number of a batch of one.
+        column = _as_arrow([values] if length == 1 and _is_scalar(values) else values)
         to_parquet(pa.table({name: column[:0]}))  # not every Arrow type can be stored
     except (pa.ArrowException, TypeError, ValueError, OverflowError) as error:
         raise InputError(f"{maker} gives {name} as values that no column can hold ({error}).") from None
@@ -27,6 +28,10 @@ def own_column(maker: str, name: Any, values: Any, length: int) -> pa.ChunkedArr
             f"{maker} gives {len(column):,} values of {name} for {length:,} rows; give one each."
         )
     return column
+
+
+def _is_scalar(values: Any) -> bool:
+    return isinstance(values, int | float) or getattr(values, "ndim", None) == 0
 
 
 def _as_arrow(values: Any) -> pa.ChunkedArray:
@@ -47,7 +52,7 @@ def _as_arrow(values: Any) -> pa.ChunkedArray:
 
 
 def stacked(maker: str, tables: list[pa.Table]) -> pa.Table:
-    """Batches may differ in their types, such as whole numbers in one and fractions in the next."""
+    """Batches may differ in their types, such as integers in one and fractions in the next."""
     try:
         return pa.concat_tables(tables, promote_options="permissive")
     except pa.ArrowException as error:

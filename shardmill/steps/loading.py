@@ -4,7 +4,7 @@ import importlib
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib.machinery import PathFinder
 from pathlib import Path
@@ -13,8 +13,9 @@ from typing import Any
 
 from shardmill.errors import InputError
 from shardmill.recipe.steps import Step
-from shardmill.steps.code import code_digest, is_installed, module_sources
+from shardmill.steps.code import code_digest, is_installed, module_files, project_files
 from shardmill.steps.marking import MARK
+from shardmill.steps.notebooks import notebook_digest
 from shardmill.steps.options import typed_options
 from shardmill.store.keys import key_of
 from shardmill.store.objects import file_sha256
@@ -22,6 +23,8 @@ from shardmill.store.objects import file_sha256
 _importing = threading.RLock()
 # The folder that was last left on the path, since a function may import its neighbours when it is called.
 _left_on_path: list[str] = []
+# The key that a notebook's step had before it ran, by the key that it had afterwards.
+_earlier_keys: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -32,30 +35,42 @@ class LoadedStep:
     function: Callable[..., Any]
     options: dict[str, Any]
     key: str
+    in_notebook: bool
 
 
 def load_step(step: Step) -> LoadedStep:
     with _importing:
         module = _imported(step)
         function = _marked(step, module)
-        home = sys.modules.get(function.__module__)
-        # A long-lived process may hold code that has been edited since. A script or notebook stays as it is.
-        if function.__module__ != "__main__" and getattr(function, MARK) != code_digest(home, function):
+        mark = getattr(function, MARK)
+        home = sys.modules.get(mark.module)
+        # A long-lived process may hold code that has been edited since. A script stays as it is.
+        if mark.digest and mark.module != "__main__" and mark.digest != code_digest(home):
             _unload(module, home)
             function = _marked(step, _imported(step))
-    options = typed_options(step.use, function, step.options)
-    named = [file_sha256(Path(each)) for each in options.values() if _is_file(each)]
-    name = step.use.partition(":")[2]
-    return LoadedStep(step.use, function, options, key_of(name, getattr(function, MARK), step.options, named))
+    options, digest = typed_options(step.use, function, step.options), getattr(function, MARK).digest
+    named = list(map(file_sha256, _files_among(options)))
+    key = key_of(step.use.partition(":")[2], digest or notebook_digest(function), step.options, named)
+    return LoadedStep(step.use, function, options, _earlier_keys.get(key, key), digest is None)
 
 
-def _is_file(value: Any) -> bool:
-    return isinstance(value, str | Path) and os.path.isfile(value)
+def keep_key(step: Step, before: LoadedStep) -> None:
+    """Call it after a step ran. What it did to a notebook's values, such as loading a model, is no edit."""
+    if before.in_notebook:
+        _earlier_keys[load_step(step).key] = before.key
+
+
+def _files_among(value: Any) -> Iterator[Path]:
+    if isinstance(value, dict | list | tuple):
+        for each in value.values() if isinstance(value, dict) else value:
+            yield from _files_among(each)
+    elif isinstance(value, str | Path) and os.path.isfile(value):
+        yield Path(value)
 
 
 def _unload(*modules: ModuleType | None) -> None:
     for module in filter(None, modules):
-        for name in {module.__name__, *module_sources(module)}:
+        for name in {module.__name__, *module_files(module)}:
             sys.modules.pop(name, None)
 
 
@@ -67,13 +82,13 @@ def _imported(step: Step) -> ModuleType:
     beside = PathFinder.find_spec(top, [step.folder or ""]) if is_own else None
     # A folder without __init__.py may be data that happens to have the name of an installed package.
     if beside and beside.origin:
-        _make_room(step, top, Path(beside.origin))
+        _make_room(step, name, Path(beside.origin))
     search, skips_bytecode = [each for each in sys.path if each not in _left_on_path], sys.dont_write_bytecode
     # Cached bytecode is judged by the second and the size, so it can outlive a quick edit.
     sys.path[:], sys.dont_write_bytecode = [step.folder, *search] if beside and step.folder else search, True
     try:
         return importlib.import_module(name)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         if isinstance(error, ModuleNotFoundError) and f"{name}.".startswith(f"{error.name}."):
             raise InputError(
                 f"The step {step.use}: there is no module {name}, installed or in {step.folder}; "
@@ -87,13 +102,26 @@ def _imported(step: Step) -> ModuleType:
         sys.path[:], sys.dont_write_bytecode = [*search, *added], skips_bytecode
 
 
-def _make_room(step: Step, top: str, origin: Path) -> None:
-    """Another recipe's module of the same name gives way. A library's can't."""
-    if (other := sys.modules.get(top)) is None or (file := getattr(other, "__file__", None)) == str(origin):
-        return
-    if top in sys.stdlib_module_names or (file and is_installed(Path(file))):
-        raise InputError(f"The step {step.use}: a library has the name {top}; rename {origin}.")
-    _unload(*(module for name, module in list(sys.modules.items()) if name.partition(".")[0] == top))
+def _make_room(step: Step, name: str, origin: Path) -> None:
+    """Another recipe's modules of the same names give way. A library's can't."""
+    top = name.partition(".")[0]
+    places = {top: origin}
+    base = Path(step.folder or "", *name.split("."))
+    for source in filter(Path.is_file, (base / "__init__.py", base.with_suffix(".py"))):
+        places |= project_files(name, source)
+    for each, path in places.items():
+        file = getattr(sys.modules.get(each), "__file__", None)
+        if (
+            "." in each
+            or each not in sys.modules
+            or (file and os.path.realpath(file) == os.path.realpath(path))
+        ):
+            continue
+        if each in sys.stdlib_module_names or (file and is_installed(Path(file))):
+            raise InputError(f"The step {step.use}: a library has the name {each}; rename {path}.")
+        # The step's own module too, which may hold what it imported from the other.
+        for loaded in [loaded for loaded in sys.modules if loaded.partition(".")[0] in (each, top)]:
+            del sys.modules[loaded]
 
 
 def _marked(step: Step, module: ModuleType) -> Callable[..., Any]:

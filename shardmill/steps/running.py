@@ -1,6 +1,8 @@
 """Calling a step on batches of samples. An exception fails the sample that causes it, and no other."""
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -9,6 +11,7 @@ from shardmill.errors import InputError
 from shardmill.samples.schema import USER_PREFIX
 from shardmill.steps.batch import Batch, ReadError
 from shardmill.steps.cache import READS_FEATURES, READS_ROWS, StepCache, result_keys
+from shardmill.steps.code import is_installed
 from shardmill.steps.columns import own_column, stacked
 from shardmill.steps.loading import LoadedStep
 from shardmill.store import files
@@ -63,9 +66,9 @@ def _call(step: LoadedStep, rows: pa.Table, store: Store) -> pa.Table | str:
         answer = step.function(batch, **step.options)
         if isinstance(answer, Mapping):  # a generator's work, and its exceptions, are the step's too
             answer = {key: list(each) if isinstance(each, Iterator) else each for key, each in answer.items()}
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         reason = files.redact(f"the step {step.name} raised {type(error).__name__}: {error}")
-        return reason[:_LONGEST_REASON].encode(errors="replace").decode()
+        return (reason[:_LONGEST_REASON] + _place(error)).encode(errors="replace").decode()
     if isinstance(answer, pa.Table):
         answer = dict(zip(answer.column_names, answer.columns, strict=True))
     if not hasattr(answer, "items"):
@@ -80,3 +83,10 @@ def _call(step: LoadedStep, rows: pa.Table, store: Store) -> pa.Table | str:
     for name, values in answer.items():
         columns[f"{USER_PREFIX}{name}"] = own_column(maker, name, values, len(rows))
     return pa.table(columns)
+
+
+def _place(error: BaseException) -> str:
+    """The last line of the user's own code, since a run shows no traceback."""
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    own = [frame for frame in frames if not is_installed(Path(frame.filename))] or frames[:1]
+    return f" ({Path(own[-1].filename).name}, line {own[-1].lineno})" if own else ""

@@ -20,12 +20,15 @@ import shardmill
 def redness(batch, scale=1):
     if any(image.width == 13 for image in batch.images):
         raise ValueError("an unlucky width")
+    if any(image.width == 14 for image in batch.images):
+        raise SystemExit(3)
     return {"red": [scale * image.resize((1, 1)).getpixel((0, 0))[0] for image in batch.images]}
 
 @shardmill.step
 def describe(batch):
     rows = batch.rows.to_pylist()
-    return {"text": [f"{row['label']} {row['red']}" for row in rows], "dim": [batch.features.shape[1]] * len(batch)}
+    texts = [f"{row['label']} {row['red']}" for row in rows]
+    return {"text": texts, "dim": [batch.features.shape[1]] * len(batch)}
 """
 
 
@@ -38,13 +41,17 @@ def step(tmp_path, monkeypatch):
 
 def test_a_step_costs_what_changed_and_its_columns_reach_everything(photos, store, model, step, tmp_path):
     picture(5, (13, 13)).save(photos / "dog/unlucky.jpg")
+    picture(7, (14, 14)).save(photos / "dog/exit.jpg")
     recipe = recipe_for(photos, store, model, steps=[step("redness")], select={"where": "red > 120"})
     first = flows.run(recipe)
 
     rows = rows_of(first)
-    assert first.counts == {"kept": 12, "failed": 1, "filtered": 12}
-    assert first.stages["steps"]["computed"] == first.stages["ingest"]["computed"] == 25
-    assert rows["dog/unlucky.jpg"]["reason"] == "the step colours:redness raised ValueError: an unlucky width"
+    assert first.counts == {"kept": 12, "failed": 2, "filtered": 12}
+    assert first.stages["steps"]["computed"] == first.stages["ingest"]["computed"] == 26
+    assert rows["dog/unlucky.jpg"]["reason"] == (
+        "the step colours:redness raised ValueError: an unlucky width (colours.py, line 7)"
+    )
+    assert "raised SystemExit: 3" in rows["dog/exit.jpg"]["reason"]
     assert (rows["dog/000.jpg"]["status"], rows["dog/000.jpg"]["reason"]) == ("filtered", "red > 120")
     reds = {row["id"]: row["red"] for row in rows.values() if row["status"] == "kept"}
     (batch,) = ShardLoader(first.uri, image_size=8, num_workers=0, columns=["red"])
@@ -54,6 +61,7 @@ def test_a_step_costs_what_changed_and_its_columns_reach_everything(photos, stor
     assert sorted(record["red"] for record in records) == sorted(reds.values())
 
     (photos / "dog/unlucky.jpg").unlink()
+    (photos / "dog/exit.jpg").unlink()
     picture(6).save(photos / "cat/new.jpg")
     assert flows.run(recipe).stages["steps"] | {"seconds": 0} == {"computed": 1, "reused": 24, "seconds": 0}
 

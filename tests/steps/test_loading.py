@@ -1,6 +1,7 @@
 """From a recipe's step to a function, its options and its cache key."""
 
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -11,7 +12,7 @@ from shardmill.errors import InputError
 from shardmill.recipe.loading import read_recipe
 from shardmill.recipe.steps import Step
 from shardmill.steps.columns import own_column
-from shardmill.steps.loading import load_step
+from shardmill.steps.loading import keep_key, load_step
 from shardmill.steps.options import typed_options
 
 MODULE = """
@@ -102,3 +103,88 @@ def test_columns_come_as_lists_and_arrays_of_any_library():
     for name, values in (("x", [1]), ("label", [1, 2]), ("x", "ab"), ("x", [1, "a"]), ("x", 0.5)):
         with pytest.raises(InputError, match=r"^s gives"):
             own_column("s", name, values, 2)
+
+
+def test_a_batch_of_one_may_be_squeezed():
+    for value in (np.ones((1, 1)).squeeze(), np.float32(1), 1.0):
+        assert own_column("s", "x", value, 1).to_pylist() == [1]
+
+
+TOOLS = """
+def scaled(batch, factor): return factor
+class Scorer:
+    def __init__(self, factor): self.factor = factor
+    def __call__(self, batch): return self.factor
+def logged(function): return lambda batch: function(batch)
+"""
+
+
+@pytest.mark.parametrize(
+    "made",
+    [
+        "functools.partial(scaled, factor={})",
+        "Scorer({})",
+        "Scorer({}).__call__",
+        "logged(lambda batch: {})",
+    ],
+)
+def test_an_edit_counts_where_a_step_is_made_of_other_code(tmp_path, made):
+    (tmp_path / "scoring_tools.py").write_text(TOOLS)
+    keys = set()
+    for factor in (1, 2):
+        start = "import functools, shardmill\nfrom scoring_tools import *\n"
+        (tmp_path / "scoring.py").write_text(f"{start}score = shardmill.step({made.format(factor)})")
+        step = load_step(Step(use="scoring:score", folder=str(tmp_path)))
+        assert step.function(None) == factor
+        keys.add(step.key)
+    assert len(keys) == 2
+
+
+def test_two_recipes_keep_their_own_modules_of_one_name(tmp_path):
+    for name, factor in (("first", 1), ("second", 2)):
+        written(tmp_path / name, factor=factor)
+        (tmp_path / name / "scoring.py").rename(tmp_path / name / f"{name}_scoring.py")
+    for name, factor in (("first", 1), ("second", 2), ("first", 1)):
+        step = load_step(Step(use=f"{name}_scoring:score", folder=str(tmp_path / name)))
+        assert step.function(None) == factor
+
+
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        ("raise SystemExit(2)", "imported .SystemExit"),
+        ("@shardmill.step\nclass score: ...", r"step\(score\(\)\)"),
+    ],
+)
+def test_a_module_that_exits_or_marks_a_class_is_an_error(tmp_path, source, expected):
+    (tmp_path / "odd_scoring.py").write_text(f"import shardmill\n{source}")
+    with pytest.raises(InputError, match=expected):
+        load_step(Step(use="odd_scoring:score", folder=str(tmp_path)))
+
+
+CELL = """
+import functools, numpy as np, shardmill
+LIMIT, WEIGHTS, WORDS, calls = 1, np.zeros(2000), {"a"}, []
+@functools.cache
+def helper(): return 1
+class Model:
+    def run(self): return helper()
+model = Model()
+@shardmill.step
+def score(batch):
+    calls.append(batch)
+    return [model.run() + LIMIT + WEIGHTS.sum() for _ in WORDS]
+"""
+
+
+def test_in_a_notebook_later_cells_count_and_what_the_step_itself_changes_does_not(monkeypatch):
+    monkeypatch.setitem(sys.modules, "__main__", notebook := types.ModuleType("__main__"))
+    step, keys = Step(use="__main__:score"), []
+    edits = ("LIMIT = 2", "WEIGHTS[1000] = 1", "WORDS.add('b')", "def helper(): return 2", "model.side = 3")
+    for cell in (CELL, CELL, *edits):
+        exec(cell, vars(notebook))
+        keys.append((loaded := load_step(step)).key)
+        loaded.function(None)
+        keep_key(step, loaded)
+        assert load_step(step).key == loaded.key
+    assert keys[0] == keys[1] and len(set(keys)) == 1 + len(edits)
