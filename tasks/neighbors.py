@@ -72,10 +72,10 @@ def compute_graphs(executor: Executor, table: StoredTable, vectors: Result) -> G
     blocks = _row_blocks(run, matrix, cluster.searchers()) if cluster else []
     searches = [{"matrix": matrix, "start": block.start, "stop": block.stop} for block in blocks]
     if found := executor.map(search_block, searches, 1, work, gpu=True):
-        whole = executor.take(build_graph.fn(run, matrix, found))
+        graph = executor.take(build_graph.fn(run, matrix, found))
     else:
-        whole = executor.on_gpu(build_graph, work, matrix=matrix, blocks=[])
-    return Graphs(matrix, whole, executor.on_gpu(search_train, table=table, matrix=matrix))
+        graph = executor.on_gpu(build_graph, work, matrix=matrix, blocks=[])
+    return Graphs(matrix, graph, executor.on_gpu(search_train, table=table, matrix=matrix))
 
 
 def _gather_matrix(run: Run, vectors: Result) -> Outcome[Result]:

@@ -192,8 +192,8 @@ def _rotate(work: np.ndarray, signs: np.ndarray, passes: int) -> None:
     """Spread large coordinates over the others, by Hadamard passes from one row of `work` to the other."""
     for j in range(len(signs)):
         work[0, j] *= signs[j]
-    for turn in range(passes):
-        _butterflies(work[turn & 1], work[1 - (turn & 1)])
+    for iteration in range(passes):
+        _butterflies(work[iteration & 1], work[1 - (iteration & 1)])
 
 
 @kernel

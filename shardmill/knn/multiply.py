@@ -115,10 +115,12 @@ def product(isa: InstructionSet) -> Routine:
         columns = code.at(code.at(right, panel, panel_bytes), chunk, chunk_bytes)
         with code.loop(I64(STRIP // isa.panel)) as left_panel, code.loop(I64(groups)) as group:
             rows = code.at(code.at(left, left_panel, panel_bytes), chunk, chunk_bytes)
-            turn = code.add(code.mul(left_panel, I64(groups)), group)
-            code.prefetch(code.at(code.at(columns, chunk_bytes), turn, ahead), ahead)
+            iteration = code.add(code.mul(left_panel, I64(groups)), group)
+            code.prefetch(code.at(code.at(columns, chunk_bytes), iteration, ahead), ahead)
             sums = _chunk_sums(code, isa, code.at(rows, group, 4 * isa.rows), columns, steps)
-            corner = code.at(code.at(out, panel, 4 * isa.panel), code.mul(turn, I64(isa.rows)), out_stride)
+            corner = code.at(
+                code.at(out, panel, 4 * isa.panel), code.mul(iteration, I64(isa.rows)), out_stride
+            )
             lines = [code.at(corner, row, out_stride) for row in range(isa.rows)]
             places = [code.at(line, vector, 4 * isa.lanes) for line in lines for vector in range(isa.vectors)]
             with code.if_else(code.icmp_signed("==", chunk, I64(0))) as (first, later):
@@ -141,8 +143,8 @@ def _chunk_sums(code: Routine, isa: InstructionSet, rows: Any, columns: Any, ste
         return [code.read(kind, code.at(pointer, vector, 4 * isa.lanes)) for vector in range(isa.vectors)]
 
     sums = vectors(accumulator, columns) * isa.rows
-    with code.loop(code.udiv(steps, I64(UNROLL)), sums) as turn:
-        left, right = (code.at(pointer, turn, UNROLL * step_bytes) for pointer in (rows, columns))
+    with code.loop(code.udiv(steps, I64(UNROLL)), sums) as iteration:
+        left, right = (code.at(pointer, iteration, UNROLL * step_bytes) for pointer in (rows, columns))
         for step in range(1, UNROLL + 1):
             loaded = vectors(words, code.at(right, step, step_bytes))
             for row in range(isa.rows):

@@ -61,12 +61,12 @@ def _rerank(
     queries, query_rows, base, base_rows = inputs
     all_indices, all_distances, slots, skip_self = outputs
     query, starts, ordered = work
-    for turn, i in enumerate(which):
+    for iteration, i in enumerate(which):
         count = side.lists.counts[i]
         if count == 0:
             continue
         _order_roughly(side.lists.entries[i, :count], starts, ordered)
-        load_row(queries, query_rows[i], query_rows[which[min(turn + 1, len(which) - 1)]], query)
+        load_row(queries, query_rows[i], query_rows[which[min(iteration + 1, len(which) - 1)]], query)
         indices, distances = all_indices[slots[i]], all_distances[slots[i]]
         filled = len(indices)
         while filled and indices[filled - 1] < 0:

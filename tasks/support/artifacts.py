@@ -33,7 +33,7 @@ def announce_version(history: History, version: str, counts: dict[str, int], not
         "shardmill.uri": uri,
     }
     payload = {"name": name, "version": version, "uri": uri, "counts": counts}
-    # Prefect's automations pass over an id that they have just seen.
+    # Prefect's automations ignore an id that they have just seen.
     event = Event(id=move, event=PUBLISHED_EVENT, resource=Resource(resource), payload=payload)
     try:
         run_coro_as_sync(_send(event))

@@ -13,7 +13,7 @@ from shardmill.store.ownership import discard_cached
 
 def discard_corrupt(store: Store, errors: Sequence[BaseException]) -> bool:
     """Says whether every error was of a kind that a retry repairs."""
-    return all([_discard_cause(store, error) for error in errors])  # noqa: C419 (no error may be passed over)
+    return all([_discard_cause(store, error) for error in errors])  # noqa: C419 (no error may be skipped)
 
 
 def _discard_cause(store: Store, error: BaseException) -> bool:
