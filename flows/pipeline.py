@@ -8,7 +8,7 @@ from shardmill import tasks
 from shardmill.flows.decorator import shardmill_flow
 from shardmill.flows.states import skip_missed_runs
 from shardmill.flows.ui.form import AsForm
-from shardmill.outcome import RunResult, Stage
+from shardmill.outcome import RunResult, Stage, Stop
 from shardmill.recipe import Recipe
 from shardmill.tasks.publish import unpublished
 from shardmill.tasks.support.column_check import check_named_columns
@@ -23,12 +23,12 @@ def build(
     accept_loss: Annotated[
         bool, Field(description="Publish although the sources lost much of the latest version.")
     ] = False,
-    until: Annotated[Stage | None, Field(description="Stop after this stage, and publish nothing.")] = None,
+    until: Annotated[Stop | None, Field(description="Stop after this stage, and publish nothing.")] = None,
 ) -> RunResult:
     """Turn raw images into a curated, balanced, versioned dataset."""
     skip_missed_runs()
     samples = tasks.list_sources(recipe, refresh=refresh, accept_loss=accept_loss)
-    samples = check_named_columns(samples)
+    check_named_columns(samples)
     for stage in (
         tasks.ingest,
         tasks.embed,

@@ -5,9 +5,10 @@ import gc
 import inspect
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
-from shardmill.outcome import RunResult
+from shardmill.errors import InputError
+from shardmill.outcome import RunResult, Stop
 
 if TYPE_CHECKING:
     from shardmill.recipe import Recipe
@@ -53,7 +54,8 @@ def run(
         from shardmill.sources import tables_as_files
 
     stages = list(checked_stages(refresh))
-    checked_stages(until or (), "--until")
+    if until is not None and until not in (stops := get_args(Stop)):
+        raise InputError(f"--until {until} names no stage before publish; those are {', '.join(stops)}.")
     with tables_as_files(recipe) as given:
         loaded = resolved(load_recipe(given, overrides, store))
         check_before_work(loaded, writes=not dry_run)

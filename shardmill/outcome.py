@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal, get_args
 
-Stage = Literal["list", "ingest", "embed", "neighbors", "audit", "steps", "select", "write", "publish"]
+# The stages after which a run can stop with nothing published.
+Stop = Literal["list", "ingest", "embed", "neighbors", "audit", "steps", "select", "write"]
+Stage = Literal[Stop, "publish"]
 STAGES: tuple[str, ...] = get_args(Stage)
 Tally = dict[str, dict[str, Any]]
 

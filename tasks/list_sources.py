@@ -40,7 +40,7 @@ def list_sources(
     accept_loss: bool = False,
 ) -> Samples:
     """Start a run: list the sources, with ids, splits and classes. It takes what `flows.run` takes."""
-    loaded, draft = resolved(load_recipe(recipe, overrides, store)), draft_store.get()
+    loaded, draft = resolved(load_recipe(recipe, overrides, store)), draft_store()
     check_before_work(loaded, writes=draft is None)
     run = Run(loaded, draft or open_store(loaded.store), checked_stages(refresh), accept_loss, bool(draft))
     return Samples(advance("list", Samples(RunState.before_listing(run))))

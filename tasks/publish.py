@@ -21,11 +21,10 @@ from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.progress import log
 from shardmill.tasks.execution.session import end_session
 from shardmill.tasks.support import artifacts
-from shardmill.tasks.support.caching import (
-    Outcome,
-)
+from shardmill.tasks.support.caching import Outcome
 from shardmill.tasks.support.describing import describe
 from shardmill.tasks.support.dry_runs import preview
+from shardmill.tasks.support.filters import require_filters
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
@@ -95,6 +94,7 @@ def _written(state: RunState) -> Written:
 @stage("publish")
 def _publish(state: RunState, executor: Executor) -> RunState:
     run, written = state.run, _written(state)
+    require_filters(state)
     history, repairs = History(run.store, run.recipe.name), written.target.repairs
     if run.dry:
         executor.ledger.count("publish", **{"reused" if repairs == {} else "computed": written.kept})

@@ -16,10 +16,10 @@ from shardmill.store.objects import open_store
 from shardmill.store.probe import check_writable
 
 
-def checked_stages(names: str | Iterable[str], flag: str = "--refresh") -> tuple[str, ...]:
+def checked_stages(names: str | Iterable[str]) -> tuple[str, ...]:
     for name in (names := (names,) if isinstance(names, str) else tuple(names)):
         if name not in STAGES:
-            raise InputError(f"{flag} {name} names no stage; the stages are {', '.join(STAGES)}.")
+            raise InputError(f"--refresh {name} names no stage; the stages are {', '.join(STAGES)}.")
     return names
 
 

@@ -26,9 +26,10 @@ from shardmill.tasks.support.table import StoredTable, kept
 _TRIED_SAMPLES = 3
 
 
-def check_named_columns(samples: Samples) -> Samples:
+def check_named_columns(samples: Samples) -> None:
     """For a flow that has no tasks of the user's, so that the recipe tells all of its columns."""
-    return Samples(with_repair(samples.state, _checked))
+    # In place, since Prefect draws an edge only from the very object that a task returned.
+    samples.state = with_repair(samples.state, _checked)
 
 
 def _checked(state: RunState) -> RunState:

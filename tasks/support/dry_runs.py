@@ -21,22 +21,22 @@ from shardmill.tasks.support.table import kept
 _TYPICAL_PHOTO_BYTES = 100_000
 _TAR_BYTES_A_SAMPLE = 2_500
 
-# The store that a dry run writes to. It reads through to the real one.
-draft_store: ContextVar[Store | None] = ContextVar("draft_store", default=None)
+_draft: ContextVar[Store | None] = ContextVar("draft_store", default=None)
 
 
 @contextlib.contextmanager
 def dry_run(store: Store) -> Iterator[None]:
     with draft_of(store) as draft:
-        token = draft_store.set(draft)
+        token = _draft.set(draft)
         try:
             yield
         finally:
-            draft_store.reset(token)
+            _draft.reset(token)
 
 
-def is_dry_run() -> bool:
-    return draft_store.get() is not None
+def draft_store() -> Store | None:
+    """The store that a dry run writes to. It reads through to the real one."""
+    return _draft.get()
 
 
 def estimate(stage: str, state: RunState, ledger: Ledger) -> None:

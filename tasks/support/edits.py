@@ -8,7 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.errors import InputError
+from shardmill.errors import DamagedError, InputError, ShardmillError
 from shardmill.samples.schema import AVOID, USER_PREFIX, user_columns, with_columns
 from shardmill.steps.columns import own_column
 from shardmill.store.keys import table_key
@@ -17,6 +17,7 @@ from shardmill.tasks.support.caching import save_layer
 from shardmill.tasks.support.state import RunState
 from shardmill.tasks.support.table import COLUMNS, overrule
 
+_MAKER = "samples.with_columns"
 _UNSEEN = "Came or changed during the run, after your own task had looked. The next run takes it up."
 
 
@@ -41,11 +42,19 @@ def drop(state: RunState, ids: pa.Array, reason: str) -> RunState:
 def add_columns(state: RunState, columns: Mapping[str, Any]) -> RunState:
     seen = _seen(state)
     stored_names = {name: stored for stored, name in user_columns(state.table.so_far()).items()}
+    if isinstance(columns, pa.Table):
+        columns = dict(zip(columns.column_names, columns.columns, strict=True))
+    if not hasattr(columns, "items"):
+        raise InputError(f"{_MAKER} takes a dict of columns, not a {type(columns).__name__}.")
     for name, values in columns.items():
+        if hasattr(values, "iloc") and values.index.inferred_type == "string":  # pandas, indexed by id
+            values = dict(
+                zip(values.index, own_column(_MAKER, name, values, len(values)).to_pylist(), strict=True)
+            )
         if isinstance(values, Mapping):
             _check_ids(id_array(values), seen)
             values = [values.get(each) for each in seen["id"].to_pylist()]
-        column = own_column("samples.with_columns", name, values, len(seen))
+        column = own_column(_MAKER, name, values, len(seen))
         seen = with_columns(seen, {stored_names.get(name, USER_PREFIX + name): column})
     return _edited(state, seen)
 
@@ -64,12 +73,18 @@ def _edited(state: RunState, edit: pa.Table) -> RunState:
     return apply_edit(state, save_result(state.run.store, f"cache/edits/{table_key(edit)}", {COLUMNS: edit}))
 
 
+def _read(edit: Result) -> pa.Table:
+    try:
+        return edit.table(COLUMNS)
+    except DamagedError as error:  # no repair can make it again
+        raise ShardmillError(
+            f"What your own task did to the table is lost ({error}); run the flow again."
+        ) from None
+
+
 def apply_edit(state: RunState, stored: Result) -> RunState:
     """A row that the user's task never saw is left out, since the task may have been a filter."""
-    table, edit = (
-        state.table.load("id", "sha256", "label", "split", "status", "reason"),
-        stored.table(COLUMNS),
-    )
+    table, edit = state.table.load("id", "sha256", "label", "split", "status", "reason"), _read(stored)
     edit = edit.take(pc.index_in(table["id"], value_set=edit["id"]))
     is_avoided = pc.equal(table["split"], AVOID)  # never written, and a filter must not disarm them
     if "reason" in edit.column_names:

@@ -9,7 +9,7 @@ from prefect.transactions import Transaction, get_transaction
 from shardmill.errors import InputError
 from shardmill.tasks.execution.redaction import redacts_errors
 from shardmill.tasks.execution.retries import TASK_OPTIONS
-from shardmill.tasks.support.dry_runs import is_dry_run
+from shardmill.tasks.support.dry_runs import draft_store
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import run_stage
 from shardmill.tasks.support.state import RunState
@@ -21,7 +21,7 @@ T = TypeVar("T")
 class _StageTask(Task):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # A dry run has no Prefect server.
-        return self.fn(*args, **kwargs) if is_dry_run() else super().__call__(*args, **kwargs)
+        return self.fn(*args, **kwargs) if draft_store() else super().__call__(*args, **kwargs)
 
 
 def stage_task(title: str) -> Callable[[Callable[P, T]], Task[P, T]]:

@@ -3,15 +3,17 @@
 import pickle
 import shutil
 
+import cloudpickle
 import pyarrow.parquet as pq
 import pytest
 from prefect import flow, get_client, task
 from prefect.client.schemas.filters import FlowRunFilter
+from prefect.context import FlowRunContext
 from prefect.runtime import flow_run
 from prefect.task_runners import ThreadPoolTaskRunner
 
 from shardmill import flows, tasks
-from shardmill.errors import InputError
+from shardmill.errors import InputError, ShardmillError
 from shardmill.store.integrity import verify
 from shardmill.store.versions import open_version
 from support.pictures import encoded, picture
@@ -79,6 +81,11 @@ def test_submitted_tasks_give_the_version_of_run_all_cached_with_edges_that_foll
     assert edges == {name: names[place - 1 : place] if place else [] for place, name in enumerate(names)}
 
 
+def test_each_task_can_be_sent_to_a_runner_s_other_process():
+    for each in (tasks.list_sources, *STAGES, tasks.publish):
+        assert pickle.loads(cloudpickle.dumps(each)).name == each.name
+
+
 @pytest.mark.parametrize("place", [0, 1, 3, 6])
 def test_a_task_of_the_user_s_fits_between_any_two(photos, store, model, place):
     result = through(recipe_for(photos, store, model), *STAGES[:place], without_owls, *STAGES[place:])
@@ -118,11 +125,43 @@ def test_a_repair_keeps_the_user_s_filter_and_lets_nothing_slip_past_it(photos, 
     assert verify(open_version(result.uri)) == {}
 
 
+def test_a_flow_without_select_publishes_nothing_that_the_recipe_forbids(photos, store):
+    with pytest.raises(InputError, match=r"\(width > 9000\) needs the result of tasks.select"):
+        through(recipe_for(photos, store, select={"where": "width > 9000"}), tasks.ingest, tasks.write)
+    assert not list(store.glob("datasets/*/*/dataset.json"))
+    recipe = recipe_for(photos, store, select={"where": "label <> 'owl'"})
+    assert through(recipe, tasks.ingest, tasks.write).counts == {"kept": 20, "filtered": 4}
+
+
+def test_pandas_columns_with_an_index_of_ids_find_their_rows_and_a_lost_edit_is_an_error(photos, store):
+    samples = tasks.list_sources(recipe_for(photos, store))
+    frame = samples.table().to_pandas().set_index("id")
+    samples = samples.with_columns(frame[["source"]].add_prefix("own_")[::-1])
+    assert samples.table()["own_source"].to_pylist() == frame["source"].tolist()
+    shutil.rmtree(store / "cache")
+    with pytest.raises(ShardmillError, match="run the flow again"):
+        samples.table()
+
+
+def test_the_check_of_columns_leaves_the_edge_from_list_to_ingest(photos, store, monkeypatch):
+    upstream, ingest = [], tasks.ingest
+
+    def spy(samples):
+        upstream.append(id(samples) in FlowRunContext.get().run_results)
+        return ingest(samples)
+
+    monkeypatch.setattr(tasks, "ingest", spy)
+    flows.run(recipe_for(photos, store), until="ingest")
+    assert upstream == [True]
+
+
 def test_until_publishes_nothing_and_says_where_the_table_is(photos, store):
     result = flows.run(recipe_for(photos, store), until="ingest")
     table = pq.read_table(result.table)
     assert (result.version, result.published, set(computed(result))) == (None, False, {"list", "ingest"})
     assert (len(table), table["sha256"].null_count, (store / "datasets").exists()) == (24, 0, False)
+    with pytest.raises(InputError, match="no stage before publish"):
+        flows.run(recipe_for(photos, store), until="publish")
 
 
 def test_a_condition_on_the_source_s_columns_acts_before_any_download(tmp_path, store):
