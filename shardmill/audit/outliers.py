@@ -25,8 +25,8 @@ _LEAST_DEVIATION = 0.07
 _LANDMARKS = 512
 # A group that holds this share of the images is a part of the dataset.
 _PART = 0.02
-# Previews are read for this share of the images, the most suspect by their vectors, and for a sample.
-_EXAMINED, _USUAL = 0.06, 256
+# So many previews show what is usual.
+_USUAL = 256
 
 
 def score_outliers(rows: Rows, evidence: Evidence, family: np.ndarray) -> np.ndarray:
@@ -52,7 +52,9 @@ def score_outliers(rows: Rows, evidence: Evidence, family: np.ndarray) -> np.nda
     total = np.minimum(deviations(to_class, to_class, by_tail=True), deviations(reach, reach) + 3)
     total += np.clip(0.3 * deviations(reach - near, reach), 0, _MOST_FOR_ISOLATION)
 
-    suspects = np.argsort(-total, kind="stable")[: max(_USUAL, int(_EXAMINED * len(images)))]
+    # Decoding costs the most, so only the most suspect by their vectors get a look at their pixels.
+    examined = max(_USUAL, min(len(images) // 10, 1000) + len(images) // 100)
+    suspects = np.argsort(-total, kind="stable")[:examined]
     suspects = np.sort(suspects[total[suspects] > _FENCE - _MOST_FOR_APPEARANCE])
     if len(suspects):
         usual = np.sort(landmarks[spread(len(landmarks), _USUAL)])
@@ -74,11 +76,13 @@ def _distances(
     read, unit = _reader(evidence, landmarks)
     points, parts = read(landmarks), blocks(len(images), 1024)
     sums, sizes = np.zeros((label.max() + 1, points.shape[1]), np.float32), np.bincount(label)
-    for part in parts:
-        present, vectors = np.unique(label[part]), read(images[part])
-        sums[present] += np.add.reduceat(
-            vectors[np.argsort(label[part], kind="stable")], np.searchsorted(np.sort(label[part]), present)
-        )
+
+    def add_up(part: slice) -> None:
+        present, place = np.unique(label[part], return_inverse=True)
+        sums[present] += (place == np.arange(len(present))[:, None]).astype(np.float32) @ read(images[part])
+
+    # One after another, so that the sums have one order.
+    in_threads(lambda every: list(map(add_up, every)), [parts])
     label_of = np.full(len(family), -1)
     label_of[images] = label
     start, stop = max(3, int(_PART * len(points))), max(6, int(2 * _PART * len(points)))
@@ -98,9 +102,7 @@ def _distances(
 
         away = np.vecdot(points, points) / 2 - vectors @ points.T
         away[family[image, None] == family[landmarks]] = np.inf
-        reach = (
-            np.sort(np.partition(away, stop)[:, :stop])[:, start:].mean(1) + np.vecdot(vectors, vectors) / 2
-        )
+        reach = np.sort(away)[:, start:stop].mean(1) + np.vecdot(vectors, vectors) / 2
 
         strangers = family[neighbors] != family[image, None]
         nearest = strangers & (strangers.cumsum(1) <= 2)
