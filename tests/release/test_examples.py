@@ -122,7 +122,7 @@ def check_csv(block, made_up):
     from shardmill.audit import read_decisions
 
     (path := made_up.folder / "decisions.csv").write_text(block.text)
-    assert len(read_decisions(str(path))) == len(block.text.splitlines()) - 1
+    assert len(read_decisions(str(path)).lines) == len(block.text.splitlines()) - 1
 
 
 def check_diagram(block, made_up):
