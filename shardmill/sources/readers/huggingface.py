@@ -1,9 +1,8 @@
-"""A Hugging Face dataset: Parquet files that hold the images, on a disk, on S3 or on the hub."""
+"""A Hugging Face dataset: its Parquet files, images or tars, on a disk, on S3 or on the hub."""
 
 import os
 import re
 from collections import Counter
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,15 +17,17 @@ from shardmill.recipe.sources import HUB_PREFIX, HuggingFaceSource, TableColumns
 from shardmill.samples.codes import some
 from shardmill.samples.schema import TRAIN, USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
-from shardmill.sources.files.entries import Entry, stamp_of, to_table
+from shardmill.sources.files.entries import Entry, from_table, stamp_of, to_table
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.limits import Allowance
-from shardmill.sources.readers.hub_files import hub_files
+from shardmill.sources.readers.hub_files import CONVERTED, Fetchers, Repository, hub_repository, read_card
+from shardmill.sources.readers.hub_folders import list_own_files
+from shardmill.sources.readers.hub_layout import PARTIAL, Selection, select_files
 from shardmill.sources.readers.republished import restored, version_in
 from shardmill.sources.result import Found
-from shardmill.sources.splits import is_wanted, split_in_path, split_name
+from shardmill.sources.splits import is_wanted, name_splits, split_name, split_of
 from shardmill.sources.tables.columns import checked_roles, described, is_list, lists_of
 from shardmill.sources.tables.parquet import holds_bytes, parquet_errors, read_columns
 from shardmill.sources.tables.values import parse_json, stack
@@ -36,74 +37,128 @@ from shardmill.store.versions import Version
 _IMAGES_AT_ONCE = 32
 _ROW_BYTES = 1024
 _is_hub_name = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.parquet)(?<!\.zip)").fullmatch
-_numbered_part = re.compile(r"(?:^|/)([\w.]+)-\d{5}-of-\d{5}[^/]*$").search
 
 
 def list_huggingface(source: HuggingFaceSource, opener: Opener) -> Found:
-    fetchers, version = _parquet_files(source, opener)
-    splits = {path: _split_of(path) for path in _of_config(list(fetchers), source)}
-    if source.split and len(set(splits.values())) == 1:
-        splits = dict.fromkeys(splits)
-    paths = [path for path, split in splits.items() if split is None or is_wanted(split, source.only)]
+    version = None
+    if source.uri.startswith(HUB_PREFIX) or (_is_hub_name(source.uri) and not os.path.exists(source.uri)):
+        repository, selection = _on_the_hub(source, opener)
+    else:
+        repository, version = _copy(source, opener)
+        selection = select_files(repository, source.config)
+    if selection.kind is None:
+        raise InputError(
+            f"{repository.name} holds no Parquet files, images or tars; write the dataset with to_parquet."
+        )
+    paths = _wanted(selection, source)
     if not paths:
-        raise InputError(f"{files.redact(source.uri)} has no split {some(source.only or [])}; correct only.")
+        present = some(sorted(set(filter(None, selection.splits.values()))))
+        raise InputError(
+            f"{repository.name} has no split {some(source.only or [])}, only {present}; correct only."
+        )
+    if cut := _cut_off(selection, source):
+        names = some([name.removeprefix(PARTIAL) for name in cut])
+        raise InputError(
+            f"{repository.name} has only the first 5 GB of {names} as Parquet, where the hub's conversion "
+            "stops; download the whole dataset and name its folder or, to take only that part, give the "
+            f"source only: [{', '.join(cut)}]."
+        )
+    if source.split and len(set(selection.splits.values())) == 1:
+        selection.splits = dict.fromkeys(selection.splits)
+    if selection.kind != "parquet":
+        return list_own_files(repository, selection, paths, source, opener)
+    found = _list_parquet(repository, selection.splits, paths, source, opener)
+    return restored(found, version) if version else found
+
+
+def _wanted(selection: Selection, source: HuggingFaceSource) -> list[str]:
+    """The files of the splits in `only`, and those whose split is not known yet."""
+    if source.only is None or (source.split and len(set(selection.splits.values())) == 1):
+        return list(selection.splits)
+    folders = {path: next(filter(split_of, path.split("/")[:-1]), None) for path in selection.splits}
+    names = name_splits(set(filter(None, folders.values())))
+    splits = {path: split or names.get(folders[path] or "") for path, split in selection.splits.items()}
+    return [
+        path
+        for path, split in splits.items()
+        if split is None
+        or is_wanted(split, source.only)
+        or is_wanted(split.removeprefix(PARTIAL), source.only)
+    ]
+
+
+def _cut_off(selection: Selection, source: HuggingFaceSource) -> list[str]:
+    """The splits that the hub converted only in part, unless the recipe asks for just that."""
+    splits = {selection.splits[path] or "" for path in _wanted(selection, source)}
+    return sorted(split for split in splits if split.startswith(PARTIAL) and split not in (source.only or []))
+
+
+def _on_the_hub(source: HuggingFaceSource, opener: Opener) -> tuple[Repository, Selection]:
+    """The repository's own files or, if they can't be read as they are, the hub's conversion."""
+    name = source.uri.removeprefix(HUB_PREFIX)
+    if (own := hub_repository(name, source.revision or "main", opener)) is None:
+        raise InputError(f"The hub's dataset {name} has no revision {source.revision or 'main'}; correct it.")
+    scripted = f"{name.rpartition('/')[2]}.py" in own.files
+    parquet = any(path.endswith(".parquet") for path in own.files)
+    selection = Selection(None, {}, [])
+    try:
+        selection = selection if scripted and not parquet else select_files(own, source.config)
+    except InputError:
+        if parquet or own.card.get("configs"):
+            raise
+    if source.revision or selection.kind not in (None, "archives"):
+        return own, selection
+    if converted := hub_repository(name, CONVERTED, opener):
+        other = select_files(converted, source.config)
+        if selection.kind is None or (other.kind and not _cut_off(other, source)):
+            return converted, other
+    return own, selection
+
+
+def _copy(source: HuggingFaceSource, opener: Opener) -> tuple[Repository, Version | None]:
+    """Files outside the hub, and their version if they are a shardmill dataset's."""
+    opened, version = opener.open(source.uri, source.sha256), None
+    name = files.redact(source.uri)
+    if isinstance(opened, Entry):
+        return Repository(
+            name, {f"{opened.key.removesuffix('.parquet').lstrip('._')}.parquet": opened._replace}, {}
+        ), None
+    if isinstance(opened, ArchiveTree):
+        opened = opened.unwrapped()
+    elif version := version_in(opened, source.uri):
+        if "huggingface" not in version.outputs:
+            raise InputError(
+                f"{opened.source} has no huggingface output; add one to its recipe, and run that."
+            )
+        opened = opener.tree(version.file_uri("huggingface"))
+    fetchers: Fetchers = {entry.key: entry._replace for entry in from_table(opened.files)}
+    return Repository(name, fetchers, read_card(fetchers)), version
+
+
+def _list_parquet(
+    repository: Repository,
+    splits: dict[str, str | None],
+    paths: list[str],
+    source: HuggingFaceSource,
+    opener: Opener,
+) -> Found:
     parts, tables = [], []
     rows_before: Counter[str] = Counter()
+    assigned = any(splits.values())
     for path in sorted(paths, key=lambda path: (splits[path] != TRAIN, splits[path] or "", len(path), path)):
-        entry = fetchers[path]()
+        entry = repository.files[path]()
         inputs = ["huggingface", entry.stamp, source.columns.model_dump()]
         parts.append(opener.remember(inputs, partial(_unpack, entry, source)))
         split = splits[path] or source.split or TRAIN
         tables.append(_numbered(parts[-1].samples, entry, split, rows_before[split]))
+        if assigned and not splits[path] and "split" not in parts[-1].samples.column_names:
+            tables[-1] = with_columns(tables[-1], {"split": pa.nulls(len(tables[-1]), pa.string())})
         rows_before[split] += len(tables[-1])
     samples = stack(tables)
     classes = list(dict.fromkeys(name for part in parts for name in part.classes))
     if not classes and "label" in samples.column_names:
         classes = as_numbered(pc.unique(samples["label"]).drop_null().to_pylist())
-    found = Found(samples, classes=classes, notes=parts[0].notes)
-    return restored(found, version) if version else found
-
-
-def _parquet_files(
-    source: HuggingFaceSource, opener: Opener
-) -> tuple[dict[str, Callable[[], Entry]], Version | None]:
-    """A way to get each file, and their version if they are a shardmill dataset's."""
-    if source.uri.startswith(HUB_PREFIX) or (_is_hub_name(source.uri) and not os.path.exists(source.uri)):
-        return hub_files(source.uri.removeprefix(HUB_PREFIX), source.revision, opener), None
-    opened, version = opener.open(source.uri, source.sha256), None
-    if isinstance(opened, Entry):
-        entries = [opened]
-    else:
-        if isinstance(opened, ArchiveTree):
-            opened = opened.unwrapped()
-        elif version := version_in(opened, source.uri):
-            if "huggingface" not in version.outputs:
-                raise InputError(
-                    f"{opened.source} has no huggingface output; add one to its recipe, and run that."
-                )
-            opened = opener.tree(version.file_uri("huggingface"))
-        if not (entries := opened.matching(r"(^|/)[^_/][^/]*\.parquet$")):
-            raise InputError(f"{opened.source} holds no Parquet files; write the dataset with to_parquet.")
-    return {entry.key: entry._replace for entry in entries}, version
-
-
-def _split_of(path: str) -> str | None:
-    return split_name(match[1]) if (match := _numbered_part(path)) else split_in_path(path)
-
-
-def _of_config(paths: list[str], source: HuggingFaceSource) -> list[str]:
-    """A dataset's configurations are its top folders, unless those are its splits."""
-    tops = {path: path.partition("/")[0] if "/" in path else "" for path in paths}
-    configs = {
-        path: "default" if top in ("", "data") or split_in_path(top) else top for path, top in tops.items()
-    }
-    names = sorted(set(configs.values()))
-    wanted = source.config or (names[0] if len(names) == 1 else "default")
-    if wanted not in names:
-        raise InputError(
-            f"{files.redact(source.uri)} has the configurations {some(names, 12)}; name one as config."
-        )
-    return [path for path in paths if configs[path] == wanted]
+    return Found(samples, classes=classes, notes=parts[0].notes)
 
 
 def _numbered(samples: pa.Table, entry: Entry, split: str, first: int) -> pa.Table:
