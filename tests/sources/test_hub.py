@@ -155,6 +155,6 @@ def test_tars_are_read_as_a_webdataset(hub):
 @pytest.mark.parametrize("status", [401, 403])
 def test_a_gated_dataset_says_what_it_needs(hub, status):
     with pytest.raises(
-        InputError, match="zoo/pets is gated; accept its terms at .*/datasets/zoo/pets, .*HF_TOKEN"
+        InputError, match=r"zoo/pets is gated; accept its terms at .*/datasets/zoo/pets, .*HF_TOKEN"
     ):
         hub({"train.parquet": Reply(status=status, headers={"X-Error-Code": "GatedRepo"})})

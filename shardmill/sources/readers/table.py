@@ -14,12 +14,12 @@ from shardmill.samples.masks import MASK_FILE
 from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.disk import FolderTree
-from shardmill.sources.files.entries import ENTRIES, Entry, each
+from shardmill.sources.files.entries import ENTRIES, Entry
 from shardmill.sources.files.opener import Opener, below, parent_of
 from shardmill.sources.files.trees import ArchiveTree, PrefixTree, Tree
 from shardmill.sources.masks import is_suffix, pair_masks, take_masks, with_masks
 from shardmill.sources.result import Found
-from shardmill.sources.splits import name_splits, split_in_path, split_of
+from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.boxes import BOX, UNNAMED_BOX, box_columns, box_label, read_boxes
 from shardmill.sources.tables.class_columns import class_columns, marked_labels
 from shardmill.sources.tables.columns import (
@@ -80,22 +80,6 @@ def _file_splits(keys: list[str]) -> dict[str, str]:
     return {key: split for key in keys if (split := split_in_path(key))} if len(keys) > 1 else {}
 
 
-def _path_splits(samples: pa.Table) -> pa.Table:
-    """Where every path goes through one of several split folders, as train/1.jpg does, they decide."""
-    folders = pc.replace_substring_regex(samples["key"], "/?[^/]*$", "")
-    words = {}
-    for folder in each(pc.unique(folders.filter(samples["uri"].is_valid()))):
-        if not (word := next(filter(split_of, folder.split("/")), None)):
-            return samples
-        words[folder] = word
-    splits = name_splits(set(words.values()))
-    if len(splits) < 2:
-        return samples
-    return with_columns(
-        samples, {"split": renamed(folders, lambda folder: splits.get(words.get(folder, "")))}
-    )
-
-
 def _with_masks(found: Found, source: TableSource, root: Tree, opener: Opener) -> Found:
     """Masks that a folder or a suffix names. Those of a column came with their rows."""
     if MASK_FILE in found.samples.column_names:
@@ -124,8 +108,6 @@ def _found(samples: pa.Table, where: str, source: TableSource) -> Found:
             name for text in pc.unique(samples[_CLASSES]).drop_null().to_pylist() for name in text.split("\0")
         ]
         samples = samples.drop_columns(_CLASSES)
-    if "split" not in samples.column_names and not source.split:
-        samples = _path_splits(samples)
     # pandas writes whole numbers as 3.0 once their column has a blank.
     if (
         "label" in samples.column_names
