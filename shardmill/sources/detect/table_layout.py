@@ -21,7 +21,7 @@ from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.boxes import box_columns
 from shardmill.sources.tables.class_columns import class_columns
 from shardmill.sources.tables.columns import PROBLEM, find_roles, plain_name, texts
-from shardmill.sources.tables.headerless import is_location, role_of
+from shardmill.sources.tables.guessing import is_location, role_of
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 

@@ -15,7 +15,7 @@ from shardmill.samples.delimiters import DELIMITERS, HEAD_LINES, find_header, sp
 from shardmill.sources.files.entries import to_table
 from shardmill.sources.limits import Blanks, check_columns
 from shardmill.sources.tables.columns import PROBLEM, find_roles, no_location_column
-from shardmill.sources.tables.headerless import IMAGE_SUFFIX, ends_as_image, guess_header, is_location, is_url
+from shardmill.sources.tables.guessing import IMAGE_SUFFIX, ends_as_image, guess_header, is_location, is_url
 
 # So that no file makes reading take time in the square of its size.
 _MOST_STRAY_DELIMITERS = 32
