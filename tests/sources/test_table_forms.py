@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
+from shardmill.sources.detect.kinds import recognise
 from shardmill.sources.detect.table_layout import naming_tables, table_reading
 from shardmill.sources.files.disk import FolderTree
 from shardmill.sources.tables.parsing import parse_table
@@ -207,6 +208,23 @@ def test_a_competition(data, text, options):
         {"kind": "folder", "uri": "test_images", "split": "test"},
     ]
     assert (used, count) == (["train.csv", "sample_submission.csv"], 6)
+
+
+def test_a_test_table_gets_no_labels_of_its_own(list_, data):
+    images = dict.fromkeys((f"images/{name}.jpg" for name in ("a", "b", "c", "d")), "x")
+    train = {"train.csv": "image,age,target\na,3,cat\nb,4,dog\n"}
+    tests = {"test.csv": "image,age\nc,3\nd,3\n", "sample_submission.csv": "image,label\nc,cat\nd,cat\n"}
+    for name, text in [*tests.items(), ("test.txt", "image_id\nc\nd\n")]:
+        listing = list_(*recognise(str(write_files(data / name[:-2], images | train | {name: text}))))
+        assert rows(listing, "split", "label") == [("train", "cat"), ("train", "dog"), *[("test", None)] * 2]
+
+
+def test_a_column_of_masks_is_recognised(data):
+    images = [f"{folder}/{number}.png" for folder in ("img", "seg") for number in range(2)]
+    (sources, _, count), _ = reading(
+        data, {"t.csv": "image,mask\nimg/0.png,seg/0.png\nimg/1.png,seg/1.png"}, images
+    )
+    assert (sources, count) == ([{"kind": "table", "uri": "t.csv", "root": "", "masks": "mask"}], 4)
 
 
 def test_a_list_of_credits_is_no_annotation(data):

@@ -107,6 +107,11 @@ def test_lists_decide_the_splits(yolo):
     assert found["val/7.jpg"] == ["val", "failed"] and listing.classes == ["0", "1"]
 
 
+def test_a_test_folder_that_the_description_leaves_out_is_still_test(yolo):
+    listing = yolo(USUAL | {"data.yaml": YAML, "images/test/0.jpg": "x", "images/0.jpg": "x"})
+    assert rows(listing, "split", "status")[:2] == [("unassigned", "filtered"), ("test", "kept")]
+
+
 def test_validating_on_the_training_images_empties_neither(yolo):
     listing = yolo(USUAL | {"data.yaml": YAML.replace("images/val", "images/train")})
     assert rows(listing, "split", "status")[:2] == [("train", "kept")] * 2

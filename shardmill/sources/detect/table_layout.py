@@ -3,7 +3,7 @@
 import re
 from collections import Counter, defaultdict
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from posixpath import basename, dirname
 from typing import Any
 
@@ -13,15 +13,16 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns, TableSource
 from shardmill.samples.delimiters import Header, find_header
+from shardmill.samples.schema import TRAIN
 from shardmill.sources.files.entries import Entry
 from shardmill.sources.files.images import IMAGE_NAME
 from shardmill.sources.files.trees import Tree
-from shardmill.sources.readers.table import is_submission
+from shardmill.sources.readers.table import is_made_up, is_submission
 from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.boxes import box_columns
 from shardmill.sources.tables.class_columns import class_columns
 from shardmill.sources.tables.columns import PROBLEM, find_roles, plain_name, texts
-from shardmill.sources.tables.guessing import is_location, role_of
+from shardmill.sources.tables.guessing import guess_roles, is_location
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 
@@ -30,15 +31,7 @@ Options = dict[str, Any]
 _MOST_PEEKS = 24
 _PEEKED_ROWS = 2000
 _LONGEST_LINE = 1 << 16
-_is_class_name = re.compile(
-    r"(label|class|category)(name|id|idx|index)?s?|targets?|diagnosis|dx|species|breed|tags?|level|y"
-).fullmatch
-# What a list of credits or of files says is no class.
-_is_no_class = re.compile(
-    r"author|artist|creator|photographer|credit|copyright|licen[cs]e|owner|source|url|link|user|date|time|"
-    r"year|size|bytes|width|height|hash|md5|sha\d|fold|note|comment|unnamed|index$|^n$|(?<!class)id$|"
-    r"encodedpixels|rle|predictionstring"
-).search
+_is_mask_name = re.compile(r"(masks?|seg(mentation)?(mask)?|gt)(path|file|filename|name)?").fullmatch
 
 
 @dataclass
@@ -48,6 +41,7 @@ class _Layout:
     named: pa.Array  # the keys of the images that it names
     describes: bool  # whether it has labels, captions, boxes or splits
     split: str | None
+    others: set[str]  # its columns that have no role
 
 
 class _Images:
@@ -89,6 +83,10 @@ def _stems(paths: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(paths, f"(?i){IMAGE_NAME}", "")
 
 
+def _folders(paths: pa.Array) -> pa.Array:
+    return pc.replace_substring_regex(paths, "/?[^/]*$", "")
+
+
 def _names(paths: pa.Array) -> pa.Array:
     return pc.replace_substring_regex(paths, "(?s)^.*/", "")
 
@@ -125,14 +123,27 @@ def table_reading(
         if 2 * fresh > len(layout.named) and (layout.describes or layout.split):
             chosen.append(layout)
             named = pa.concat_arrays([named, layout.named])
+    chosen.sort(key=lambda one: (one.split != TRAIN, one.key))
+    # A test table lacks the classes, so the one other column that it has is not them.
+    for one in chosen[1:]:
+        if one.options.get("columns", {}).get("label") in chosen[0].others:
+            del one.options["columns"]["label"]
+    # Test images that lie among the others are known only from the sample submission.
+    touched = set(pc.unique(_folders(named)).to_pylist())
+    for one in _layouts(tree, list(filter(is_submission, tables))[:1], images, submissions=True):
+        own = set(pc.unique(_folders(one.named)).to_pylist())
+        if own <= touched and not pc.is_in(one.named, named).true_count and is_made_up(one.key):
+            columns = {role: name for role, name in one.options.get("columns", {}).items() if role == "path"}
+            options = {"root": one.options["root"]} | ({"columns": columns} if columns else {})
+            chosen.append(replace(one, options=options, split="test"))
+            named = pa.concat_arrays([named, one.named])
     sources = [
         {"kind": "table", "uri": one.key} | one.options | ({"split": one.split} if one.split else {})
-        for one in sorted(chosen, key=lambda one: (one.split != "train", one.key))
+        for one in chosen
     ]
     # A competition's test images have no table.
     keys = pa.array(images, pa.string())
-    touched = set(pc.unique(pc.replace_substring_regex(named, "/?[^/]*$", "")).to_pylist())
-    folders = pc.replace_substring_regex(keys.filter(pc.invert(pc.is_in(keys, named))), "/?[^/]*$", "")
+    folders = _folders(keys.filter(pc.invert(pc.is_in(keys, named))))
     count = pc.count_distinct(named).as_py()
     for folder in sorted(pc.value_counts(folders).to_pylist(), key=lambda found: found["values"]):
         path = folder["values"]
@@ -141,16 +152,11 @@ def table_reading(
         ):
             sources.append({"kind": "folder", "uri": path, "split": split})
             count += folder["counts"]
+    id_spaces = Counter((source["kind"], source.get("split")) for source in sources)
     for source in sources:
-        if (
-            sum(
-                other.get("split") == source.get("split") and other["kind"] == source["kind"]
-                for other in sources
-            )
-            > 1
-        ):
+        if id_spaces[source["kind"], source.get("split")] > 1:
             source["name"] = source["uri"]
-    return sources, [one.key for one in chosen] + list(filter(is_submission, tables)), count
+    return sources, list(dict.fromkeys([*(one.key for one in chosen), *filter(is_submission, tables)])), count
 
 
 def _folder_split(folder: str) -> str | None:
@@ -158,9 +164,12 @@ def _folder_split(folder: str) -> str | None:
     return split_in_path(basename(re.sub(r"(?i)/(images|imgs|unknown)$", "", folder)))
 
 
-def _layouts(tree: Tree, tables: list[str], images: list[str]) -> list[_Layout]:
-    found, known = [], _Images(images)
-    nearest = sorted((key for key in tables if not is_submission(key)), key=lambda key: (key.count("/"), key))
+def _layouts(tree: Tree, tables: list[str], images: list[str], *, submissions: bool = False) -> list[_Layout]:
+    found, known = [], _Images(images if tables else [])
+    nearest = sorted(
+        (key for key in tables if submissions or not is_submission(key)),
+        key=lambda key: (key.count("/"), key),
+    )
     for key in nearest[: _MOST_PEEKS**2]:
         with suppress(InputError):
             if layout := _layout(key, *_read(tree.entry(key)), known):
@@ -191,10 +200,16 @@ def _layout(key: str, table: pa.Table, options: Options, images: _Images) -> _La
         table = table.select(names).rename_columns(header)
         options = {"header": header}
         named = pc.unique(pa.concat_arrays([named, first[1]]))
+    masks = next((one for one in names if one != name and _is_mask_name(plain_name(one))), None)
+    found = images.named_by(texts(table[masks]).drop_null(), key) if masks else None
+    if found and found[0] == root and not pc.is_in(found[1], named).true_count:
+        table, named = table.drop_columns(masks), pa.concat_arrays([named, found[1]])
+        options = options | {"masks": masks}
     options, describes = _with_classes(table, options)
-    has_splits = "split" in find_roles(table.column_names, TableColumns(**options.get("columns", {})))
-    split = None if has_splits else split_in_path(key) or split_in_path(root)
-    return _Layout(key, {"root": root} | options, named, describes, split)
+    describes |= "masks" in options
+    roles = find_roles(table.column_names, TableColumns(**options.get("columns", {})))
+    split = None if "split" in roles else split_in_path(key) or split_in_path(root)
+    return _Layout(key, {"root": root} | options, named, describes, split, set(names) - set(roles.values()))
 
 
 def _with_classes(table: pa.Table, options: Options) -> tuple[Options, bool]:
@@ -205,19 +220,8 @@ def _with_classes(table: pa.Table, options: Options) -> tuple[Options, bool]:
     free = [name for name in names if name not in roles.values()]
     if box_columns(free, TableSource(uri="."), "")[0] or class_columns(table, roles, None, ""):
         return options, True
-    if "label" not in roles and "caption" not in roles:
-        free = [
-            name for name in free if _is_class_name(plain_name(name)) or not _is_no_class(plain_name(name))
-        ]
-        spread = table[:: len(table) // _PEEKED_ROWS + 1] if len(table) > 50 * _PEEKED_ROWS else table
-        found = {name: role_of(texts(spread[name]).drop_null().to_pylist()) for name in free[:_MOST_PEEKS]}
-        for role in {"label", "caption", "split"} - roles.keys():
-            own = [name for name in found if found[name] == role]
-            if role == "label":
-                usual = [name for name in free if _is_class_name(plain_name(name))]
-                own = usual or (own if len(free) - list(found.values()).count("split") == 1 else [])
-            if len(own) == 1:
-                columns[role] = roles[role] = own[0]
+    columns |= (guessed := guess_roles(table, roles))
+    roles |= guessed
     options = options | (
         {"columns": dict(sorted(columns.items(), key=lambda one: one[0] != "path"))} if columns else {}
     )

@@ -47,11 +47,14 @@ def list_own_files(
     paths = paths + [path for path in selection.beside if path.rpartition(".")[0] not in stems]
     fetched = list(thread_map(lambda path: repository.files[path](), paths, _DOWNLOADS_AT_ONCE))
     members = to_table(
-        entry._replace(key=path.removeprefix(root)) for path, entry in zip(paths, fetched, strict=True)
+        entry._replace(key=path.removeprefix(root), source=f"{repository.name}/{path}")
+        for path, entry in zip(paths, fetched, strict=True)
     )
     allowance = Allowance.of(repository.name, pc.sum(members["length"]).as_py() or 0)
     shared = {field.name: getattr(opener, field.name) for field in fields(Opener) if field.init}
-    opener = _Fetched(**shared, fetched=_Files(repository.name, members, 0, allowance))
+    opener = _Fetched(
+        **shared, fetched=_Files(f"{repository.name}/{root}".rstrip("/"), members, 0, allowance)
+    )
     if selection.kind == "webdataset":
         found = list_webdataset(WebDatasetSource(uri=repository.name, split=source.split), opener)
     else:
@@ -59,7 +62,7 @@ def list_own_files(
         found = list_folder(
             FolderSource(uri=repository.name, split=source.split, split_folders=folders), opener
         )
-    splits = {entry.source: selection.splits.get(path) for path, entry in zip(paths, fetched, strict=True)}
+    splits = {f"{repository.name}/{path}": split for path, split in selection.splits.items()}
     if any(splits.values()):
         own = pa.array((_split_at(place, splits) for place in each(found.samples["source"])), pa.string())
         found.samples = with_columns(found.samples, {"split": own})

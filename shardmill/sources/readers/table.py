@@ -71,8 +71,12 @@ def list_rows(table: pa.Table, name: str, source: TableSource, root: Tree, opene
 
 
 def is_submission(key: str) -> bool:
-    """A competition's sample submission has labels too, all made up."""
     return "submission" in key.rpartition("/")[2].lower()
+
+
+def is_made_up(key: str) -> bool:
+    """A competition's sample submission has labels too, which mean nothing."""
+    return is_submission(key) and "sample" in key.rpartition("/")[2].lower()
 
 
 def _file_splits(keys: list[str]) -> dict[str, str]:
@@ -163,6 +167,8 @@ def _list_files(
     parts = []
     for entry in entries:
         own = _described_rows(read_table(entry, source.columns, source.header), entry.source, source)
+        if is_made_up(entry.key) and not source.columns.label:
+            own = own.select([name for name in ("key", "reason", "source") if len(own)])
         if splits and len(own) and entry.key in splits and "split" not in own.column_names:
             own = with_columns(own, {"split": pa.repeat(splits[entry.key], len(own))})
         parts.append(own)

@@ -108,7 +108,12 @@ def listed_splits(
         )
     # An image that is listed for training and for evaluation is kept out of training.
     order = sorted(members, key=lambda split: split_name(split) != TRAIN)
-    return {key: split for split in order for key in members[split]}
+    # A description often leaves out the test folder.
+    named = set(map(split_name, members))
+    unlisted = {
+        key: split for key, split in folder_splits(images).items() if split_name(split) not in {*named, TRAIN}
+    }
+    return unlisted | {key: split for split in order for key in members[split]}
 
 
 def folder_splits(images: list[str]) -> dict[str, str]:

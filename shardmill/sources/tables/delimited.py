@@ -23,6 +23,7 @@ _GUESSED_ROWS = 2000
 _has_more_cells = re.compile(rf"(?i)\t|{IMAGE_SUFFIX}\"?\s*[,;|]|[,;|]\s*\"?https?://").search
 _numbered_path = re.compile(rf"(?i)(.*{IMAGE_SUFFIX})\s+([0-9]+)").fullmatch
 _SPACE_AFTER_PATH = re.compile(rf"(?i)(?<=\S)({IMAGE_SUFFIX}\"?) +(?=\S)")
+_is_id_heading = re.compile(r"(?i)((image|img)[ _]?)?(id|name)([ _]?code)?").fullmatch
 _is_id = re.compile(r"[\w./\\-]*\d[\w./\\-]*").fullmatch
 
 
@@ -205,6 +206,7 @@ def _plain_list(lines: Iterable[str], head: list[str], name: str, wanted: TableC
     if wanted.path or wanted.url or not (numbered or stems or (located and not cells and not unnamed)):
         first = find_header(head[:1], lambda header: len(header.cells))
         raise no_location_column(name, first.cells if first else [], wanted)
+    titles = seen[:1] if stems and seen and _is_id_heading(seen[0]) else titles
     items = itertools.islice(_items(lines), len(titles), None)
     if not numbered:
         return pa.table({"path": pa.array(items, pa.string())})

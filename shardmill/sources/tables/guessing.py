@@ -3,9 +3,12 @@
 import re
 from collections import Counter
 
+import pyarrow as pa
+
 from shardmill.sources.files.images import IMAGE_SUFFIXES
 from shardmill.sources.splits import split_of
 from shardmill.sources.tables.boxes import UNNAMED_BOX
+from shardmill.sources.tables.columns import PROBLEM, plain_name, texts
 
 IMAGE_SUFFIX = rf"\.(?:{'|'.join(IMAGE_SUFFIXES)})"
 has_image_suffix = re.compile(rf"(?i){IMAGE_SUFFIX}([?#]|$)").search
@@ -14,6 +17,17 @@ _is_number = re.compile(r"[-+]?(\d+[.,]?\d*|\.\d+)(e[-+]?\d+)?").fullmatch
 _is_whole = re.compile(r"-?\d+(\.0)?").fullmatch
 # Among fewer rows, each may well have a class of its own.
 _MANY_ROWS = 20
+_MOST_COLUMNS = 24
+_MOST_ROWS = 100_000
+_is_class_name = re.compile(
+    r"(label|class|category)(name|id|idx|index)?s?|targets?|diagnosis|dx|species|breed|tags?|level|y"
+).fullmatch
+# What a list of credits or of files says is no class.
+_is_no_class = re.compile(
+    r"author|artist|creator|photographer|credit|copyright|licen[cs]e|owner|source|url|link|user|date|time|"
+    r"year|size|bytes|width|height|hash|md5|sha\d|fold|note|comment|unnamed|index$|^n$|(?<!class)id$|"
+    r"encodedpixels|rle|predictionstring"
+).search
 
 
 def is_location(text: str) -> bool:
@@ -39,6 +53,24 @@ def role_of(cells: list[str]) -> str | None:
     if all(map(_is_number, distinct)) and not all(map(_is_whole, distinct)):
         return None
     return "label" if len(distinct) < max(_MANY_ROWS, 0.9 * len(values)) else None
+
+
+def guess_roles(table: pa.Table, roles: dict[str, str]) -> dict[str, str]:
+    """For a table with no column of a known name for labels or captions, those that plainly hold them."""
+    if roles.keys() & {"label", "caption"}:
+        return {}
+    free = [name for name in table.column_names if name != PROBLEM and name not in roles.values()]
+    usual = [name for name in free if _is_class_name(plain_name(name))]
+    free = [name for name in free if name in usual or not _is_no_class(plain_name(name))]
+    spread = table[:: len(table) // _MOST_ROWS + 1]
+    found = {name: role_of(texts(spread[name]).drop_null().to_pylist()) for name in free[:_MOST_COLUMNS]}
+    columns = {
+        role: [name for name in found if found[name] == role] for role in ("label", "caption", "split")
+    }
+    if usual or len(free) - len(columns["split"]) > 1:
+        columns["label"] = usual
+        columns["caption"] = [name for name in columns["caption"] if name not in usual]
+    return {role: own[0] for role, own in columns.items() if len(own) == 1 and role not in roles}
 
 
 def guess_header(rows: list[list[str]]) -> list[str] | None:
