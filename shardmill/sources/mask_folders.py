@@ -18,8 +18,8 @@ def role_of(folder: str) -> str:
     return re.sub(rf"(?i)^{SPLIT_WORD}[ _-]?(?=[a-z]{{2}})|[ _-]{SPLIT_WORD}$", "", folder)
 
 
-def in_folders_named(keys: pa.Array | pa.ChunkedArray, role: str) -> np.ndarray:
-    encoded = folders_of(keys).dictionary_encode()
+def in_folders_named(encoded: pa.DictionaryArray, role: str) -> np.ndarray:
+    """`encoded` holds each image's folder."""
     folders = [folder.split("/") for folder in encoded.dictionary.to_pylist()]
     chosen = np.array([role in parts or role in map(role_of, parts) for parts in folders], bool)
     return chosen[np.asarray(encoded.indices)]
@@ -29,7 +29,7 @@ def without_masks(images: pa.Table, option: str, uri: str, opener: Opener) -> tu
     """A bare name, or one at the source's top, means the folders of that name at any depth."""
     name = basename(option.partition("?")[0])
     if not is_suffix(option) and (option in (name, below(uri, name)) or _is_absent(option)):
-        if (chosen := in_folders_named(images["key"], name)).any():
+        if (chosen := in_folders_named(folders_of(images["key"]).dictionary_encode(), name)).any():
             return images.filter(~chosen), images.filter(chosen)
         option = below(uri, name) if option == name else option
     return take_masks(option, images, opener)

@@ -23,7 +23,7 @@ from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.names import match_names
 from shardmill.sources.readers.annotation_files import Oddities
 from shardmill.sources.result import Found, counted
-from shardmill.sources.splits import name_splits, split_in_path, split_name
+from shardmill.sources.splits import is_usual_split, name_splits, split_in_path, split_name
 from shardmill.sources.tables.columns import PROBLEM, described, find_roles, text_lists, texts
 from shardmill.sources.tables.parsing import read_table
 from shardmill.sources.tables.values import parse_json, records_table, stack
@@ -143,6 +143,8 @@ def _described(table: pa.Table, roles: dict[str, str]) -> dict[str, pa.Array]:
 def read_metadata(tables: list[Entry], images: pa.Array, root: str) -> Found:
     """A row for each image, from the rows that name it. A table's name may tell their split."""
     splits = name_splits(filter(split_in_path, (splitext(entry.name)[0] for entry in tables)))
+    if len(splits) == 1 and not any(map(is_usual_split, re.split(r"[ _.-]", min(splits)))):
+        splits = {}  # such as list_eval_partition
     known, parts, notes = images.to_pylist(), [], []
     for entry in tables:
         table = read_table(entry, TableColumns())

@@ -175,7 +175,7 @@ def test_annotations_that_nothing_reads_stop_recognition_but_not_a_named_kind(re
 
 def test_pictures_in_pairs_are_not_two_classes(read):
     message, _ = refusal(read, "images/1.jpg", "images/2.jpg", "depth/1.jpg", "depth/2.jpg")
-    assert "depth/1.jpg, depth/2.jpg share their names" in message
+    assert "depth/1.jpg, depth/2.jpg may be masks" in message
 
 
 def test_masks_of_only_some_folders(read):

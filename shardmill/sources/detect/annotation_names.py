@@ -1,7 +1,7 @@
 """Which of the files beside images are annotations: those that share their stems, or name them."""
 
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from contextlib import suppress
 from posixpath import basename, dirname, splitext
 
@@ -17,8 +17,11 @@ from shardmill.store import files
 # These may name every image, and say nothing that a model learns from.
 is_paperwork = re.compile(
     r"(?i)(^|[/_. -])(read_?me|licen[cs]es?|licensing|credits?|attributions?|authors|copying|copyrights?"
-    r"|notice|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)(sums?)?"
+    r"|notice|notes?|todo|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)(sums?)?"
     r"|sample_?submission)([_. -][^/]*)?$"
+).search
+_gives_credit = re.compile(
+    r"(?i)\b(cc[ -]by|cc0|licen[cs]ed? ?(under|:)|(photo|taken) by|public domain)\b|©"
 ).search
 _ANNOTATION_SUFFIX = (
     r"\.(txt|caption|cls|jsonl?|ndjson|geojson|xml|csv|tsv|parquet|ya?ml|mat|np[yz]|pts|pkl|h5|lst|list|odgt"
@@ -48,9 +51,13 @@ def annotation_files(survey: Survey, used: set[str]) -> list[str]:
             rest[dirname(key), splitext(key)[1]].append(key)
     peeked = [key for group in rest.values() for key in group[:_PEEKS_A_FOLDER]]
     peeked = sorted(peeked, key=lambda key: key.count("/"))[:_MOST_PEEKS]
-    return sorted(
-        found + [key for key in peeked if _names_images(_text(survey.tree.entry(key)), names, stems)]
-    )
+    counts = Counter(map(dirname, survey.image_list))
+    for key in peeked:
+        text = _text(survey.tree.entry(key))
+        credits = key.lower().endswith(".txt") and _gives_credit(text)
+        if not credits and _names_images(text, names, stems, min(2, len(stems), counts[dirname(key)] or 2)):
+            found.append(key)
+    return sorted(found)
 
 
 def _text(entry: Entry) -> str:
@@ -63,10 +70,9 @@ def _text(entry: Entry) -> str:
     return ""
 
 
-def _names_images(text: str, names: set[str], stems: set[str]) -> bool:
+def _names_images(text: str, names: set[str], stems: set[str], enough: int) -> bool:
     """A small number may happen to be a stem, so those count only if they lead most lines."""
     words = {*_WORDS(text), *map(str.strip, _CELLS(text))}
-    enough = min(2, len(stems))
     if len(words & names) >= enough or sum(_is_distinct(word) for word in words & stems) >= enough:
         return True
     firsts = [

@@ -141,8 +141,7 @@ def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], surv
         if 2 * len(images) >= len(paths_here):
             return _Subset(name, documents, split or split_in_path(home), home, images)
     # No path leads there. Splits may reuse names, so the file's own split is tried first.
-    folders = {dirname(key) for key in survey.image_list}
-    near = [folder for folder in sorted(folders) if split and split_in_path(folder) == split]
+    near = [folder for folder in survey.image_folders if split and split_in_path(folder) == split]
     home = near[0] if len(near) == 1 else ""
     known = [key for key in survey.image_list if key.startswith(join(home, ""))]
     return _Subset(name, documents, split, home, {known[at] for at in match_names(paths, known) if at >= 0})
@@ -176,5 +175,5 @@ def _names(subset: _Subset) -> set[str]:
 
 def _bare_splits(survey: Survey, taken: set[str]) -> list[str]:
     """Folders such as test2017, of which no file says anything."""
-    folders = set(map(dirname, survey.image_list)) - set(map(dirname, taken))
+    folders = set(survey.image_folders) - set(map(dirname, taken))
     return sorted(folder for folder in folders if split_of(basename(folder)) in ("val", "test", "unlabeled"))

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shardmill.errors import InputError
@@ -18,7 +17,6 @@ from shardmill.sources.files.entries import Entry
 from shardmill.sources.files.images import IMAGE_NAME, IMAGE_SUFFIXES
 from shardmill.sources.files.opener import Opener, below, names_archive, parent_of
 from shardmill.sources.files.trees import ArchiveTree, Tree
-from shardmill.sources.folders import folders_of
 from shardmill.sources.readers.cifar_batches import BATCH_NAME
 from shardmill.sources.readers.webdataset import key_and_suffix
 from shardmill.sources.readers.yolo_files import is_yolo_description
@@ -99,7 +97,7 @@ def _tree(uri: str, tree: Tree, opener: Opener) -> list[Options]:
 def _is_shard(survey: Survey) -> bool:
     """Class folders with a note beside each photo stay class folders, and YOLO's labels are no captions."""
     numbered = bool(survey.named(r"\.cls$"))
-    if not (numbered or len(pc.unique(folders_of(survey.images))) == 1) or not _has_sidecars(survey.tree):
+    if not (numbered or len(survey.image_folders) == 1) or not _has_sidecars(survey.tree):
         return False
     return (
         numbered

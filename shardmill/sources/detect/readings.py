@@ -15,6 +15,7 @@ from shardmill.sources.files.entries import Entry
 from shardmill.sources.files.images import IMAGE_NAME
 from shardmill.sources.files.opener import Opener, below
 from shardmill.sources.files.trees import Tree
+from shardmill.sources.folders import folders_of
 from shardmill.sources.result import counted
 
 Options = dict[str, Any]
@@ -37,6 +38,14 @@ class Survey:
     @cached_property
     def images(self) -> pa.Array:
         return self.tree.keys.filter(self._is_image)
+
+    @cached_property
+    def folder_of_image(self) -> pa.DictionaryArray:
+        return folders_of(self.images).dictionary_encode()
+
+    @cached_property
+    def image_folders(self) -> list[str]:
+        return sorted(self.folder_of_image.dictionary.to_pylist())
 
     @cached_property
     def image_list(self) -> list[str]:

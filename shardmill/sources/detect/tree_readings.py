@@ -64,15 +64,15 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
     images = survey.images
     source: Options = {"kind": "folder", "uri": survey.uri}
     reading = Reading([source], set(), len(images))
-    if twins := find_twins(survey, images):
+    if twins := find_twins(survey):
         first = twins[0]
-        unclear = [one for one in twins if not one.are_masks or (one.chosen & ~first.chosen).any()]
+        unclear = [one for one in twins if not first.are_masks or (one.chosen & ~first.chosen).any()]
         if first.are_masks:
             source["masks"], images = first.option, images.filter(~first.chosen)
             reading.used = set(survey.images.filter(first.chosen).to_pylist())
         if unclear:
             names = some(sorted(survey.images.filter(unclear[0].chosen).to_pylist()), 3)
-            reading.doubt = f"{names} share their names with other pictures, and may be masks or samples"
+            reading.doubt = f"{names} may be masks, or other pictures of its samples, or samples"
             reading.instead = [[source | {"masks": unclear[0].option}]]
     layout = read_layout(images)
     _doubt_splits(reading, layout)

@@ -47,7 +47,7 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
         and found.samples["label"] == samples["label"]
     ):
         found.samples = with_columns(found.samples, {"label": pa.nulls(len(samples), pa.string())})
-    elif found.samples["label"].null_count < len(samples):
+    elif pc.any(pc.and_(found.samples["label"].is_valid(), _are_assigned(found.samples))).as_py():
         found.notes += _class_notes(found.samples, layout, tree, skipped)
     elif len(tables := skipped.filter(pc.match_substring_regex(skipped, TABLE_SUFFIX, ignore_case=True))):
         table = f"{tree.source}/{pc.min(tables)}"
@@ -130,13 +130,16 @@ def _images_and_others(tree: Tree, opener: Opener) -> tuple[pa.Table, pa.Chunked
     return pa.concat_tables(images), others.slice(0, 0)
 
 
+def _are_assigned(samples: pa.Table) -> pa.ChunkedArray:
+    return pc.or_(samples["split"].is_valid(), samples["split"].null_count == len(samples))
+
+
 def _class_notes(samples: pa.Table, layout: Layout, tree: Tree, skipped: pa.Array) -> list[str]:
     where, notes = tree.source, []
     loose = samples["label"].is_null()
     if "labels" in samples.column_names:
         loose = pc.and_(loose, samples["labels"].is_null())
-    if samples["split"].null_count < len(samples):
-        loose = pc.and_(loose, samples["split"].is_valid())
+    loose = pc.and_(loose, _are_assigned(samples))
     for own in pc.value_counts(
         pc.replace_substring_regex(samples["key"].filter(loose), "[^/]*$", "")
     ).to_pylist()[:8]:
