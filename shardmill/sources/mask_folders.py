@@ -6,6 +6,7 @@ from posixpath import basename
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from shardmill.sources.files.opener import Opener, below
 from shardmill.sources.folders import folders_of
@@ -32,7 +33,11 @@ def without_masks(images: pa.Table, option: str, uri: str, opener: Opener) -> tu
         if (chosen := in_folders_named(folders_of(images["key"]).dictionary_encode(), name)).any():
             return images.filter(~chosen), images.filter(chosen)
         option = below(uri, name) if option == name else option
-    return take_masks(option, images, opener)
+    rest, masks = take_masks(option, images, opener)
+    if not is_suffix(option) and len(rest) + len(masks) == len(images):
+        # Their whole paths tell the splits apart.
+        masks = images.filter(pc.is_in(images["source"], masks["source"].combine_chunks()))
+    return rest, masks
 
 
 def _is_absent(path: str) -> bool:

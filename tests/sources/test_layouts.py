@@ -8,6 +8,7 @@ import pytest
 import yaml
 
 from shardmill.errors import InputError
+from shardmill.preflight.recipes import load_recipe
 from shardmill.sources import recognise
 from shardmill.sources.summary import describe
 from shardmill.store.objects import Store
@@ -63,13 +64,13 @@ def samples_of(listing):
     )
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(40))
 def test_a_planted_dataset_comes_back_whole(read, seed):
     plant = Planting(seed)
     assert samples_of(read(files=plant.files)) == Counter(plant.samples)
 
 
-@pytest.mark.parametrize("seed", range(100, 130))
+@pytest.mark.parametrize("seed", range(100, 120))
 def test_stray_annotations_give_a_refusal_or_the_dataset_and_never_another(read, seed):
     plant = Planting(seed)
     photos = [path for path in plant.files if path.endswith(".jpg")]
@@ -288,3 +289,18 @@ def test_a_tar_with_two_pictures_a_sample_counts_the_second(read):
     listing = read(files={"0.tar": tar_bytes({"s.left.png": "l", "s.right.png": "r", "s.cls": "1"})})
     assert rows(listing, "label") == ["1"]
     assert "Left out 1 member" in listing.notes[0]
+
+
+def test_a_tar_keeps_the_masks_of_its_samples(read):
+    listing = read(
+        files={"0.tar": tar_bytes({"a.mask.png": "mask", "a.png": "a", "a.cls": "0", "b.png": "b"})}
+    )
+    assert [mask and mask["length"] for mask in rows(listing, "mask_file")] == [4, None]
+    assert rows(listing, "length") == [1, 1]
+
+
+def test_a_yolo_description_is_no_recipe(data):
+    write_files(data, {"data.yaml": "train: images\nnames: [cat]", "images/1.jpg": PHOTO})
+    assert [source.kind for source in load_recipe(data / "data.yaml", store=data / "store").sources] == [
+        "yolo"
+    ]

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 
 from shardmill.sources.detect.readings import Survey
 from shardmill.sources.files.entries import Entry
-from shardmill.sources.folders import is_filler
+from shardmill.sources.folders import folders_of, is_filler
 from shardmill.sources.mask_folders import in_folders_named, role_of
 from shardmill.sources.masks import MASK_ENDING, match_masks
 from shardmill.sources.names import AMBIGUOUS, NONE
@@ -49,14 +49,20 @@ class _Candidate(NamedTuple):
 
 
 def find_twins(survey: Survey) -> list[Twins]:
-    """Masks come first."""
-    found = [_judged(one, survey) for one in _candidates(survey) if 0 < one.chosen.sum() < len(one.chosen)]
-    return sorted(filter(None, found), key=lambda twins: not twins.are_masks)
+    """The masks, if any are plain to see, and then what else pairs with the remaining pictures."""
+    candidates, everything = list(_candidates(survey)), np.ones(len(survey.images), bool)
+    found = list(filter(None, (_judged(one, everything, survey) for one in candidates)))
+    if masks := next((twins for twins in found if twins.are_masks), None):
+        return [masks, *filter(None, (_judged(one, ~masks.chosen, survey) for one in candidates))]
+    return found
 
 
-def _judged(candidate: _Candidate, survey: Survey) -> Twins | None:
+def _judged(candidate: _Candidate, among: np.ndarray, survey: Survey) -> Twins | None:
     option, chosen, named, beside_images = candidate
-    own, others = survey.images.filter(chosen), survey.images.filter(~chosen)
+    chosen = chosen & among
+    if not 0 < chosen.sum() < among.sum():
+        return None
+    own, others = survey.images.filter(chosen), survey.images.filter(among & ~chosen)
     if not (named or beside_images) and _is_jpeg(own[0].as_py()):
         return None
     flat = _look_like_masks(survey, own)
@@ -72,7 +78,15 @@ def _judged(candidate: _Candidate, survey: Survey) -> Twins | None:
     if not named and _look_like_masks(survey, others.filter(rows != NONE)):
         flat = False
     sure = flat or (beside_images and _says_masks(basename(option)))
-    return Twins(option, chosen, bool(sure and not unclear and 2 * pairs >= len(own)))
+    return Twins(
+        option, chosen, bool(sure and not unclear and 2 * pairs >= max(len(own), _beside(others, rows >= 0)))
+    )
+
+
+def _beside(images: pa.Array, paired: np.ndarray) -> int:
+    """How many images lie in folders where some have a mask, and so need one."""
+    folders = folders_of(images)
+    return int(pc.is_in(folders, folders.filter(paired)).true_count)
 
 
 def _candidates(survey: Survey) -> Iterator[_Candidate]:
@@ -104,9 +118,9 @@ def _candidates(survey: Survey) -> Iterator[_Candidate]:
     png = np.asarray(pc.ends_with(images, ".png"))
     if png.any() and not png.all():
         stems = pc.utf8_slice_codeunits(images.filter(png)[:_PEEKS], 0, -len("png"))
-        if pc.is_in(images, pc.binary_join_element_wise(stems, "jpg", "")).true_count:
-            if _look_like_masks(survey, images.filter(png)):
-                yield _Candidate(".png", png, named=False, beside_images=True)
+        beside = pc.is_in(images, pc.binary_join_element_wise(stems, "jpg", "")).true_count
+        if beside and _look_like_masks(survey, images.filter(png)):
+            yield _Candidate(".png", png, named=False, beside_images=True)
 
 
 def _look_like_masks(survey: Survey, keys: pa.Array) -> bool:

@@ -66,7 +66,7 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
     reading = Reading([source], set(), len(images))
     if twins := find_twins(survey):
         first = twins[0]
-        unclear = [one for one in twins if not first.are_masks or (one.chosen & ~first.chosen).any()]
+        unclear = twins[first.are_masks :]
         if first.are_masks:
             source["masks"], images = first.option, images.filter(~first.chosen)
             reading.used = set(survey.images.filter(first.chosen).to_pylist())

@@ -17,9 +17,10 @@ from shardmill.sources.classes import as_numbered
 from shardmill.sources.files.entries import Entry, from_table, read_entries
 from shardmill.sources.files.images import IMAGE_SUFFIXES
 from shardmill.sources.files.opener import Opener
-from shardmill.sources.files.trees import ArchiveTree, Tree
+from shardmill.sources.files.trees import ArchiveTree, Tree, take_keys
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.limits import MAX_SHARD_NAMES
+from shardmill.sources.masks import MASK_ENDING, with_masks
 from shardmill.sources.readers.republished import restored, version_in
 from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import split_in_path
@@ -30,6 +31,7 @@ from shardmill.store.versions import Version
 
 _SHARD_NAME = r"\.(tar|tgz|tar\.gz)$"
 _SIDECARS = ("cls", "txt", "json")
+_is_mask = re.compile(rf"{MASK_ENDING}\.\w+").fullmatch
 _MOST_CLASSES = 1 << 20
 key_and_suffix = re.compile(r"(?s)((?:.*/)?[^./]+)\.([^/]*)").fullmatch
 
@@ -42,7 +44,7 @@ def list_webdataset(source: WebDatasetSource, opener: Opener) -> Found:
         kinds = some(sorted(f".{suffix}" for suffix in pc.unique(unread).to_pylist()))
         found.notes.append(
             f"Left out {counted(len(unread), 'member')} of {files.redact(source.uri)} ({kinds}): a sample "
-            "is one picture with its .cls, .txt and .json."
+            "is one picture with its mask, .cls, .txt and .json."
         )
     return restored(found, version) if version else found
 
@@ -105,7 +107,7 @@ def _count_names(pattern: str) -> int:
 
 
 def _list_shard(path: str, shard: Tree, source: WebDatasetSource, opener: Opener) -> pa.Table:
-    inputs = ["webdataset", 2, shard.source, shard.files["stamp"].drop_null().slice(0, 1).to_pylist()]
+    inputs = ["webdataset", 3, shard.source, shard.files["stamp"].drop_null().slice(0, 1).to_pylist()]
     samples = opener.remember(inputs, partial(_read, shard)).samples
     found = shard.find(samples["member"])
     columns = {name: found[name] for name in ("source", "uri", "offset", "length", "stamp")}
@@ -113,7 +115,11 @@ def _list_shard(path: str, shard: Tree, source: WebDatasetSource, opener: Opener
     # A name such as train-000.tar says less than the recipe does.
     named = pa.scalar(None if source.split else split_in_path(path), pa.string())
     own = samples["split"] if "split" in samples.column_names else pa.nulls(len(samples), pa.string())
-    return with_columns(samples.drop_columns("member"), columns | {"split": pc.coalesce(own, named)})
+    masks = samples["mask"].combine_chunks()
+    samples = with_columns(
+        samples.drop_columns(["member", "mask"]), columns | {"split": pc.coalesce(own, named)}
+    )
+    return with_masks(samples, take_keys(shard.files, masks)) if masks.null_count < len(masks) else samples
 
 
 def _read(shard: Tree, _: Packer) -> Found:
@@ -131,7 +137,7 @@ def _read(shard: Tree, _: Packer) -> Found:
         row, record = _sample(key, group, sidecars)
         rows.append(row)
         fields.append(record)
-    kinds = dict.fromkeys(("key", "member", "reason", "text"), pa.string()) | {"number": pa.int64()}
+    kinds = dict.fromkeys(("key", "member", "mask", "reason", "text"), pa.string()) | {"number": pa.int64()}
     kinds["unread"] = pa.list_(pa.string())
     samples, records = pa.Table.from_pylist(rows, pa.schema(kinds)), records_table(fields, shard.source)
     roles = find_roles(records.column_names, TableColumns())
@@ -151,10 +157,13 @@ def _sample(
     key: str, group: dict[str, Entry], sidecars: dict[str, bytes]
 ) -> tuple[dict[str, Any], dict[str, Any]]:
     pictures = [suffix for suffix in group if suffix.rpartition(".")[2] in IMAGE_SUFFIXES]
-    # Of `jpg` and `mask.png`, the plain one is the image.
+    masks = [suffix for suffix in pictures if _is_mask(f".{suffix}")][: len(pictures) > 1]
+    pictures = [suffix for suffix in pictures if suffix not in masks]
+    # Of `jpg` and `depth.png`, the plain one is the image.
     picture = min(pictures, key=lambda suffix: ("." in suffix, "jp" not in suffix), default=None)
     row: dict[str, Any] = {"key": key, "member": group[picture or next(iter(group))].key}
-    row["unread"] = [suffix for suffix in group if suffix != picture and suffix not in _SIDECARS]
+    row["unread"] = [suffix for suffix in group if suffix not in (picture, *masks, *_SIDECARS)]
+    row["mask"] = group[masks[0]].key if masks else None
     record: object = {}
     if picture is None:
         row["reason"] = f"the sample has no image, only {', '.join(group)}"
