@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.samples.pixels import picture_keys
 from shardmill.steps.batch import rows_for_steps
 from shardmill.steps.columns import stacked
 from shardmill.store.objects import Store
@@ -20,7 +21,7 @@ _ROWS_AT_ONCE = 1 << 14
 
 
 def result_keys(samples: pa.Table, reads: int) -> pa.ChunkedArray:
-    keys = samples["sha256"]
+    keys = picture_keys(samples)
     if reads & READS_FEATURES:
         checksums = pc.struct_field(samples["vector"], "crc").cast(pa.string())
         keys = pc.binary_join_element_wise(keys, checksums, " ")

@@ -5,7 +5,9 @@ import sys
 import tarfile
 from pathlib import Path
 
+import numpy as np
 import pytest
+from PIL import Image
 
 from shardmill import flows
 from shardmill.errors import InputError
@@ -93,6 +95,15 @@ def test_vectors_are_made_when_only_a_step_asks_for_them(photos, store, model, s
     assert "embed" not in computed(flows.run(recipe | {"steps": [step("redness")]}, until="steps"))
     assert computed(flows.run(recipe))["embed"] == 24
     assert computed(flows.run(recipe)) == {}
+
+
+def test_a_step_sees_a_deep_image_again_when_its_levels_change(tmp_path, store, step):
+    (scans := tmp_path / "scans/bone").mkdir(parents=True)
+    Image.fromarray(np.full((32, 32), 1000, np.uint16)).save(scans / "a.png")
+    recipe = recipe_for(scans.parent, store, steps=[step("redness")], select={"where": "red > 0"})
+    for white, red in ((5000, 51), (3000, 85)):
+        recipe["sources"][0]["levels"] = [0, white]
+        assert rows_of(flows.run(recipe))["bone/a.png"]["red"] == red
 
 
 def test_a_wrong_column_is_found_from_one_sample(photos, store, step):
