@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.formats.base import Rows
-from shardmill.formats.general import GeneralWriter, Places, Sample, write_mask_file
+from shardmill.formats.general import GeneralWriter, OptionsT, Places, Sample, write_mask_file
 from shardmill.formats.index import Place
 from shardmill.formats.pictures import EXTENSIONS, stored_objects
 from shardmill.formats.records import to_json
@@ -50,7 +50,7 @@ def coco_annotation(
     return annotation
 
 
-class _ImagesWriter(GeneralWriter[CocoOutput]):
+class LooseImagesWriter(GeneralWriter[OptionsT]):
     """All of the output but its annotations."""
 
     suffix = ""
@@ -78,7 +78,7 @@ class _ImagesWriter(GeneralWriter[CocoOutput]):
         return places
 
 
-class CocoWriter(_ImagesWriter):
+class CocoWriter(LooseImagesWriter[CocoOutput]):
     version = 3
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
@@ -105,7 +105,7 @@ class CocoWriter(_ImagesWriter):
 
     def remove(self, removal: Removal) -> set[str]:
         """The JSON is edited, so that every other image and annotation keeps its id."""
-        dropped = _ImagesWriter(self.options, self.dataset).remove(removal)
+        dropped = LooseImagesWriter(self.options, self.dataset).remove(removal)
         gone = set(removal.samples["id"].filter(removal.gone).to_pylist())
         for name in removal.names:
             if not (name.startswith("annotations/") and name.endswith(".json")):

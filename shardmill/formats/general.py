@@ -5,6 +5,7 @@ import hashlib
 import io
 import json
 import mmap
+import posixpath
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
@@ -258,7 +259,7 @@ def write_mask_file(sample: Sample, folder: Path, stem: str) -> Place | None:
     """For a format of loose files: `masks/<split>/<key>.png`, where no reader takes it for an image."""
     if sample.mask is None:
         return None
-    name = f"masks/{stem}/{sample.key}.png"
+    name = f"masks/{posixpath.basename(stem)}/{sample.key}.png"
     (folder / name).parent.mkdir(parents=True, exist_ok=True)
     (folder / name).write_bytes(sample.mask)
     return Place.of(sample.mask, name, 0)

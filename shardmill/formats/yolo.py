@@ -11,14 +11,15 @@ import yaml
 
 from shardmill.errors import InputError
 from shardmill.formats.base import Part, Rows
-from shardmill.formats.coco import _ImagesWriter
+from shardmill.formats.coco import LooseImagesWriter
 from shardmill.formats.general import Places, Sample
 from shardmill.formats.removal import Removal
+from shardmill.recipe.outputs import YoloOutput
 
 DESCRIPTION = "data.yaml"
 
 
-class YoloWriter(_ImagesWriter):
+class YoloWriter(LooseImagesWriter[YoloOutput]):
     version = 1
 
     def plan(self, samples: pa.Table) -> list[Part]:

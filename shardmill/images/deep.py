@@ -13,6 +13,8 @@ _PNG_BITS_AT = 24
 _WIDTH, _HEIGHT, _BITS = 256, 257, 258
 # GIS programs mark a missing value with about the largest float.
 _NO_DATA = 1e30
+# Depth cameras and elevation maps use these. As the ends of a range, they would flatten all the rest.
+_MARKERS = (65535, -32768, -32767, -9999)
 
 
 class Levels(NamedTuple):
@@ -44,6 +46,9 @@ def levels_for(low: float, high: float, *, floats: bool) -> Levels:
             return 1.0 if 1 / 16 < value <= 1 or value <= 0 else 2.0 ** math.ceil(math.log2(value))
         return 2.0 ** max(8, math.ceil(math.log2(max(value, 0) + 1))) - 1
 
+    if 0 < 4 * (high - low) < low:  # far from zero, as a thermal camera's are
+        step = 2.0 ** math.ceil(math.log2(high - low))
+        return Levels(math.floor(low / step) * step, math.ceil(high / step) * step)
     return Levels(-bound(-low) if low < 0 else 0.0, bound(high))
 
 
@@ -52,7 +57,13 @@ def value_range(values: np.ndarray) -> tuple[float, float]:
     values = values[..., :3] if values.ndim == 3 else values
     if values.dtype.kind == "f":
         values = values[np.abs(values) < np.float64(_NO_DATA)]
-    return (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+    if not values.size:
+        return 0.0, 0.0
+    ends = float(values.min()), float(values.max())
+    if markers := [end for end in ends if end in _MARKERS]:
+        rest = values[~np.isin(values, markers)]
+        return (float(rest.min()), float(rest.max())) if rest.any() else ends
+    return ends
 
 
 def to_8_bits(values: np.ndarray, levels: Levels) -> Image.Image:

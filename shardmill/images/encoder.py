@@ -79,8 +79,8 @@ def _strip_jpeg(data: bytes) -> bytes:
     if scan is not None:
         kept.append(data[scan:])
     exif = _minimal_exif(probe(data).orientation)
-    turn = exif and _jpeg_segment(containers.APP1, containers.EXIF_PREFIX + exif)
-    return b"".join([data[:2], jfif, turn, *kept])
+    rotation = exif and _jpeg_segment(containers.APP1, containers.EXIF_PREFIX + exif)
+    return b"".join([data[:2], jfif, rotation, *kept])
 
 
 def _strip_png(data: bytes) -> bytes:

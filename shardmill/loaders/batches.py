@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from shardmill.loaders.catalog import Catalog
-from shardmill.loaders.order import Order, Step, hashed
+from shardmill.loaders.order import Order, BatchPlan, hashed
 from shardmill.loaders.views import Augment, boxes_in_view, choose_views
-from shardmill.loaders.workers import Decoded, Job, Workers
+from shardmill.loaders.workers import Decoded, DecodeJob, Workers
 
 _RECYCLED = 3
 
@@ -74,20 +74,20 @@ class Batcher:
     pad: bool
 
     def batches(
-        self, order: Order, steps: Iterator[Step], seed: int, epoch: int
+        self, order: Order, steps: Iterator[BatchPlan], seed: int, epoch: int
     ) -> Iterator[tuple[dict[str, Any], int]]:
         """Each step's batch, with the position at which the step ends."""
         catalog, shape, augment = self.catalog, self.shape, self.augment
-        under_way: deque[tuple[Step, np.ndarray, np.ndarray]] = deque()
+        under_way: deque[tuple[BatchPlan, np.ndarray, np.ndarray]] = deque()
 
-        def jobs() -> Iterator[Job]:
+        def jobs() -> Iterator[DecodeJob]:
             for step in steps:
                 rows = order.rows[step.positions]
                 seeds = hashed(order.copies[step.positions] << 40 | catalog.chosen[rows], seed, epoch, 0)
                 views = choose_views(catalog.sizes[rows].astype(np.int64), seeds, shape, augment, self.pad)
                 under_way.append((step, rows, views))
                 features = catalog.records(rows, "features") if "features" in catalog.places else []
-                yield Job(
+                yield DecodeJob(
                     catalog.records(rows),
                     features,
                     catalog.sizes[rows].tolist(),
@@ -102,7 +102,7 @@ class Batcher:
             step, rows, views = under_way.popleft()
             yield self._batch(step, rows, views, decoded), step.end
 
-    def _batch(self, step: Step, rows: np.ndarray, views: np.ndarray, decoded: Decoded) -> dict[str, Any]:
+    def _batch(self, step: BatchPlan, rows: np.ndarray, views: np.ndarray, decoded: Decoded) -> dict[str, Any]:
         catalog, pixels = self.catalog, decoded.pixels
         batch = {
             "image": decoded.own if pixels is None else self.normaliser.from_slot(pixels[: len(rows)]),

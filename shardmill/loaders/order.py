@@ -47,7 +47,7 @@ class Order:
     lanes: int
 
 
-class Step(NamedTuple):
+class BatchPlan(NamedTuple):
     """A rank's share of a global batch, which ends at position `end`."""
 
     positions: np.ndarray
@@ -136,7 +136,7 @@ def step_count(samples: int, global_batch: int, drop_last: bool) -> int:
 
 def steps(
     order: Order, start: int, *, batch_size: int, rank: int, world_size: int, drop_last: bool
-) -> Iterator[Step]:
+) -> Iterator[BatchPlan]:
     """A rank's steps from a position on. Together the ranks take the next `batch_size * world_size`."""
     total, global_batch, lane_order = len(order.rows), batch_size * world_size, _lane_order(order.lanes)
     for number in range(step_count(total - start, global_batch, drop_last)):
@@ -146,4 +146,4 @@ def steps(
         positions = positions[np.argsort(lane_order[positions % order.lanes], kind="stable")]
         low, high = (-(-len(positions) * edge // world_size) for edge in (rank, rank + 1))
         # A rank with nothing left repeats its neighbour's sample, so that no collective waits for it.
-        yield Step(positions[min(low, high - 1) : high], low == high, end)
+        yield BatchPlan(positions[min(low, high - 1) : high], low == high, end)

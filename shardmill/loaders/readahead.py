@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from shardmill.loaders.catalog import Catalog
-from shardmill.loaders.order import Order, Step
+from shardmill.loaders.order import Order, BatchPlan
 from shardmill.loaders.reading import Piece, Reader
 
 _CONNECTIONS = 8
@@ -15,19 +15,19 @@ _AHEAD_SHARE_OF_CACHE = 1 / 32
 
 
 def read_ahead(
-    steps: Iterator[Step], order: Order, catalog: Catalog, reader: Reader
-) -> Generator[Step, None, None]:
+    steps: Iterator[BatchPlan], order: Order, catalog: Catalog, reader: Reader
+) -> Generator[BatchPlan, None, None]:
     """Yield each step once its pieces are in the cache. Each piece is asked for once in a pass."""
     if reader.cache is None:
         yield from steps
         return
     budget = min(_AHEAD_BYTES, reader.cache.limit * _AHEAD_SHARE_OF_CACHE)
     asked: set[tuple[int, int]] = set()
-    waiting: deque[tuple[Step, dict[Piece, Future], int]] = deque()
+    waiting: deque[tuple[BatchPlan, dict[Piece, Future], int]] = deque()
     ahead = served = 0
     pool = ThreadPoolExecutor(_CONNECTIONS, "shardmill-fetch")
 
-    def ask(step: Step) -> tuple[Step, dict[Piece, Future], int]:
+    def ask(step: BatchPlan) -> tuple[BatchPlan, dict[Piece, Future], int]:
         rows, passes = order.rows[step.positions], order.passes[step.positions].tolist()
         needed = {
             pair

@@ -26,7 +26,7 @@ from shardmill.loaders.views import View, letterboxed, render
 _NAMED_SAMPLES = 8
 
 
-class Job(NamedTuple):
+class DecodeJob(NamedTuple):
     images: list[Record]
     features: list[Record]
     sizes: list[list[int]]
@@ -64,7 +64,7 @@ class _Decoder:
         self.slots = slots.share_memory_() if in_worker else slots
         self.in_worker = in_worker
 
-    def __call__(self, task: tuple[int, Job]) -> tuple[Any, np.ndarray | None, list[np.ndarray]]:
+    def __call__(self, task: tuple[int, DecodeJob]) -> tuple[Any, np.ndarray | None, list[np.ndarray]]:
         slot, job = task
         vectors = [np.frombuffer(self.reader.read(record), "<f4") for record in job.features]
         features = np.stack(vectors) if vectors else None
@@ -77,11 +77,11 @@ class _Decoder:
                 render(data, size, view, letterboxed(View(*view), out))
         return None, features, self._masks(job)
 
-    def _images(self, job: Job) -> Iterator[bytes]:
+    def _images(self, job: DecodeJob) -> Iterator[bytes]:
         images = map(self.reader.read, job.images)
         return map(with_levels, images, *job.levels) if job.levels else images
 
-    def _masks(self, job: Job) -> list[np.ndarray]:
+    def _masks(self, job: DecodeJob) -> list[np.ndarray]:
         masks = []
         for record, source, size, view in zip(job.images, job.masks, job.sizes, job.views, strict=False):
             frame = self.slots.shape[3:] if self.transform is None else size[::-1]
@@ -91,7 +91,7 @@ class _Decoder:
                 masks.append(mask_in_view(content, shown, (frame[0], frame[1]), job.ignore_index))
         return masks
 
-    def _transformed(self, job: Job, transform: Transform) -> Any:
+    def _transformed(self, job: DecodeJob, transform: Transform) -> Any:
         results = []
         with generators_restored():
             for record, data, seed in zip(job.images, self._images(job), job.seeds, strict=True):
@@ -123,7 +123,7 @@ class Workers:
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_started": {}}
 
-    def run(self, jobs: Iterator[Job]) -> Iterator[Decoded]:
+    def run(self, jobs: Iterator[DecodeJob]) -> Iterator[Decoded]:
         """Do the jobs in order. A new run ends the one before it."""
         if os.getpid() not in self._started:
             self._started[os.getpid()] = self._start()

@@ -1,4 +1,4 @@
-"""Carrying a takedown out, in an order that any kill leaves whole, and that the same command finishes."""
+"""Carrying a takedown out, in an order that any kill leaves consistent and the same command finishes."""
 
 from collections.abc import Sequence
 

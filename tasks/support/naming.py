@@ -47,13 +47,14 @@ def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa
     own_vectors = state.vectors if run.recipe.embedding.features else None
     # Without these stages the same samples have other scores, and no graph.
     skipped = [name for name in ("neighbors", "audit") if name not in state.trail]
+    own_reason = pc.or_(table["decision"].is_valid(), pc.equal(table["status"], "filtered"))
     version = key_of(
         _options_that_matter(run),
         [state.listing.summary[name] for name in ("classes", "categories")],
         table_key(table.select(["id", "sha256", "split", "status", "repeat", *_ANNOTATIONS, *theirs])),
         table_key(objects),
         table_key(table.select(["decision", "cluster"])),
-        table_key(table.select(["reason"]).filter(table["decision"].is_valid())),
+        table_key(table.select(["reason"]).filter(own_reason)),
         [vectors.summary["content"] for _, vectors in carried],
         own_vectors and own_vectors.summary["content"],
         *_pixel_keys(state, table),

@@ -4,7 +4,7 @@ import pytest
 
 from shardmill.images import decode, reencode
 from shardmill.images.decoder import decode_values
-from shardmill.images.deep import levels_for, with_levels
+from shardmill.images.deep import levels_for, value_range, with_levels
 
 
 def ramp(kind, channels):
@@ -38,6 +38,7 @@ def test_a_deep_image_takes_its_levels_and_keeps_its_depth(kind, channels, suffi
         (0, 3000, False, (0, 4095)),
         (0, 65535, False, (0, 65535)),
         (-1000, 3000, False, (-1023, 4095)),
+        (29_000, 30_500, False, (28_672, 30_720)),
         (0.1, 0.4, True, (0, 1)),
         (0, 9.5, True, (0, 16)),
         (0, 0, True, (0, 1)),
@@ -45,3 +46,8 @@ def test_a_deep_image_takes_its_levels_and_keeps_its_depth(kind, channels, suffi
 )
 def test_levels_are_round(low, high, floats, levels):
     assert levels_for(low, high, floats=floats) == levels
+
+
+def test_marks_for_missing_values_do_not_widen_the_range():
+    assert value_range(np.array([[65535, 400, 900]], np.uint16)) == (400, 900)
+    assert value_range(np.array([[-9999, np.nan, -3.4e38, 1.5, 7]], np.float32)) == (1.5, 7)

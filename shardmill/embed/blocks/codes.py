@@ -44,14 +44,14 @@ def encoder(coding: Coding) -> Callable[..., float]:
     """Writes the records of `values * gains`, for float32 values (positions, blocks * width)."""
     code = Routine(POINTER, POINTER, POINTER, I64, I64, I64)
     values, gains, records, positions, blocks, width = code.function.args
-    channels, turns = code.mul(blocks, width), code.udiv(width, I64(CHUNK))
+    channels, iterations = code.mul(blocks, width), code.udiv(width, I64(CHUNK))
     code_bytes = code.mul(channels, I64(coding.size))
     zeros = ir.VectorType(F32, CHUNK)([0.0] * CHUNK)
     with code.loop(positions) as position:
         record = code.at(records, position, code.add(code_bytes, code.mul(blocks, I64(4))))
 
-        def levelled(block: Any, turn: Any) -> Any:
-            first = code.add(code.mul(block, width), code.mul(turn, I64(CHUNK)))
+        def levelled(block: Any, iteration: Any) -> Any:
+            first = code.add(code.mul(block, width), code.mul(iteration, I64(CHUNK)))
             starts = (
                 code.at(values, code.add(code.mul(position, channels), first), 4),
                 code.at(gains, first, 4),
@@ -61,18 +61,18 @@ def encoder(coding: Coding) -> Callable[..., float]:
         # All the scales come first, so that one block's long wait for its scale overlaps the next one's.
         with code.loop(blocks) as block:
             found = [zeros] * 2
-            with code.loop(turns, found) as turn:
-                value = levelled(block, turn)
+            with code.loop(iterations, found) as iteration:
+                value = levelled(block, iteration)
                 square = code.fmul(value, value)
                 found[:] = code.fadd(found[0], square), larger(code, found[1], square)
             code.write(_scale(code, coding, *found), code.at(code.at(record, code_bytes), block, 4))
         with code.loop(blocks) as block:
             scale = code.read(F32, code.at(code.at(record, code_bytes), block, 4))
             inverse = splat(code, code.fdiv(F32(1), scale), CHUNK)
-            with code.loop(turns) as turn:
+            with code.loop(iterations) as iteration:
                 rounder = constant(zeros, ROUNDER + coding.offset)
-                rounded = bits(code, intrinsic(code, "fma", levelled(block, turn), inverse, rounder))
-                first = code.add(code.mul(block, width), code.mul(turn, I64(CHUNK)))
+                rounded = bits(code, intrinsic(code, "fma", levelled(block, iteration), inverse, rounder))
+                first = code.add(code.mul(block, width), code.mul(iteration, I64(CHUNK)))
                 codes = code.trunc(rounded, ir.VectorType(ir.IntType(8 * coding.size), CHUNK))
                 code.write(codes, code.at(record, first, coding.size))
     return code.callable()

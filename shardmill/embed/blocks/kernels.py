@@ -126,13 +126,13 @@ def _block_sums(
 ) -> list[Any]:
     sums = tile.read(code, I16 if tile.narrow else I32, lines) * tile.rows
     ahead, pace = fetching
-    with code.loop(code.udiv(width, I64(CHUNK)), sums) as turn:
+    with code.loop(code.udiv(width, I64(CHUNK)), sums) as iteration:
         wanted = code.load(ahead)
         code.prefetch(wanted, 2 * tile.panel, nearest=False)
         code.store(code.at(wanted, pace), ahead)
         for step in range(CHUNK // 4):
-            words = [code.at(code.at(codes, turn, CHUNK), step, 4) for codes in rows]
-            line = code.at(code.at(lines, turn, CHUNK * tile.panel), 2 + step, 4 * tile.panel)
+            words = [code.at(code.at(codes, iteration, CHUNK), step, 4) for codes in rows]
+            line = code.at(code.at(lines, iteration, CHUNK * tile.panel), 2 + step, 4 * tile.panel)
             tile.add_products(code, sums, words, line)
     return sums
 
