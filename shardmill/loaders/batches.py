@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from shardmill.loaders.catalog import Catalog
-from shardmill.loaders.order import Order, BatchPlan, hashed
+from shardmill.loaders.order import BatchPlan, Order, hashed
 from shardmill.loaders.views import Augment, boxes_in_view, choose_views
 from shardmill.loaders.workers import Decoded, DecodeJob, Workers
 
@@ -102,7 +102,9 @@ class Batcher:
             step, rows, views = under_way.popleft()
             yield self._batch(step, rows, views, decoded), step.end
 
-    def _batch(self, step: BatchPlan, rows: np.ndarray, views: np.ndarray, decoded: Decoded) -> dict[str, Any]:
+    def _batch(
+        self, step: BatchPlan, rows: np.ndarray, views: np.ndarray, decoded: Decoded
+    ) -> dict[str, Any]:
         catalog, pixels = self.catalog, decoded.pixels
         batch = {
             "image": decoded.own if pixels is None else self.normaliser.from_slot(pixels[: len(rows)]),

@@ -5,7 +5,7 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 
 from shardmill.loaders.catalog import Catalog
-from shardmill.loaders.order import Order, BatchPlan
+from shardmill.loaders.order import BatchPlan, Order
 from shardmill.loaders.reading import Piece, Reader
 
 _CONNECTIONS = 8

@@ -57,7 +57,9 @@ def read_masks(samples: pa.Table, colors: Sequence[str]) -> Iterator[bytes | Non
     hashes, codes = samples["mask_sha256"], [int(color[1:], 16) for color in colors]
     files = mask_files(samples).append_column("sha256", hashes).append_column("mask_sha256", hashes)
     found = _read_checked(files.filter(hashes.is_valid()))
-    pairs = ((orientation and next(found), orientation) for orientation in samples["mask_orientation"].to_pylist())
+    pairs = (
+        (orientation and next(found), orientation) for orientation in samples["mask_orientation"].to_pylist()
+    )
     return thread_map(lambda pair: pair[0] and standard_mask(*pair, codes), pairs)
 
 

@@ -119,7 +119,10 @@ class _Attention(Routine):
             query, column = self._query(self.add(first, lane)), self.at(self.turned, lane, 4)
             codes = self._codes(self.queries, query)
             with self.loop(self.udiv(self.width, I64(CHUNK))) as iteration:
-                source, target = self.at(codes, iteration, 2 * CHUNK), self.at(column, iteration, CHUNK // 2 * line)
+                source, target = (
+                    self.at(codes, iteration, 2 * CHUNK),
+                    self.at(column, iteration, CHUNK // 2 * line),
+                )
                 for word in range(CHUNK // 2):
                     self.write(self.read(I32, self.at(source, word, 4)), self.at(target, word, line))
             self.write(self._scale(self.queries, query), self.at(column, self.words, line))
