@@ -1,7 +1,7 @@
 """What the latest version could use and a run no longer can, by content, for each source and each split.
 
 An image is usable if it did not fail. Whether the audit or select then kept it makes no difference, unless
-the source's own columns have ceased to meet the same `select.where`.
+the source has ceased to give it a split, or to meet the same `select.where`.
 """
 
 from collections.abc import Iterator, Mapping
@@ -18,13 +18,14 @@ from shardmill.guard.sources import SOURCE_COLUMNS, SourceRows, source_rows
 from shardmill.samples import where
 from shardmill.samples.codes import encode, equals, places
 from shardmill.samples.schema import AVOID
-from shardmill.sources.splits import split_name
+from shardmill.sources.splits import UNASSIGNED, split_name
 from shardmill.store.versions import OBJECTS, Version
 
 _COLUMNS = ["id", "source", "sha256", "status", "label", "labels", "captions", *SOURCE_COLUMNS]
 # Versions of the first release lack it, and Parquet then reads the others.
 _MASK = "mask_sha256"
 _MOST_SAID = 4
+_MOST_MOVED = 0.5
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,9 @@ class _Comparison:
         old, new = before.samples, now.samples
         # The same sample's row in the new table, or -1.
         self.row_now = places(old["id"], new["id"])
-        self.failed = equals(new["status"], "failed") | self._newly_unwanted()
+        self.failed = (
+            equals(new["status"], "failed") | equals(new["split"], UNASSIGNED) | self._newly_unwanted()
+        )
         codes, hashes = encode(pa.chunked_array([*old["sha256"].chunks, *new["sha256"].chunks], pa.string()))
         self.images, self.old_image, self.new_image = len(hashes), codes[: len(old)], codes[len(old) :].copy()
         self._carry_identities()
@@ -173,12 +176,20 @@ class _Comparison:
             if group.is_split and not group.new.any() and (count or not self._splits_were_redrawn()):
                 why = self._why(gone) if count else "they are in other splits now"
                 yield f"{group.title} has none of its {of:,} images left: {why}."
-            elif count > self.limit * of and not any(np.array_equal(gone, each) for each in said):
+            elif count > self.limit * of:
+                if any(np.array_equal(gone, each) for each in said):
+                    continue
                 said.append(gone)
                 yield (
                     f"{group.title} lost {count:,} of its {of:,} usable images, more than max_shrink "
                     f"({self.limit:.0%}): {self._why(gone)}."
                 )
+            elif group.is_split and self._was_drained(of, left := int(group.new.sum())):
+                yield f"{group.title} shrank from {of:,} images to {left:,}: the rest changed splits."
+
+    def _was_drained(self, had: int, left: int) -> bool:
+        """Images may move between splits, but not so that one loses most of its size unasked."""
+        return bool(had - left > max(self.limit, _MOST_MOVED) * had) and not self._splits_were_redrawn()
 
     def _splits_were_redrawn(self) -> bool:
         old, new = self.before.recipe, self.now.recipe
@@ -202,7 +213,7 @@ class _Comparison:
         if failed.any():
             example = commonest_failure(self.now.samples.select(["source", "reason"]).take(rows[failed]))
             is_error = equals(self.now.samples["status"], "failed")[rows[failed]].all()
-            what = "failed" if is_error else "failed or no longer meet select.where"
+            what = "failed" if is_error else "failed or are left out"
             causes.append(f"{failed.sum():,} {what}, such as {example}")
         return "; ".join(causes)
 
@@ -213,6 +224,8 @@ class _Comparison:
         old_audit, new_audit = self.before.recipe["audit"], self.now.recipe["audit"]
         same_audit = all(new_audit.get(key) == value for key, value in old_audit.items())
         still_here = self._among(self.new_image[self.has])
+        if same_audit:
+            yield from self._lost_classes(still_here)
         old, new = _annotated(self.before), _annotated(self.now)
         for kind in old:
             for group in self._groups() if old[kind].any() else ():
@@ -226,6 +239,17 @@ class _Comparison:
                         f"such as {example}; a column or a file may have been renamed."
                     )
                     break
+
+    def _lost_classes(self, still_here: np.ndarray) -> Iterator[str]:
+        """Labels also vanish when one word, such as N/A or a folder's name, takes the place of them all."""
+        for old, new in self.successors:
+            if new and new.options == old.options and self.limit < 1:
+                had = pc.count_distinct(
+                    self.before.samples["label"].filter(_mask(still_here, old.rows))
+                ).as_py()
+                has = pc.unique(self.now.samples["label"][new.rows].drop_null()).to_pylist()
+                if had > 1 and len(has) == 1:
+                    yield f"{new} lost its {had:,} classes: every label is {has[0]!r} now."
 
 
 def _annotated(snapshot: Snapshot) -> dict[str, np.ndarray]:

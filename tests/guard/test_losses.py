@@ -11,6 +11,7 @@ from shardmill import guard
 from shardmill.errors import InputError
 from shardmill.recipe import Recipe
 from shardmill.samples.schema import COLUMNS, conform
+from shardmill.sources.splits import UNASSIGNED
 
 
 def rows(prefix, count, **columns):
@@ -146,8 +147,29 @@ def test_rows_that_cease_to_meet_the_same_condition_are_a_loss():
     free = {"where": "license = 'cc0'"}
     unread = [row | {"sha256": None, "status": "filtered", "reason": free["where"]} for row in TRAIN[:45]]
     now = snapshot({"/a": unread + TRAIN[45:]}, select=free)
-    assert "45 failed or no longer meet select.where" in said(snapshot({"/a": TRAIN}, select=free), now)
+    assert "45 failed or are left out" in said(snapshot({"/a": TRAIN}, select=free), now)
     assert said(snapshot({"/a": TRAIN}), now) == said(now, now) == ""
+
+
+def test_images_that_the_source_no_longer_gives_a_split_are_lost():
+    out = {"sha256": None, "status": "filtered", "split": UNASSIGNED, "reason": "has no split", "label": None}
+    plain = [row | {"label": None} for row in TRAIN]
+    now = snapshot({"/a": [row | out for row in plain[:30]] + plain[30:]})
+    assert "lost 30 of its 100" in said(snapshot({"/a": plain}), now)
+
+
+@pytest.mark.parametrize(("moved", "stops"), [(20, False), (90, True)])
+def test_a_split_may_not_lose_most_of_its_size_to_another(moved, stops):
+    now = snapshot({"/a": [row | {"split": "val"} for row in TRAIN[:moved]] + TRAIN[moved:] + VAL})
+    assert said(snapshot({"/a": TRAIN + VAL}), now).startswith("The split train shrank from 100") == stops
+
+
+def test_one_word_in_place_of_all_classes_is_a_loss_and_merging_some_is_not():
+    def labelled(words):
+        return snapshot({"/a": [row | {"label": words[n % len(words)]} for n, row in enumerate(TRAIN)]})
+
+    assert "lost its 3 classes: every label is 'N/A'" in said(labelled("abc"), labelled(["N/A"]))
+    assert said(labelled("abc"), labelled("abb")) == ""
 
 
 def test_what_the_audit_avoids_is_guarded_too():
