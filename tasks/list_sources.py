@@ -1,5 +1,6 @@
 """The list stage."""
 
+import logging
 import os
 import time
 from collections.abc import Sequence
@@ -15,12 +16,14 @@ from shardmill.preflight.recipes import RecipeLike, load_recipe
 from shardmill.recipe.secrets import resolved
 from shardmill.samples.schema import with_columns
 from shardmill.sources import Listing, list_recipe
+from shardmill.sources.summary import describe
 from shardmill.store import files
 from shardmill.store.history import History
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.objects import Store, open_store
 from shardmill.store.versions import OBJECTS, SAMPLES
 from shardmill.tasks.execution.executor import Executor
+from shardmill.tasks.execution.progress import say
 from shardmill.tasks.support.caching import save_unless_cached
 from shardmill.tasks.support.dry_runs import draft_store
 from shardmill.tasks.support.public import advance, stage_task
@@ -50,6 +53,11 @@ def list_sources(
 def _list(state: RunState, executor: Executor) -> RunState:
     run, listed_at = state.run, time.time()
     listing = _listing(run)
+    reading = f"Reading {describe(listing, (source.kind for source in run.recipe.sources))}."
+    if run.dry:
+        executor.ledger.remember([], [reading])
+    else:
+        say(reading, logging.INFO)
     samples, signed = listing.samples, _is_signed(listing.samples)
     summary: dict[str, Any] = {
         "classes": listing.classes,

@@ -36,8 +36,9 @@ class _Bars(Listener):
             self._tasks[title, total] = self._bars.add_task(title, total=total)
         self._bars.update(self._tasks[title, total], completed=min(done, total))
 
-    def say(self, message: str) -> None:
-        self._bars.console.print(Text(message, style="yellow"), soft_wrap=True)
+    def say(self, message: str, level: int) -> None:
+        style = "yellow" if level >= logging.WARNING else ""
+        self._bars.console.print(Text(message, style=style), soft_wrap=True)
 
 
 @contextlib.contextmanager

@@ -36,7 +36,7 @@ class Listener:
     def progress(self, title: str, done: float, total: int) -> None:
         pass
 
-    def say(self, message: str) -> None:
+    def say(self, message: str, level: int) -> None:
         pass
 
 
@@ -49,9 +49,9 @@ def log(message: str, level: int = logging.INFO) -> None:
         get_run_logger().log(level, message)
 
 
-def say(message: str) -> None:
-    log(message, logging.WARNING)
-    current_listener.get().say(message)
+def say(message: str, level: int = logging.WARNING) -> None:
+    log(message, level)
+    current_listener.get().say(message, level)
 
 
 @contextlib.contextmanager

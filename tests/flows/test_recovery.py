@@ -255,4 +255,5 @@ def test_two_runs_at_once_on_embedded_servers_agree(long_job, store, monkeypatch
     assert verify(version) == {}
     for summary, progress in outputs:
         assert f"{version.uri}/report.html" in summary
-        assert all(line.startswith(("ingest", "write")) for line in progress.split("\n") if line), progress
+        starts = ("Reading", "ingest", "write")
+        assert all(line.startswith(starts) for line in progress.split("\n") if line), progress

@@ -155,6 +155,13 @@ def test_the_check_of_columns_leaves_the_edge_from_list_to_ingest(photos, store,
     assert upstream == [True]
 
 
+def test_a_run_says_how_it_read_the_sources_before_any_work(photos, store, capsys):
+    reading = "Reading a folder source: 24 images (24 train), 3 classes (cat, dog, owl)."
+    assert flows.run(recipe_for(photos, store), dry_run=True).notes[0] == reading
+    flows.run(recipe_for(photos, store), until="list")
+    assert reading in capsys.readouterr().err
+
+
 def test_until_publishes_nothing_and_says_where_the_table_is(photos, store):
     result = flows.run(recipe_for(photos, store), until="ingest")
     table = pq.read_table(result.table)
