@@ -26,13 +26,15 @@ INDEX = "webdataset/_index.parquet"
 
 def source(kind, name, data, folder):
     root = write_files(folder / "data", {name: data, "a.jpg": "x", "b.jpg": "y"})
-    options = {"kind": kind, "uri": root if kind in ("coco", "karpathy", "voc") else root / name}
+    if kind == "yolo":
+        write_files(root, {"b.txt": "0 .5 .5 .2 .2"})
+    options = {"kind": kind, "uri": root if kind in ("coco", "karpathy", "voc", "yolo") else root / name}
     if kind in ("coco", "karpathy"):
         options["annotations"] = root / name
     listing = listed(folder / "store", options)
     samples = listing.samples
     for row in samples.select(["status", "reason", "uri"]).to_pylist():
-        assert (row["status"] == "failed") == bool(row["reason"]) and (row["uri"] or row["reason"])
+        assert (row["status"] != "kept") == bool(row["reason"]) and (row["uri"] or row["reason"])
     assert key_of(table_key(samples), table_key(listing.objects), listing.categories) and to_parquet(samples)
     shapes = pa.table({name: pa.nulls(len(samples)) for name in ("width", "height", "format")})
     assert all(map(to_json, records(record_layout(samples, True), samples, shapes, listing.objects)))

@@ -157,6 +157,10 @@ RECIPE = {
     "outputs": [{"format": "webdataset", "shard_size": "2MB"}, {"format": "icgan", "k_nn": 5}],
     "store": "store",
 }
+BOX_ROWS = [["path", "x", "y", "w", "h", "label"], ["a.jpg", 9, 9, 2, 3, "cat"], ["a.jpg", 1, 2, 3, 4, "dog"]]
+CLASS_ROWS = [["path", "cat", "dog"], ["a.jpg", 1, 0], ["b.jpg", 1, 1]]
+YOLO_LINES = [[0, 0.5, 0.5, 0.2, 0.2], [1, 0.1, 0.1, 0.5, 0.1, 0.5, 0.5]]
+YOLO = {"train": ["."], "nc": 2, "names": {"0": "cat", "1": "dog"}, "kpt_shape": [1, 3]}
 SETTINGS = {"sources.1": RECIPE["sources"][1], "outputs.0.shard_size": "1MB", "select.apply_to": ["train"]}
 SETTINGS |= {"splits.val": 0.1, "audit.decisions": "~/d.csv", "keep_days": 3}
 
@@ -178,6 +182,11 @@ TARGETS = {
     "csv": lambda _: _table("t.csv", ROWS, partial(_delimited, ",")),
     "tsv": lambda _: _table("t.tsv", ROWS, partial(_delimited, "\t")),
     "text": lambda _: _table("t.txt", [["a.jpg", 1], ["b.jpg", 2]], partial(_delimited, " ")),
+    "boxes": lambda _: _table("t.csv", BOX_ROWS, partial(_delimited, ",")),
+    "no header": lambda _: _table("t.csv", BOX_ROWS[1:], partial(_delimited, ",")),
+    "class columns": lambda _: _table("t.csv", CLASS_ROWS, partial(_delimited, ",")),
+    "yolo": lambda _: _source("yolo", "a.txt", YOLO_LINES, partial(_delimited, " ")),
+    "data.yaml": lambda _: _source("yolo", "data.yaml", YOLO, lambda fields: yaml.safe_dump(fields).encode()),
     "jsonl": lambda _: _table("t.jsonl", RECORDS, _json_lines),
     "json.gz": lambda _: _table("t.json.gz", RECORDS, lambda rows: gzip.compress(_json(rows), mtime=0)),
     "parquet": lambda _: _table("t.parquet", pa.Table.from_pylist(RECORDS), _parquet, changed_columns),

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from shardmill.errors import InputError
 from shardmill.recipe.sources import TableColumns
 from shardmill.sources.detect.kinds import recognise
-from shardmill.sources.detect.table_layout import naming_tables, table_reading
+from shardmill.sources.detect.table_layout import table_reading
 from shardmill.sources.files.disk import FolderTree
 from shardmill.sources.tables.parsing import parse_table
 from support.sources import rows, write_files
@@ -185,7 +185,7 @@ def test_splits_come_from_the_names_of_tables_or_of_their_images_folders(list_, 
 
 def reading(data, tables, images):
     tree = FolderTree(str(write_files(data, tables | dict.fromkeys(images, "x"))), "/no/store")
-    return table_reading(tree, sorted(tables), images), naming_tables(tree, sorted(tables), images)
+    return table_reading(tree, sorted(tables), images)
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ def reading(data, tables, images):
 )
 def test_a_competition(data, text, options):
     images = [f"{folder}_images/{number}.png" for folder in ("test", "train") for number in range(3)]
-    (sources, used, count), _ = reading(data, {"train.csv": text, "sample_submission.csv": text}, images)
+    sources, used, count = reading(data, {"train.csv": text, "sample_submission.csv": text}, images)
     assert sources == [
         {"kind": "table", "uri": "train.csv", "root": "train_images", "split": "train"} | options,
         {"kind": "folder", "uri": "test_images", "split": "test"},
@@ -221,7 +221,7 @@ def test_a_test_table_gets_no_labels_of_its_own(list_, data):
 
 def test_a_column_of_masks_is_recognised(data):
     images = [f"{folder}/{number}.png" for folder in ("img", "seg") for number in range(2)]
-    (sources, _, count), _ = reading(
+    sources, _, count = reading(
         data, {"t.csv": "image,mask\nimg/0.png,seg/0.png\nimg/1.png,seg/1.png"}, images
     )
     assert (sources, count) == ([{"kind": "table", "uri": "t.csv", "root": "", "masks": "mask"}], 4)
@@ -229,4 +229,11 @@ def test_a_column_of_masks_is_recognised(data):
 
 def test_a_list_of_credits_is_no_annotation(data):
     credits = "\n".join(json.dumps({"file": name, "author": "Ann", "licence": "cc0"}) for name in IMAGES)
-    assert reading(data, {"credits.jsonl": credits}, list(IMAGES)) == (None, [])
+    assert reading(data, {"credits.jsonl": credits}, list(IMAGES)) is None
+
+
+def test_objects_in_a_form_that_is_not_read_are_no_captions(data):
+    records = [
+        {"image": name, "annotations": [{"label": "a big cat", "x": n}]} for n, name in enumerate(IMAGES)
+    ]
+    assert reading(data, {"train.json": json.dumps(records)}, list(IMAGES)) is None

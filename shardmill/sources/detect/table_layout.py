@@ -21,7 +21,7 @@ from shardmill.sources.readers.table import is_made_up, is_submission
 from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.boxes import box_columns
 from shardmill.sources.tables.class_columns import class_columns
-from shardmill.sources.tables.columns import PROBLEM, find_roles, plain_name, texts
+from shardmill.sources.tables.columns import PROBLEM, find_roles, is_list, plain_name, texts
 from shardmill.sources.tables.guessing import guess_roles, is_location
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
@@ -102,11 +102,6 @@ def table_options(entry: Entry, beside: Tree | None) -> Options:
     return _with_classes(table, options)[0]
 
 
-def naming_tables(tree: Tree, tables: list[str], images: list[str]) -> list[str]:
-    """The tables that name some of the images, other than lists of credits."""
-    return [layout.key for layout in _layouts(tree, tables, images) if layout.describes]
-
-
 def table_reading(
     tree: Tree, tables: list[str], images: list[str]
 ) -> tuple[list[Options], list[str], int] | None:
@@ -180,6 +175,11 @@ def _layouts(tree: Tree, tables: list[str], images: list[str], *, submissions: b
 def _layout(key: str, table: pa.Table, options: Options, images: _Images) -> _Layout | None:
     names = [name for name in table.column_names if name != PROBLEM]
     roles = find_roles(names, TableColumns(**options.get("columns", {})))
+    # Lists of records hold objects in a form that is not read, and a partition's numbers are no classes.
+    if "partition" in key.lower() or any(
+        is_list(one) and pa.types.is_struct(one.type.value_type) for one in table.columns
+    ):
+        return None
     best = None
     for name in sorted(names, key=lambda name: name != roles.get("path"))[:_MOST_PEEKS]:
         if pa.types.is_nested(table[name].type) or name in (roles.get("label"), roles.get("caption")):

@@ -219,22 +219,23 @@ def _described_rows(table: pa.Table, name: str, source: TableSource) -> pa.Table
         "reason": reasons,
         "source": pc.binary_join_element_wise(name, numbers, ", row "),
     }
-    repeats = pc.count_distinct(paths).as_py() < len(paths) - paths.null_count
-    columns = _annotations(table, roles, name, source, repeats=repeats)
+    columns = _annotations(table, roles, name, source, paths)
     return pa.table(own | columns | {"reason": pc.coalesce(reasons, columns.get("reason", reasons))})
 
 
 def _annotations(
-    table: pa.Table, roles: dict[str, str], name: str, source: TableSource, *, repeats: bool
+    table: pa.Table, roles: dict[str, str], name: str, source: TableSource, paths: pa.Array
 ) -> dict[str, pa.Array]:
     """What each row says of its image: the roles' columns, and any mask, box or marks for classes."""
     columns = {}
-    if masks := next(
-        (one for one in table.column_names if plain_name(one) == plain_name(source.masks or "\0")), None
-    ):
+    by_plain = {plain_name(one): one for one in table.column_names}
+    # The suffix _mask is not the column mask.
+    wanted = source.masks if source.masks and not is_suffix(source.masks) else "\0"
+    if masks := source.masks if source.masks in table.column_names else by_plain.get(plain_name(wanted)):
         columns[_MASK], table = texts(table[masks]), table.drop_columns(masks)
     free = [one for one in table.column_names if one != PROBLEM and one not in roles.values()]
     box, form = box_columns(free, source, name)
+    repeats = bool(box) and pc.count_distinct(paths).as_py() < len(paths) - paths.null_count
     needed = repeats or bool(source.columns.box) or UNNAMED_BOX[0] in box
     if box and (boxes := read_boxes(table, box, form, name, needed=needed)):
         columns |= boxes
@@ -244,8 +245,6 @@ def _annotations(
     columns |= described(table, roles, source.label_separator)
     if BOX not in columns and (classes := class_columns(table, roles, source.columns.classes, name)):
         columns.pop("labels", None)
-        first = pa.array(["\0".join(classes)]).take(
-            pa.array(np.zeros(len(table), int), mask=np.arange(len(table)) > 0)
-        )
+        first = pa.concat_arrays([pa.array(["\0".join(classes)]), pa.nulls(len(table) - 1, pa.string())])
         columns |= marked_labels(table, classes) | {_CLASSES: first}
     return columns

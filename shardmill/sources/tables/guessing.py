@@ -60,6 +60,7 @@ def guess_roles(table: pa.Table, roles: dict[str, str]) -> dict[str, str]:
     if roles.keys() & {"label", "caption"}:
         return {}
     free = [name for name in table.column_names if name != PROBLEM and name not in roles.values()]
+    free = [name for name in free if not pa.types.is_nested(table[name].type)]
     usual = [name for name in free if _is_class_name(plain_name(name))]
     free = [name for name in free if name in usual or not _is_no_class(plain_name(name))]
     spread = table[:: len(table) // _MOST_ROWS + 1]
