@@ -2,6 +2,7 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -11,7 +12,8 @@ from shardmill import ingest
 from shardmill.errors import ShardmillError
 from shardmill.images import decode
 from shardmill.ingest.screening import fingerprint_of
-from shardmill.samples.schema import INGESTED, with_columns
+from shardmill.samples.objects import displayed_objects
+from shardmill.samples.schema import INGESTED, OBJECTS, with_columns
 from shardmill.store import tombstones
 from shardmill.store.fingerprints import same_picture
 from shardmill.store.tombstones import FORGOTTEN, Tombstones
@@ -63,6 +65,14 @@ def test_an_image_that_is_still_stored_is_left_out_at_any_size(get, store):
     for resize in (None, 100):
         table = get({"/a": Reply(status=404)}, resize=resize)
         assert table["image"].to_pylist() == [None, 0] and table["reason"].to_pylist() == [FORGOTTEN, None]
+
+
+def test_a_forgotten_image_has_no_objects_to_publish(get, store):
+    tombstones.add(store, Tombstones.of([sha256(PHOTO)]))
+    table = get({"/a": PHOTO, "/b": OTHER})
+    ids = table["id"].to_pylist()
+    objects = pa.Table.from_pylist([{"id": id, "label": "x", "bbox": [1, 1, 5, 5]} for id in ids], OBJECTS)
+    assert displayed_objects(objects, table)["id"].to_pylist() == ids[1:]
 
 
 def test_a_corrupt_tombstone_stops_the_run(store):

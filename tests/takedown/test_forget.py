@@ -4,6 +4,7 @@ import hashlib
 import shutil
 import tarfile
 import threading
+from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -194,6 +195,7 @@ def test_the_same_command_finishes_after_a_kill_at_any_step(tmp_path, monkeypatc
     main(["pin", publish(whole, samples).uri])
     publish(whole, samples[:3])
     traces = {number: samples[number]["data"][-70:] for number in (1, 3)}
+    agreed = takedown.plan_takedown(f"{whole}/datasets/pets", names)
     with monkeypatch.context() as patch:
         killed = copy_before_each_change(whole, patch)
         forget(whole / "datasets/pets", *names)
@@ -201,7 +203,7 @@ def test_the_same_command_finishes_after_a_kill_at_any_step(tmp_path, monkeypatc
     for store in killed:
         dataset = f"{store}/datasets/pets"
         assert verify(open_version(dataset)) == {}
-        takedown.forget(dataset, names, takedown.plan_takedown(dataset, names))
+        takedown.forget(dataset, names, replace(agreed, store=Store(str(store))))
         assert find_traces(store, traces) == {}
         assert kept_ids(dataset) == {sample_id(0), sample_id(2)}
         (pin,) = store.glob("pins/pets/*")
