@@ -40,6 +40,10 @@ class Layout(NamedTuple):
     class_parents: set[str]  # the folders that hold class folders
     doubtful: list[str]  # read as classes, though they may be splits
 
+    @property
+    def has_classes(self) -> bool:
+        return len(set(self.labels) - {None}) > 1
+
     def of_images(self, values: list[str | None]) -> pa.Array:
         return pa.array(values, pa.string()).take(self.rows)
 

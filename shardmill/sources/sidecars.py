@@ -25,6 +25,7 @@ from shardmill.sources.readers.annotation_files import Oddities
 from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import is_usual_split, name_splits, split_in_path, split_name
 from shardmill.sources.tables.columns import PROBLEM, described, find_roles, text_lists, texts
+from shardmill.sources.tables.guessing import guess_roles
 from shardmill.sources.tables.parsing import read_table
 from shardmill.sources.tables.values import parse_json, records_table, stack
 from shardmill.store import files
@@ -140,8 +141,11 @@ def _described(table: pa.Table, roles: dict[str, str]) -> dict[str, pa.Array]:
     return described(table, {role: name for role, name in roles.items() if role not in ("path", "url")})
 
 
-def read_metadata(tables: list[Entry], images: pa.Array, root: str) -> Found:
-    """A row for each image, from the rows that name it. A table's name may tell their split."""
+def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labelled: bool) -> Found:
+    """A row for each image, from the rows that name it. A table's name may tell their split.
+
+    Unless folders have `labelled` the images, a column of an unknown name may hold the classes.
+    """
     splits = name_splits(filter(split_in_path, (splitext(entry.name)[0] for entry in tables)))
     if len(splits) == 1 and not any(map(is_usual_split, re.split(r"[ _.-]", min(splits)))):
         splits = {}  # such as list_eval_partition
@@ -150,6 +154,8 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str) -> Found:
         table = read_table(entry, TableColumns())
         roles = find_roles(table.column_names, TableColumns())
         column = roles.get("path") or table.column_names[0]
+        if not labelled and not re.search(METADATA, entry.name):
+            roles |= guess_roles(table, roles | {"path": column})
         folder = dirname(entry.source.removeprefix(f"{root}/")) if entry.source.startswith(root) else ""
         names = texts(table[column]).fill_null("").to_pylist()
         rows = np.array(match_names([_from(folder, name) for name in names], known), np.int64)

@@ -136,6 +136,17 @@ def test_a_table_without_a_split_column_follows_the_folders_of_its_paths(list_, 
     assert rows(list_({"kind": "table", "uri": data / "t.csv"}), "split") == ["train", "test"]
 
 
+def test_images_beside_those_of_a_table_are_counted(list_, data):
+    write_files(data, {"t.csv": "path\n1.jpg", "1.jpg": "x", "2.jpg": "x"})
+    note = f"Left out 1 image that no table or annotation file lists, such as {data}/2.jpg."
+    assert note in list_({"kind": "table", "uri": data / "t.csv"}).notes
+
+
+def test_a_table_of_some_images_labels_those(read):
+    listing = read(*(f"images/a{n}.jpg" for n in range(4)), files={"t.csv": "image,target\na0,cat\na1,dog"})
+    assert rows(listing, "label") == ["cat", "dog", None, None]
+
+
 def test_test_among_classes_is_for_the_user_to_settle(read, list_):
     _, (as_class, as_split) = refusal(read, "cat/1.jpg", "dog/1.jpg", "test/1.jpg")
     assert list_(*as_class).classes == ["cat", "dog", "test"]
@@ -268,7 +279,7 @@ def test_coco_without_boxes_labels_whole_pictures_and_counts_the_rest(read):
     ]
     listing = read("0001.jpg", "0002.jpg", "0003.jpg", files={"a.json": json.dumps(document)})
     assert (rows(listing, "label"), len(listing.objects)) == (["cat", "dog"], 0)
-    assert any("no annotation file lists: 0003.jpg" in note for note in listing.notes)
+    assert any(note.startswith("Left out 1 image") and "0003.jpg" in note for note in listing.notes)
 
 
 def test_coco_never_takes_one_of_two_images_of_a_name(list_, data):

@@ -24,6 +24,7 @@ class _Subset(NamedTuple):
     split: str | None
     home: str
     images: set[str]
+    annotated: bool
 
 
 def annotation_kind(entry: Entry) -> str | None:
@@ -78,6 +79,8 @@ def _coco(survey: Survey, documents: list[str]) -> list[Reading]:
         used.update(subset.documents)  # COCO's annotations come in one zip, and people fetch only some images
     if not chosen:
         return []
+    if not any(subset.annotated or subset.split != split_in_path(subset.home) for subset in chosen):
+        return [Reading([{"kind": "folder", "uri": survey.uri}], used, len(survey.images) + len(used))]
     sources = _sources(sorted(chosen, key=lambda subset: subset.name), survey)
     bare = _bare_splits(survey, taken)
     if any(subset.split for subset in chosen):
@@ -114,7 +117,7 @@ def _adds_nothing(subset: _Subset, chosen: list[_Subset]) -> bool:
 def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], survey: Survey) -> _Subset:
     found = read_coco([survey.tree.entry(key) for key in documents], survey.opener)
     paths = [path.replace("\\", "/").removeprefix("./") for path in found.samples["key"].to_pylist()]
-    split = split_in_path(name)
+    split, annotated = split_in_path(name), bool(found.classes) or "captions" in found.samples.column_names
     paths_here = [path for path in paths if basename(path) in by_name]
     homes = Counter(
         key[: -len(path) - 1]
@@ -139,12 +142,14 @@ def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], surv
         home = max(sorted(homes), key=fit)
         images = {key for path in paths_here if (key := join(home, path)) in by_name[basename(path)]}
         if 2 * len(images) >= len(paths_here):
-            return _Subset(name, documents, split or split_in_path(home), home, images)
+            return _Subset(name, documents, split or split_in_path(home), home, images, annotated)
     # No path leads there. Splits may reuse names, so the file's own split is tried first.
     near = [folder for folder in survey.image_folders if split and split_in_path(folder) == split]
     home = near[0] if len(near) == 1 else ""
     known = [key for key in survey.image_list if key.startswith(join(home, ""))]
-    return _Subset(name, documents, split, home, {known[at] for at in match_names(paths, known) if at >= 0})
+    return _Subset(
+        name, documents, split, home, {known[at] for at in match_names(paths, known) if at >= 0}, annotated
+    )
 
 
 def _sources(subsets: list[_Subset], survey: Survey) -> list[Options]:

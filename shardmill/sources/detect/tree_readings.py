@@ -118,7 +118,7 @@ def _voc(survey: Survey, folder: Reading, pictures: pa.Array, layout: Layout) ->
     }
     if not matched and not any(stem_of(basename(key)).encode() in text for text in texts for key in images):
         reading.doubt, reading.instead = f"{some(xml, 3)} fit none of its images by name", [folder.sources]
-    elif matched and len(classes) > 1 and classes.isdisjoint(named) and 2 * len(matched) < len(images):
+    elif matched and layout.has_classes and classes.isdisjoint(named) and 2 * len(matched) < len(images):
         reading.doubt = f"its class folders and {some(matched, 3)} name different classes"
         reading.instead = [folder.sources]
     return [reading]
@@ -140,14 +140,13 @@ def _with_tables(
     paperwork = [
         key for key in survey.named(TABLE_SUFFIX) if is_paperwork(key) and "submission" in key.lower()
     ]
-    has_classes = len(set(layout.labels) - {None}) > 1
     joined = _joined(survey, folder, images, layout, tables)
     if found := table_reading(survey.tree, tables + paperwork, survey.image_list):
         sources, used, count = found
         if any("split" in source for source in sources):
             sources = [source | {"split": source.get("split", UNASSIGNED)} for source in sources]
         complete = count >= _LEAST_NAMED * len(survey.images)
-        alone = complete and not (has_classes or folder.used)
+        alone = complete and not (layout.has_classes or folder.used)
         score = len(survey.images) + count + len(used) if complete else 2 * count
         if any("masks" in source for source in sources):
             used, alone = [*used, *folder.used.intersection(survey.image_list)], complete
@@ -165,7 +164,9 @@ def _joined(
     by_folder = layout.of_images(layout.labels)
     for key in tables:
         with suppress(InputError):
-            more = read_metadata([survey.tree.entry(key)], images, survey.tree.source).samples
+            more = read_metadata(
+                [survey.tree.entry(key)], images, survey.tree.source, labelled=layout.has_classes
+            ).samples
             names = {name.lower().removeprefix("user.") for name in more.column_names}
             if names & _GEOMETRY or all(column.null_count == len(more) for column in more.columns):
                 continue

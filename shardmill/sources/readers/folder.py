@@ -91,7 +91,7 @@ def _with_files_beside(
         entry.source: entry for entry in [*map(opener.file, source.metadata), *from_table(tree.find(named))]
     }
     if tables:
-        parts.append(read_metadata(list(tables.values()), keys, tree.source))
+        parts.append(read_metadata(list(tables.values()), keys, tree.source, labelled=layout.has_classes))
         used |= {name.removeprefix(f"{tree.source}/") for name in tables}
     notes = [note for part in parts for note in part.notes]
     captioned = any(part.samples["captions"].null_count < len(samples) for part in parts)
@@ -102,6 +102,12 @@ def _with_files_beside(
     by_folder = samples["label"]
     for part in parts:
         samples = with_described(samples, part.samples)
+    if layout.has_classes and len(
+        moved := samples["source"].filter(pc.not_equal(samples["label"], by_folder))
+    ):
+        notes.append(
+            f"A file's label replaces the folder's for {counted(len(moved), 'image')}, such as {moved[0]}."
+        )
     classes = (
         []
         if samples["label"] == by_folder
