@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 from shardmill.errors import InputError
+from shardmill.store.locators import Locator, read_locators
 from support.sources import contents, hub_parquet, rows, tar_bytes, write_files, zip_bytes
 from support.web import Reply, serving
 
@@ -111,6 +112,16 @@ def test_the_cards_configurations_are_those_of_datasets(list_, data, tmp_path):
         assert ours == {(path, str(split)) for split in theirs for path in theirs[split]}
     with pytest.raises(InputError, match="configurations one, two, three"):
         list_({"kind": "huggingface", "uri": data, "config": "four"})
+
+
+def test_a_column_of_masks(list_, data):
+    write_files(
+        data, {"set.parquet": hub_parquet([0, 1], NAMES, mask=[{"bytes": b"mask", "path": ""}, None])}
+    )
+    for _ in range(2):  # then from the cache
+        first, second = rows(list_({"kind": "huggingface", "uri": data}), "mask_file")
+        place = Locator(first["uri"], first["offset"], first["length"])
+        assert (list(read_locators([place])), second) == ([b"mask"], None)
 
 
 def test_an_image_folder_is_read_from_its_own_files(hub):

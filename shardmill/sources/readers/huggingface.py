@@ -22,6 +22,7 @@ from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.limits import Allowance
+from shardmill.sources.masks import with_masks
 from shardmill.sources.readers.hub_files import CONVERTED, Fetchers, Repository, hub_repository, read_card
 from shardmill.sources.readers.hub_folders import list_own_files
 from shardmill.sources.readers.hub_layout import PARTIAL, Selection, select_files
@@ -36,6 +37,9 @@ from shardmill.store.versions import Version
 
 _IMAGES_AT_ONCE = 32
 _ROW_BYTES = 1024
+_MASK = "mask"
+# Marks the samples of a file that has masks, which are unpacked apart.
+_HAS_MASK = "has_mask"
 _is_hub_name = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.parquet)(?<!\.zip)").fullmatch
 
 
@@ -147,8 +151,11 @@ def _list_parquet(
     assigned = any(splits.values())
     for path in sorted(paths, key=lambda path: (splits[path] != TRAIN, splits[path] or "", len(path), path)):
         entry = repository.files[path]()
-        inputs = ["huggingface", entry.stamp, source.columns.model_dump()]
+        inputs = ["huggingface", 2, entry.stamp, source.columns.model_dump()]
         parts.append(opener.remember(inputs, partial(_unpack, entry, source)))
+        if _HAS_MASK in parts[-1].samples.column_names:
+            masks = opener.remember([*inputs, _MASK], partial(_unpack_masks, entry)).samples
+            parts[-1].samples = with_masks(parts[-1].samples.drop_columns(_HAS_MASK), masks)
         split = splits[path] or source.split or TRAIN
         tables.append(_numbered(parts[-1].samples, entry, split, rows_before[split]))
         if assigned and not splits[path] and "split" not in parts[-1].samples.column_names:
@@ -205,8 +212,17 @@ def _unpack(entry: Entry, source: HuggingFaceSource, packer: Packer) -> Found:
             wrong = pc.if_else(unknown, f"its label is not one of the {len(classes)} classes", None)
             entries = with_columns(entries, {"reason": pc.coalesce(entries["reason"], wrong)})
     others = [name for name in binary if name != image]
+    if _MASK in others and holds_bytes(schema.field(_MASK).type):
+        others.remove(_MASK)
+        entries = with_columns(entries, {_HAS_MASK: np.ones(len(entries), bool)})
     notes = [f"Left out the binary columns {some(others)} of {files.redact(source.uri)}."] if others else []
     return Found(with_columns(entries, described(table, roles)), classes=classes, notes=notes)
+
+
+def _unpack_masks(entry: Entry, packer: Packer) -> Found:
+    with entry.open() as file, parquet_errors(entry.source):
+        parquet = pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
+        return Found(to_table(mask._replace(reason=None) for mask in _images(parquet, _MASK, entry, packer)))
 
 
 def _image_column(schema: pa.Schema, wanted: str | None, name: str) -> str:
