@@ -96,7 +96,7 @@ class Matcher:
 
     def _scores(self, pairs: np.ndarray) -> np.ndarray:
         found = self._pairs.found[pairs]
-        return (2 * found["correlation"] + self._cosines(pairs)) / 3 - 0.2 * found["edit"]
+        return (4 * found["correlation"] + self._cosines(pairs)) / 5 - 0.2 * found["edit"]
 
     def _cosines(self, pairs: np.ndarray) -> np.ndarray:
         first, second = self._pairs.first[pairs], self._pairs.second[pairs]

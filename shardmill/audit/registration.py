@@ -8,7 +8,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
-from shardmill.audit.previews import content_box
+from shardmill.audit.previews import DETAILED, content_box
 
 # The longer sides at which a placement is found, and at which it is made exact.
 _ROUGH, _FINE = 80, 320
@@ -92,7 +92,8 @@ def placements(first: View, second: View) -> Iterator[Placement]:
         correlation, placement = _refine(placement, _FINE)
         if not exact or placement.offset > 0.1:
             yield placement
-    for side in sides:
+    # Tiny pictures have too few keypoints to be worth the search.
+    for side in sides if min(*first.picture.size, *second.picture.size) >= DETAILED else []:
         if correlation <= _ALIGNED and (start := _match_keypoints(first, side)):
             correlation, placement = _refine(start, _FINE)
             if correlation > _PLAUSIBLE:
