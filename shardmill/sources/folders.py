@@ -211,6 +211,12 @@ def _outer_class_depth(paths: list[Path], depths: list[int]) -> int | None:
     splits = defaultdict(set)
     for path, depth in assigned:
         splits[path[place]].add(path[depth - 1])
+    inner = defaultdict(set)
+    for path, depth in assigned:
+        inner[path[:depth]].update(path[depth : depth + 1])
+    first, *others = inner.values()
+    if len(first) > 1 and all(own == first for own in others):
+        return None  # as in site_a/train/cat
     divided = any(len(own) > 1 for own in splits.values())
     return place if divided or all(len(path) == depth for path, depth in assigned) else None
 
@@ -239,3 +245,9 @@ def are_numbered(labels: Collection[str | None]) -> bool:
     return all(
         re.fullmatch(r"(?i)(part|shard|batch|chunk)[ _-]?\d+|\d{3,}", label) for label in labels if label
     )
+
+
+def lineage(folder: str) -> list[str]:
+    """A folder and those above it, from the outermost."""
+    parts = folder.split("/") if folder else []
+    return ["/".join(parts[: depth + 1]) for depth in range(len(parts))]

@@ -24,7 +24,7 @@ from shardmill.sources.names import match_names
 from shardmill.sources.readers.annotation_files import Oddities
 from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import is_usual_split, name_splits, split_in_path, split_name
-from shardmill.sources.tables.columns import PROBLEM, described, find_roles, text_lists, texts
+from shardmill.sources.tables.columns import PROBLEM, described, find_roles, lists_of, text_lists, texts
 from shardmill.sources.tables.guessing import guess_roles
 from shardmill.sources.tables.parsing import read_table
 from shardmill.sources.tables.values import parse_json, records_table, stack
@@ -32,6 +32,13 @@ from shardmill.store import files
 from shardmill.store.keys import table_key
 
 METADATA = r"(?i)(^|/)metadata\.(jsonl|csv|parquet)$"
+# These may name every image, and say nothing that a model learns from.
+is_paperwork = re.compile(
+    r"(?i)(^|/)(read_?me|licen[cs]e[.-](?!plate))[^/]*$"
+    r"|(^|[/_. -])(read_?me|licen[cs]es?|licensing|credits|attributions?|authors|photographers|copying"
+    r"|copyrights?|notice|notes|todo|sources|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)sums?"
+    r"|sample_?submission)\.\w+$"
+).search
 _CAPTION_FOLDER = re.compile(r"(?i)(^|/)(captions?|texts?|txts?|prompts?|descriptions?|tags)/").search
 _RECORD_FOLDER = re.compile(r"(?i)(^|/)(jsons?|meta|metadata|records)/").search
 _SHAPES = re.compile(r'"(shapes|objects|annotations)"\s*:\s*\[\s*\{').search
@@ -180,7 +187,7 @@ def _from(folder: str, name: str) -> str:
 
 
 def _one_row_each(rows: pa.Table, count: int) -> pa.Table:
-    """Of several rows about an image, all captions and labels count, and the first of any other value."""
+    """Of several rows about an image, all captions, labels and values of the user's count."""
     columns: dict[str, Any] = {"captions": pa.nulls(count, pa.list_(pa.string()))}
     if "split" in rows.column_names:  # a list that holds an image out counts before one that trains on it
         in_train = [split_name(split or TRAIN) == TRAIN for split in rows["split"].to_pylist()]
@@ -188,7 +195,11 @@ def _one_row_each(rows: pa.Table, count: int) -> pa.Table:
     for name in rows.drop_columns("row").column_names:
         own = rows.select(["row", name]).filter(rows[name].is_valid())
         columns[name] = own[name].take(pc.index_in(np.arange(count), whole(own["row"])))
-        if name in ("captions", "label") and pc.count_distinct(own["row"]).as_py() < len(own):
+        if pc.count_distinct(own["row"]).as_py() == len(own):
+            continue
+        if name.startswith(USER_PREFIX):
+            columns[name] = _all_values(own, name, count, columns[name])
+        elif name in ("captions", "label"):
             values: dict[int, dict[str, None]] = defaultdict(dict)
             for row, value in zip(own["row"].to_pylist(), own[name].to_pylist(), strict=True):
                 values[row] |= dict.fromkeys(value if name == "captions" else [value])
@@ -198,6 +209,14 @@ def _one_row_each(rows: pa.Table, count: int) -> pa.Table:
             elif pc.any(several := pc.greater(pc.list_value_length(lists), 1)).as_py():
                 columns |= {"labels": lists, name: pc.if_else(several, None, columns[name])}
     return pa.table(columns)
+
+
+def _all_values(rows: pa.Table, name: str, count: int, firsts: pa.ChunkedArray) -> pa.Array | pa.ChunkedArray:
+    """A list for each image, unless its rows all say the same."""
+    if firsts.take(rows["row"]).equals(rows[name]):
+        return firsts
+    rows = rows.sort_by("row")
+    return lists_of(whole(rows[name]), np.asarray(rows["row"]), count)
 
 
 def with_described(samples: pa.Table, more: pa.Table) -> pa.Table:

@@ -106,6 +106,10 @@ def test_stray_annotations_give_a_refusal_or_the_dataset_and_never_another(read,
             "cats_train cats_test dogs_train dogs_test",
             [(s, c) for s in ("train", "test") for c in ("cats", "dogs")],
         ),
+        (
+            "a/train/cat a/train/dog b/val/cat b/val/dog b/train/cat b/train/dog",
+            [("train", "cat"), ("train", "dog")] * 2 + [("val", "cat"), ("val", "dog")],
+        ),
         ("toys/train animals/cat", [("train", "animals"), ("train", "toys")]),
         ("train/bus train/train val/bus", [("train", "bus"), ("train", "train"), ("val", "bus")]),
         ("bus car extra train van", [("train", name) for name in ("bus", "car", "extra", "train", "van")]),
@@ -314,4 +318,50 @@ def test_a_yolo_description_is_no_recipe(data):
     write_files(data, {"data.yaml": "train: images\nnames: [cat]", "images/1.jpg": PHOTO})
     assert [source.kind for source in load_recipe(data / "data.yaml", store=data / "store").sources] == [
         "yolo"
+    ]
+
+
+@pytest.mark.parametrize(
+    "photos",
+    [["a/0001.jpg", "b/0001.jpg"], ["other.jpg"], ["0001.jpg", "b.jpg", "c.jpg", "d.jpg"]],
+    ids=["twice", "none", "few"],
+)
+def test_a_coco_file_that_fits_badly_stops_recognition(read, photos):
+    assert "c.json" in refusal(read, *photos, files={"c.json": json.dumps(coco_document(1))})[0]
+
+
+def test_folders_beside_a_coco_dataset_are_splits_or_left_out(read):
+    photos = "train/0001.jpg", "train/0002.jpg", "test/9.jpg", "spare/8.jpg"
+    listing = read(*photos, files={"train.json": json.dumps(coco_document(2))})
+    assert rows(listing, "split", "status")[1:] == [
+        ("train", "kept"),
+        ("unassigned", "filtered"),
+        ("test", "kept"),
+    ]
+
+
+def test_voc_with_masks_alone(read):
+    files = {f"Segmentation{kind}/{stem}.png": MASK for kind in ("Class", "Object") for stem in "ab"}
+    files |= {"ImageSets/Segmentation/train.txt": "a", "ImageSets/Segmentation/val.txt": "b"}
+    listing = read("JPEGImages/a.jpg", "JPEGImages/b.jpg", files=files)
+    assert [(split, mask["uri"].split("/")[-2]) for split, mask in rows(listing, "split", "mask_file")] == [
+        ("train", "SegmentationClass"),
+        ("val", "SegmentationClass"),
+    ]
+
+
+def test_a_name_that_only_starts_as_paperwork_does_is_an_annotation(read):
+    files = {
+        "license_plates.csv": "file,label\na.jpg,x\nb.jpg,y",
+        "image_credits.csv": "file,label\na.jpg,Ann\nb.jpg,Bo",
+    }
+    assert rows(read("a.jpg", "b.jpg", files=files), "label") == ["x", "y"]
+
+
+def test_several_rows_about_an_image_all_count(read):
+    files = {"metadata.csv": "file_name,text,by\ncat/1.jpg,one,a\ncat/1.jpg,two,b\ndog/2.jpg,three,a"}
+    listing = read("cat/1.jpg", "dog/2.jpg", files=files)
+    assert rows(listing, "label", "captions", "user.by") == [
+        ("cat", ["one", "two"], ["a", "b"]),
+        ("dog", ["three"], ["a"]),
     ]

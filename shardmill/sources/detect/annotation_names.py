@@ -10,16 +10,11 @@ from shardmill.recipe.sources import TableColumns
 from shardmill.sources.detect.readings import Survey, ends
 from shardmill.sources.files.entries import Entry
 from shardmill.sources.names import stem_of
+from shardmill.sources.sidecars import is_paperwork
 from shardmill.sources.tables.columns import texts
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 
-# These may name every image, and say nothing that a model learns from.
-is_paperwork = re.compile(
-    r"(?i)(^|[/_. -])(read_?me|licen[cs]es?|licensing|credits?|attributions?|authors|copying|copyrights?"
-    r"|notice|notes?|todo|citation|changelog|acknowledge?ments?|(md5|sha\d+|check)(sums?)?"
-    r"|sample_?submission)([_. -][^/]*)?$"
-).search
 _gives_credit = re.compile(
     r"(?i)\b(cc[ -]by|cc0|licen[cs]ed? ?(under|:)|(photo|taken) by|public domain)\b|©"
 ).search

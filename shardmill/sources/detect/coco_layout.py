@@ -5,14 +5,17 @@ from collections import Counter, defaultdict
 from posixpath import basename, dirname, join, splitext
 from typing import NamedTuple
 
+from shardmill.samples.codes import some
 from shardmill.sources.detect.readings import Options, Reading, Survey, ends
 from shardmill.sources.files.entries import Entry
+from shardmill.sources.folders import lineage
 from shardmill.sources.names import match_names, stem_of
 from shardmill.sources.readers.coco import read_coco
 from shardmill.sources.splits import UNASSIGNED, split_in_path, split_of
 
 _MOST_PEEKS = 200
 _PROBES = 200
+_UNANNOTATED = ("val", "test", "unlabeled")
 _TASK = re.compile(r"^(instances|person_keypoints|captions|stuff)_")
 
 
@@ -25,6 +28,7 @@ class _Subset(NamedTuple):
     home: str
     images: set[str]
     annotated: bool
+    other_homes: tuple[str, ...] = ()  # that fit as well
 
 
 def annotation_kind(entry: Entry) -> str | None:
@@ -78,19 +82,23 @@ def _coco(survey: Survey, documents: list[str]) -> list[Reading]:
             continue
         used.update(subset.documents)  # COCO's annotations come in one zip, and people fetch only some images
     if not chosen:
-        return []
+        return [Reading(_sources(subsets, survey), used, 0)] if subsets else []
     if not any(subset.annotated or subset.split != split_in_path(subset.home) for subset in chosen):
         return [Reading([{"kind": "folder", "uri": survey.uri}], used, len(survey.images) + len(used))]
     sources = _sources(sorted(chosen, key=lambda subset: subset.name), survey)
-    bare = _bare_splits(survey, taken)
-    if any(subset.split for subset in chosen):
-        sources += [
-            {"kind": "folder", "uri": survey.at(folder), "name": folder, "split": split_of(basename(folder))}
-            for folder in bare
-        ]
-    left = [key for key in survey.image_list if key not in taken]
-    covered = sum(dirname(key) in bare for key in left) if len(sources) > len(chosen) else 0
+    covered = 0
+    for folder, count in _unlisted_folders(survey, taken, chosen).items():
+        split = split_of(basename(folder)) if any(subset.split for subset in chosen) else None
+        covered += count * (split in _UNANNOTATED)
+        split = split if split in _UNANNOTATED else UNASSIGNED
+        sources.append({"kind": "folder", "uri": survey.at(folder), "name": folder, "split": split})
     reading = Reading(sources, used, 2 * len(taken) + covered + len(used))
+    for subset in chosen:
+        if subset.other_homes:
+            reading.doubt = (
+                f"{subset.documents[0]} fits the images of {some([subset.home, *subset.other_homes])} alike"
+            )
+            reading.instead = [_sources([subset._replace(home=subset.other_homes[0])], survey)]
     return [reading, *(Reading(_sources([rival], survey), set(rival.documents), 0) for rival in rivals)]
 
 
@@ -142,7 +150,8 @@ def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], surv
         home = max(sorted(homes), key=fit)
         images = {key for path in paths_here if (key := join(home, path)) in by_name[basename(path)]}
         if 2 * len(images) >= len(paths_here):
-            return _Subset(name, documents, split or split_in_path(home), home, images, annotated)
+            others = tuple(other for other in sorted(homes) if other != home and fit(other) == fit(home))
+            return _Subset(name, documents, split or split_in_path(home), home, images, annotated, others)
     # No path leads there. Splits may reuse names, so the file's own split is tried first.
     near = [folder for folder in survey.image_folders if split and split_in_path(folder) == split]
     home = near[0] if len(near) == 1 else ""
@@ -178,7 +187,15 @@ def _names(subset: _Subset) -> set[str]:
     return {key[len(subset.home) :] for key in subset.images}
 
 
-def _bare_splits(survey: Survey, taken: set[str]) -> list[str]:
-    """Folders such as test2017, of which no file says anything."""
-    folders = set(survey.image_folders) - set(map(dirname, taken))
-    return sorted(folder for folder in folders if split_of(basename(folder)) in ("val", "test", "unlabeled"))
+def _unlisted_folders(survey: Survey, taken: set[str], subsets: list[_Subset]) -> Counter[str]:
+    """The outermost folders, such as test2017, of which no file says anything, with their counts of images.
+
+    Listing counts those inside a source's folder by itself, so only splits are taken from there.
+    """
+    touched = {above for folder in set(map(dirname, taken)) for above in lineage(folder)}
+    found: Counter[str] = Counter()
+    for folder, count in Counter(map(dirname, survey.image_list)).items():
+        if top := next((above for above in lineage(folder) if above not in touched), None):
+            inside = any(top.startswith(join(subset.home, "")) for subset in subsets)
+            found[top] += count * (not inside or split_of(basename(top)) in _UNANNOTATED)
+    return +found

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError
 from shardmill.samples.codes import some
 from shardmill.samples.schema import TRAIN
-from shardmill.sources.detect.annotation_names import annotation_files, is_paperwork
+from shardmill.sources.detect.annotation_names import annotation_files
 from shardmill.sources.detect.coco_layout import json_readings
 from shardmill.sources.detect.mask_layout import find_twins
 from shardmill.sources.detect.readings import Options, Reading, Survey, choose, ends
@@ -20,7 +20,7 @@ from shardmill.sources.folders import Layout, read_layout
 from shardmill.sources.names import AMBIGUOUS, NONE, stem_of
 from shardmill.sources.readers.voc import IMAGE_SET, match_xml, voc_images
 from shardmill.sources.readers.yolo_files import yolo_reading
-from shardmill.sources.sidecars import METADATA, find_sidecars, read_metadata
+from shardmill.sources.sidecars import METADATA, find_sidecars, is_paperwork, read_metadata
 from shardmill.sources.splits import UNASSIGNED, split_name
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 
@@ -38,6 +38,7 @@ def best_reading(survey: Survey) -> Reading:
         annotations.update(annotation_files(survey, folder.used))
         readings = [*json_readings(survey), *_voc(survey, folder, images, layout), *_yolo(survey)]
         claimed = folder.used.union(*(reading.used for reading in readings))
+        annotations.update(key for key in claimed if not is_paperwork(key))
         lists = annotations.intersection(survey.named(rf"{TABLE_SUFFIX}|\.(txt|lst|list|json)$")) - claimed
         if 0 < len(tables := sorted(lists.union(survey.named(METADATA)))) <= _MOST_TABLES:
             readings += _with_tables(survey, folder, images, read_layout(images, unwrap=True), tables)
@@ -98,13 +99,14 @@ def _doubt_splits(reading: Reading, layout: Layout) -> None:
 
 
 def _voc(survey: Survey, folder: Reading, pictures: pa.Array, layout: Layout) -> list[Reading]:
-    if not (xml := survey.named(r"\.xml$")):
+    segmented = any(basename(name) == "SegmentationClass" for name in survey.image_folders)
+    if not (xml := survey.named(r"\.xml$")) and not segmented:
         return []
     images = voc_images(pictures).sort().to_pylist()
     places = dict(zip(xml, match_xml(xml, images), strict=True))
     matched = [key for key in xml if places[key] != NONE]
     texts = [ends(survey.tree.entry(key)) for key in (matched or xml)[:_PEEKS]]
-    if not any(re.search(rb"<annotation[\s>]", text) for text in texts):
+    if xml and not any(re.search(rb"<annotation[\s>]", text) for text in texts):
         return []
     used = {key for key in xml if places[key] != AMBIGUOUS} | {*survey.named(f"{IMAGE_SET}|(^|/)ImageSets/")}
     source: Options = {"kind": "voc", "uri": survey.uri}
@@ -116,7 +118,11 @@ def _voc(survey: Survey, folder: Reading, pictures: pa.Array, layout: Layout) ->
     named = {
         name.decode(errors="replace") for text in texts for name in re.findall(rb"<name>\s*(.*?)\s*<", text)
     }
-    if not matched and not any(stem_of(basename(key)).encode() in text for text in texts for key in images):
+    if (
+        xml
+        and not matched
+        and not any(stem_of(basename(key)).encode() in text for text in texts for key in images)
+    ):
         reading.doubt, reading.instead = f"{some(xml, 3)} fit none of its images by name", [folder.sources]
     elif matched and layout.has_classes and classes.isdisjoint(named) and 2 * len(matched) < len(images):
         reading.doubt = f"its class folders and {some(matched, 3)} name different classes"

@@ -15,11 +15,18 @@ from shardmill.sources.files.entries import from_table
 from shardmill.sources.files.images import IMAGE_SUFFIXES, are_images, suffixes
 from shardmill.sources.files.opener import Opener
 from shardmill.sources.files.trees import ArchiveTree, Tree
-from shardmill.sources.folders import Layout, are_numbered, folders_of, read_layout, splits_in_names
+from shardmill.sources.folders import Layout, are_numbered, folders_of, lineage, read_layout, splits_in_names
 from shardmill.sources.mask_folders import without_masks
 from shardmill.sources.masks import pair_masks
 from shardmill.sources.result import Found, counted
-from shardmill.sources.sidecars import METADATA, find_sidecars, read_metadata, read_sidecars, with_described
+from shardmill.sources.sidecars import (
+    METADATA,
+    find_sidecars,
+    is_paperwork,
+    read_metadata,
+    read_sidecars,
+    with_described,
+)
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 
 
@@ -49,8 +56,8 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
         found.samples = with_columns(found.samples, {"label": pa.nulls(len(samples), pa.string())})
     elif pc.any(pc.and_(found.samples["label"].is_valid(), _are_assigned(found.samples))).as_py():
         found.notes += _class_notes(found.samples, layout, tree, skipped)
-    elif len(tables := skipped.filter(pc.match_substring_regex(skipped, TABLE_SUFFIX, ignore_case=True))):
-        table = f"{tree.source}/{pc.min(tables)}"
+    elif tables := _tables_among(skipped):
+        table = f"{tree.source}/{min(tables)}"
         found.notes.append(
             f"If {table} labels these images, `shardmill init` on that file writes their recipe."
         )
@@ -64,6 +71,11 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
             0, f"Skipped {counted(len(skipped), 'file')} in {tree.source}: not images ({kinds})."
         )
     return found
+
+
+def _tables_among(keys: pa.Array) -> list[str]:
+    tables = keys.filter(pc.match_substring_regex(keys, TABLE_SUFFIX, ignore_case=True))
+    return [key for key in tables.to_pylist() if not is_paperwork(key)]
 
 
 def _arranged(images: pa.Table, layout: Layout, source: FolderSource) -> pa.Table:
@@ -174,11 +186,6 @@ def _empty_classes(layout: Layout, folders: list[str]) -> list[str]:
     """Those of the folders, or of the folders above them, that lie beside class folders and hold no image."""
     if not folders:
         return []
-    held = {above for folder in layout.folders for above in _lineage(folder)}
-    candidates = {above for folder in folders for above in _lineage(folder)} - held
+    held = {above for folder in layout.folders for above in lineage(folder)}
+    candidates = {above for folder in folders for above in lineage(folder)} - held
     return sorted(folder for folder in candidates if dirname(folder) in layout.class_parents)
-
-
-def _lineage(folder: str) -> list[str]:
-    parts = folder.split("/") if folder else []
-    return ["/".join(parts[: depth + 1]) for depth in range(len(parts))]

@@ -88,7 +88,7 @@ def _field(element: ElementTree.Element, path: str) -> str:
 def list_voc(source: VocSource, opener: Opener) -> Found:
     tree = _voc_root(opener.tree(source.uri, source.sha256))
     annotations = tree.matching(r"\.xml$")
-    if not annotations:
+    if not (annotations or tree.matching(_MASKS)):
         raise InputError(f"{tree.source} holds no XML annotations; name the folder that holds Annotations.")
     pictures = tree.files.filter(are_images(tree.files)).sort_by("key")
     rest, masks = pictures, pictures.filter(pc.match_substring_regex(pictures["key"], _MASKS))
@@ -146,7 +146,7 @@ def match_xml(annotations: list[str], images: list[str]) -> list[int]:
 def _read(images: list[str], annotations: list[Entry], sets: list[Entry], _: Packer) -> Found:
     oddities = Oddities()
     parsed = [_parsed(entry, data) for entry, data in zip(annotations, try_entries(annotations), strict=True)]
-    samples: dict[str, dict[str, Any]] = {key: {"labels": []} for key in images}
+    samples: dict[str, dict[str, Any]] = {key: {"labels": [] if annotations else None} for key in images}
     boxes: dict[str, list[dict[str, Any]]] = {}
     for entry, own, place in zip(annotations, parsed, _owners(annotations, parsed, images), strict=True):
         key = images[place] if place >= 0 else entry.key
