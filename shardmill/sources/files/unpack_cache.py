@@ -57,7 +57,7 @@ class Packer:
 
 def _sha256_from(file: IO[bytes], start: int) -> str:
     file.seek(start)
-    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[arg-type]
+    return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]
 
 
 def folder_for(inputs: Sequence[object]) -> str:
