@@ -125,7 +125,9 @@ def _tone_curve(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, boo
     """
     step = max(1, round((source.size / 3 / _TONE_SAMPLES) ** 0.5))
     ours, theirs = (cv2.blur(one, (3, 3))[::step, ::step].ravel() for one in (source, target))
-    joint = np.bincount(ours.astype(np.intp) << 8 | theirs, minlength=1 << 16).reshape(256, 256)
+    joint = np.bincount(ours.astype(np.intp) * 256 + theirs.astype(np.intp), minlength=1 << 16).reshape(
+        256, 256
+    )
     counts, levels = joint.sum(1), np.arange(256)
     medians = (joint.cumsum(1) < counts[:, None] / 2).sum(1)
     weight = counts**0.25

@@ -28,15 +28,18 @@ def best_agreement(
     """The best agreement of each pair of images, as it is, without padding, or with one side cropped."""
 
     def work(batch: list[list[bytes]]) -> np.ndarray:
-        return _best_agreement(
-            *([Image.open(io.BytesIO(data), formats=["JPEG"]) for data in side] for side in batch)
-        )
+        firsts, seconds = (list(map(_opened, side)) for side in batch)
+        return _best_agreement(firsts, seconds)
 
     found = []
     for part in blocks(len(first), 4096):
         files = [list(read(images[part])) for images in (first, second)]
         found += in_threads(work, [[side[few] for side in files] for few in blocks(len(files[0]), 32)])
     return np.concatenate(found)
+
+
+def _opened(preview: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(preview), formats=["JPEG"])
 
 
 def _agreements(views: list[Views]) -> list[np.ndarray]:

@@ -132,7 +132,7 @@ def _refine(start: Placement, side: int) -> tuple[float, Placement]:
     size = np.maximum(np.rint(extent * min(side / extent.max(), *start.scale, 1)), 8).astype(int)
     ours, theirs = _detail(cut(first.gray, box, size)), _detail(cut(second.gray, start.forward(box), size))
     try:
-        correlation, warp = cv2.findTransformECC(
+        correlation, warp = cv2.findTransformECC(  # type: ignore[call-overload]
             ours, theirs, np.eye(2, 3, dtype=np.float32), cv2.MOTION_AFFINE, _STOP, None, 3
         )
     except cv2.error:  # It did not converge: the pictures are unrelated or blank.

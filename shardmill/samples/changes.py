@@ -9,9 +9,8 @@ import pyarrow.compute as pc
 
 from shardmill.samples.codes import Column, encode, equals, numbers, places, whole
 from shardmill.samples.hashing import mix
-from shardmill.samples.schema import OBJECTS, PUBLISHED, USER_PREFIX, conform, user_columns, with_columns
+from shardmill.samples.schema import OBJECTS, USER_PREFIX, conform, user_columns, with_columns
 
-COMPARED_COLUMNS = [name for name in PUBLISHED if name not in ("decision", "cluster")]
 _SHOWN = ["id", "source", "split", "label"]
 
 

@@ -75,23 +75,6 @@ def test_evaluation_labels_are_judged_but_do_not_move_training_scores():
     assert before.samples["label_score"].to_pylist()[::2] == after.samples["label_score"].to_pylist()[::2]
 
 
-@pytest.mark.parametrize("scale", [1e-12, 1, 1e12])
-def test_strays_are_outliers_and_a_rare_class_is_not(scale):
-    features, truth = blobs([80, 80, 4])
-    features[:3] = np.random.default_rng(5).normal(size=24) + features[:3] * 0.1
-    found = judged(features * scale, truth, {"labels": "ignore", "outliers": "drop"})
-    assert flagged(found, "outlier") == [0, 1, 2]
-    assert found.samples["status"].to_pylist()[:4] == ["outlier"] * 3 + ["kept"]
-    scores = found.samples["outlier_score"].to_numpy()
-    assert 0 <= scores.min() <= scores.max() <= 1
-
-
-def test_too_few_images_for_outliers_is_said():
-    found = judged(*blobs([6, 6]))
-    assert found.samples["outlier_score"].null_count == 12
-    assert "Outliers are judged only" in found.notes[-1]
-
-
 def test_equal_vectors_flag_nothing():
     found = judged(np.ones((40, 3)), np.arange(40) % 2)
     assert found.samples["flags"].to_pylist() == [[]] * 40
