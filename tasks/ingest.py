@@ -1,11 +1,11 @@
 """The ingest stage: find the misses, read them in parts, and join what is known to the listing."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
+from prefect import Task
 
 from shardmill import ingest as ingesting
 from shardmill.cores import core_count
@@ -132,7 +132,7 @@ def _with_masks(
     return joined.samples, joined.colors, count - len(samples)
 
 
-def _in_parts(executor: Executor, task: Callable[..., Any], rows: pa.Table, title: str) -> None:
+def _in_parts(executor: Executor, task: Task[..., Any], rows: pa.Table, title: str) -> None:
     if parts := cut_into_parts(executor.run, rows):
         executor.ledger.remember(folders_of(parts), [])
         at_once = executor.run.recipe.compute.workers or core_count()

@@ -35,7 +35,8 @@ def _select(state: RunState, executor: Executor) -> RunState:
     names = [*selecting.INPUT_COLUMNS, *(decisions.READ_COLUMNS if reviewing else ())]
     named = selecting.named_columns(state.table.so_far(), options) if options.where or options.by else {}
     table = undecided = state.table.load(*dict.fromkeys([*names, *named.values()]))
-    classes, notes, changed = state.listing.summary["classes"], [], ["status", "reason", *SELECTED.names]
+    classes, changed = state.listing.summary["classes"], ["status", "reason", *SELECTED.names]
+    notes: list[str] = []
     if reviewing:
         table, notes, classes = decisions.apply_decisions(table, decisions.read_decisions(reviewing), classes)
         changed = list(dict.fromkeys([*changed, *decisions.CHANGED_COLUMNS]))

@@ -74,7 +74,10 @@ def compare(
     return Changes(
         added,
         removed,
-        *map(change, ("label", "split", "sha256", "captions")),
+        change("label"),
+        change("split"),
+        change("sha256"),
+        change("captions"),
         described(differs, {"old_objects": old_counts[then][differs], "objects": counts[now][differs]}),
         pa.concat_tables(
             [values(name) for name in ("group", "repeat", "mask_sha256", *dict.fromkeys(theirs))]

@@ -106,7 +106,7 @@ def test_a_nightly_job_meets_each_fault_and_keeps_a_complete_latest(place, tmp_p
 
 
 def _nights(job, folder, site):
-    theirs = {path: b"mine" for path in ("originals/roses/1.jpg", "cache/mine.npy")}
+    theirs = dict.fromkeys(["originals/roses/1.jpg", "cache/mine.npy"], b"mine")
     for path, content in theirs.items():
         job.store.write(path, content)
         if job.store.is_local:

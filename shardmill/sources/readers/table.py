@@ -90,8 +90,9 @@ def _with_masks(found: Found, source: TableSource, root: Tree, opener: Opener) -
         return found
     option = source.masks or ""
     if not is_suffix(option):
-        inside = isinstance(root, FolderTree | PrefixTree) and "://" not in option
-        start = root.root if inside else source.root or parent_of(source.uri)
+        start = (
+            root.root if isinstance(root, FolderTree | PrefixTree) else source.root or parent_of(source.uri)
+        )
         option = option if "://" in option or os.path.isabs(option) else below(start, option)
     images = root.files if is_suffix(option) else found.samples
     try:

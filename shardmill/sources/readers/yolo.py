@@ -161,7 +161,7 @@ def _read(
                 reason = reason or f"none of its label lines can be used, as {error} ({where})"
         # Without any of its objects, the image would pass for background.
         record = {"key": key, "reason": None if own else reason} | UNIT_FRAME
-        samples.append(record | classes_in_picture([one["label"] for one in own]))
+        samples.append(record | classes_in_picture([str(one["label"]) for one in own]))
         objects += own
     highest = -1 if described.names else max((int(one["label"]) for one in objects), default=-1)
     classes = described.names or list(map(str, range(highest + 1)))
