@@ -1,5 +1,7 @@
 """What a user should know of a split's balance. With `short: error`, a shortfall stops the run."""
 
+from collections.abc import Collection
+
 import numpy as np
 
 from shardmill.errors import InputError
@@ -18,12 +20,14 @@ def too_few(problem: str, fix: str, options: Select) -> str:
     return f"{problem}."
 
 
-def shortfall(classes: Classes, kind: str, split: str, options: Select) -> list[str]:
+def shortfall(classes: Classes, kind: str, split: str, options: Select, unused: Collection[str]) -> list[str]:
+    """A class that is `unused` in the whole dataset, as a COCO file's parent category is, has no quota."""
     counts = classes.counts()
     # Samples without a label have a share of the total too.
     shares = np.count_nonzero(counts) + (np.count_nonzero(np.bincount(classes.item)) < classes.items)
     each = options.per_class or (options.total or 0) // shares
     short = [label for label in np.argsort(counts, kind="stable") if counts[label] < each]
+    short = [label for label in short if classes.names[label] not in unused]
     if not short:
         return []
     names = some([f"{classes.names[label]} ({counts[label]:,})" for label in short])

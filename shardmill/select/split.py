@@ -78,7 +78,8 @@ def choose_in_split(
         elif options.total:
             weight = fitted.weight
     if len(strata.item) and (strata is labels or options.per_class):
-        notes += shortfall(strata, "classes" if strata is labels else "clusters", name, options)
+        unused = _unused(now.samples, classes) if strata is labels else set()
+        notes += shortfall(strata, "classes" if strata is labels else "clusters", name, options, unused)
 
     pool = _pool(now, vectors, options.seed)
     # Each key breaks the ties of the next.
@@ -103,6 +104,11 @@ def choose_in_split(
         problem = f"select.total is {options.total:,}, but {name} has only {len(pool):,} samples left"
         notes.append(too_few(problem, "lower select.total", options))
     return Choice(repeat, cluster, notes + lost_classes(labels, repeat, name))
+
+
+def _unused(samples: pa.Table, classes: list[str]) -> set[str]:
+    shown = samples["label"], pc.list_flatten(samples["labels"])
+    return set(classes).difference(*(pc.unique(column).to_pylist() for column in shown))
 
 
 def _labels(candidates: Candidates, classes: list[str]) -> Classes:

@@ -50,7 +50,7 @@ def every_kind(root, bucket, site):
     }
     fs, path = files.filesystem(bucket)
     fs.pipe(f"{path}/img/a b.jpg", jpeg(12))
-    urls = f"URL,Label,Split\n{site.url('/w_1,h_2/a.jpg')},NA,Validation\n{site.url('/gone.jpg')},NA,\n"
+    urls = f"URL,Label,Split\n{site.url('/w_1,h_2/a.jpg')},NA,Validation\n{site.url('/gone.jpg')},NA,train\n"
     members = {
         "urls.csv": urls.encode("utf-16"),
         "shop.csv": "Export\r\nImage_Key;Category;SKU;price\r\na b.jpg;007;s1;1,50\r\n;Total;;1,50\r\n",

@@ -181,6 +181,13 @@ def test_every_kind_of_shortfall_is_a_note_or_an_error(options, columns, says):
         selected(options | {"short": "error"}, **columns)
 
 
+def test_a_class_that_no_sample_has_needs_no_quota():
+    options, samples = Select(per_class=1, short="error", strategy="random"), table(2, label=["a", "b"])
+    assert written(select(samples, None, ["pets", "a", "b"], options)) == [0, 1]
+    with pytest.raises(InputError, match=r"b \(0\)"):
+        select(table(2, label=["a", "b"], status=["kept", "leak"]), None, ["a", "b"], options)
+
+
 def test_unlabelled_samples_fill_their_share_of_a_total():
     labels = ["a"] * 4 + ["b"] * 4 + [None] * 20
     found = selected({"total": 12, "short": "error"}, label=labels)

@@ -5,6 +5,7 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from operator import attrgetter
@@ -31,14 +32,12 @@ class FolderTree(Tree):
 
     @cached_property
     def files(self) -> pa.Table:
-        return to_table(
-            local_entry(item.path, prefix + item.name) for prefix, items in self._walk() for item in items
-        )
+        return to_table(itertools.chain.from_iterable(itertools.starmap(_entries, self._walk())))
 
     @cached_property
     def keys(self) -> pa.Array:
-        keys = (printable(prefix + item.name) for prefix, items in self._walk() for item in items)
-        return pa.array(keys, pa.string())
+        keys = [prefix + item.name for prefix, items in self._walk() for item in items]
+        return pa.array(keys if all(map(str.isascii, keys)) else map(printable, keys), pa.string())
 
     @property
     def bare_folders(self) -> list[str]:
@@ -82,7 +81,7 @@ class FolderTree(Tree):
             items = [item for item in self._scan(folder) if not is_litter(item.name)]
             if not items:
                 self._bare.append(printable(prefix[:-1]))
-            folders = list(filter(_is_folder, items))
+            folders = [item for item in items if not item.is_file(follow_symlinks=False) and _is_folder(item)]
             yield prefix, list(itertools.filterfalse(_is_folder, items)) if folders else items
             for item in folders:
                 real = os.path.realpath(item) if item.is_symlink() else os.path.join(trail[-1], item.name)
@@ -121,6 +120,27 @@ def _leads_back(target: str, trail: tuple[str, ...], store: str) -> bool:
     return target.startswith(f"{trail[0]}/") and not any(map(is_litter, target[len(trail[0]) :].split("/")))
 
 
+def _entries(prefix: str, items: list[os.DirEntry[str]]) -> Iterator[tuple[object, ...]]:
+    """As `local_entry` gives them, but faster for plain files: their folder is looked up once."""
+    done = 0
+    with suppress(OSError), ExitStack() as stack:
+        if items and os.stat in os.supports_dir_fd:
+            stack.callback(os.close, folder := os.open(os.path.dirname(items[0].path), os.O_RDONLY))
+            for item in items:
+                path, key = item.path, prefix + item.name
+                if path.isascii() and item.is_file(follow_symlinks=False):
+                    status = os.stat(item.name, dir_fd=folder)
+                    yield key, path, path, None, status.st_size, _stamp(path, status), None
+                else:
+                    yield local_entry(path, key)
+                done += 1
+    yield from (local_entry(item.path, prefix + item.name) for item in items[done:])
+
+
+def _stamp(path: str, status: os.stat_result) -> str:
+    return stamp_of(f"{path}\0{status.st_size}\0{status.st_mtime_ns}")
+
+
 def local_entry(path: str, key: str) -> Entry:
     uri = source = path
     if not path.isascii() and (source := printable(path)) != path:
@@ -133,5 +153,4 @@ def local_entry(path: str, key: str) -> Entry:
         return Entry(key, source, reason=f"the file can't be read ({error.strerror})")
     if not stat.S_ISREG(status.st_mode):
         return Entry(key, source, reason="it is not a regular file")
-    size = status.st_size
-    return Entry(key, source, uri, None, size, stamp_of(f"{path}\0{size}\0{status.st_mtime_ns}"))
+    return Entry(key, source, uri, None, status.st_size, _stamp(path, status))
