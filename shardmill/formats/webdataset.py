@@ -40,7 +40,8 @@ class WebDatasetWriter(GeneralWriter[WebDatasetOutput]):
     def store(
         self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path
     ) -> list[Places]:
-        places, shard, position = [], path.name, 0
+        places: list[tuple[Place | None, ...]] = []
+        shard, position = path.name, 0
         with path.open("wb", buffering=_BUFFER_BYTES) as tar:
             for sample in samples:
                 image = Place.of(sample.image, shard, position + tarfile.BLOCKSIZE)
