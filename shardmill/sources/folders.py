@@ -144,7 +144,7 @@ def _children(paths: Iterable[Path]) -> dict[Path, set[str]]:
 
 def _split_marks(children: dict[Path, set[str]], doubtful: list[str]) -> dict[Path, _Mark]:
     mentions_split = re.compile(SPLIT_WORD, re.IGNORECASE).search
-    marks = {}
+    marks: dict[Path, _Mark] = {}
     for parent, names in children.items():
         if named := set(filter(mentions_split, names)):
             found = _splits_among(named, parent, children)

@@ -72,7 +72,9 @@ def _coco(survey: Survey, documents: list[str]) -> list[Reading]:
         by_name[basename(key)].append(key)
     subsets = [_subset(name, groups[name], by_name, survey) for name in sorted(groups)]
     chosen: list[_Subset] = []
-    rivals, used, taken = [], set(), set()
+    rivals: list[_Subset] = []
+    used: set[str] = set()
+    taken: set[str] = set()
     for subset in sorted(subsets, key=_precedence):
         if 2 * len(subset.images & taken) < len(subset.images):
             chosen.append(subset)

@@ -212,7 +212,8 @@ def _add_folders(samples: dict[str, dict[str, Any]], boxes: dict[str, list[dict[
 def _add_splits(samples: dict[str, dict[str, Any]], sets: list[Entry]) -> None:
     """A list that holds an image out counts before one that trains on it."""
     words = name_splits({splitext(entry.name)[0] for entry in sets})
-    keys, splits = list(samples), {}
+    keys = list(samples)
+    splits: dict[str, str] = {}
     for entry, data in zip(sets, read_entries(sets), strict=True):
         split, official = words[splitext(entry.name)[0]], entry.key.lower().rfind("imagesets/")
         start = entry.key[: max(official, 0)]
