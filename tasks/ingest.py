@@ -59,10 +59,16 @@ def _ingest(state: RunState, executor: Executor) -> RunState:
     key = key_of(table_key(samples), summary)
     stored = save_unless_cached(state.run, f"ingested/{key}", {SAMPLES: samples}, summary)
     state = replace(state, table=StoredTable(executor.take(stored)), unread=unread)
-    if not (unread or state.run.accept_loss or stored.cached):
+    if not (unread or state.run.accept_loss or _is_latest(state.run, stored.value.folder)):
         # Write checks again. This check spares the hours in between.
         check_losses(state, samples)
     return state
+
+
+def _is_latest(run: Run, folder: str) -> bool:
+    history = History(run.store, run.recipe.name)
+    record = history.record(history.latest())
+    return record is not None and folder in record.uses
 
 
 def ingest_rows(executor: Executor, samples: pa.Table) -> tuple[pa.Table, int]:

@@ -196,8 +196,9 @@ def test_too_many_failures_publish_nothing(photos, store):
 def test_a_source_that_shrinks_leaves_latest_alone(photos, store):
     first = flows.run(recipe_for(photos, store))
     shutil.rmtree(photos / "cat")
-    with pytest.raises(InputError, match="lost 12 of its 24 usable images"):
-        flows.run(recipe_for(photos, store, max_shrink=0.2))
+    for _ in range(2):
+        with pytest.raises(InputError, match="lost 12 of its 24 usable images"):
+            flows.run(recipe_for(photos, store), until="ingest")
     assert open_version(store / "datasets/photos").version == first.version
 
 
