@@ -137,7 +137,10 @@ def _tone_curve(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, boo
     spread, new_spread = (np.sqrt(np.cov(values, aweights=counts, ddof=0)) + 1 for values in (levels, curve))
     # An object that changes its shade on a ground that doesn't is another object. Black never changes.
     ground = (np.convolve(counts, np.ones(7), "same") > 0.25 * counts.sum()) & (levels > 24) & (counts > 0)
-    repainted = (moved[ground] < 3).any() and counts[moved > 12].sum() > 0.02 * counts.sum()
+    changed = (
+        counts[moved > 12].sum() > 0.02 * counts.sum() or counts[moved > 24].sum() > 0.002 * counts.sum()
+    )
+    repainted = changed and (moved[ground] < 3).any()
     return curve.astype(np.float32), bool(
         repainted or curve[0] > curve[-1] or not 0.4 < new_spread / spread < 2.5
     )

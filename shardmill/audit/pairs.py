@@ -53,6 +53,11 @@ class Pairs:
     def alike(self) -> np.ndarray:
         return self.found["correlation"] >= ALIKE
 
+    def settled(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        """Whether each pair has been compared, and clearly agrees."""
+        keys = np.minimum(first, second).astype(np.int64) << 32 | np.maximum(first, second)
+        return lookup(keys, self._keys[self.found["correlation"] >= _CLEAR]) >= 0
+
     def compare(self, first: np.ndarray, second: np.ndarray) -> None:
         keys = pair_keys(first, second)
         keys = keys[lookup(keys, self._keys) < 0]

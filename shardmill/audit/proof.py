@@ -16,12 +16,16 @@ from PIL import Image
 from PIL.JpegImagePlugin import JpegImageFile
 
 from shardmill.audit.differences import Differences
+from shardmill.audit.previews import DETAILED
 from shardmill.audit.registration import Placement, View, cut, placements
-from shardmill.images.decoder import decode_and_probe
+from shardmill.audit.rows import LOSSLESS
+from shardmill.images.decoder import decode_and_probe, decode_values
+from shardmill.images.limits import ImageError
+from shardmill.images.plugins import opened
 from shardmill.samples.blocks import blocks, in_threads
 
 # Raise it when the same two files get another verdict.
-VERSION = 1
+VERSION = 2
 # The longer side at which larger pictures are compared.
 _LARGEST = 2048
 # The most by which a spot of a copy differs: in levels, and in multiples of the pair's usual difference.
@@ -32,6 +36,8 @@ _SAME_DETAIL, _OTHER_NOISE, _SAME_NOISE = 0.88, 0.08, 0.995
 # The noise that rounding to 8 bits leaves, and that JPEG does for each step of its quantization table.
 _ROUNDING, _PER_STEP = 0.14, 0.14
 _EVEN = 1.3
+# Where the usual spot differs by less than the first, nothing was compressed, and the second is an edit.
+_UNTOUCHED, _FAINTEST_EDIT = 0.05, 0.5
 # Two copies are as good as each other within this factor.
 _MARGIN = 1.03
 _MIDDLE = 384
@@ -60,6 +66,11 @@ class _File(NamedTuple):
     view: View
     reduction: float  # the file's pixels to one of the view's, along a side
     steps: list[int]  # a JPEG's quantization table for brightness
+    lossless: bool
+    deep: bool
+    # What its picture hides: values of over 8 bits, levels too close to see (a label map's), or alpha.
+    values: np.ndarray | None
+    alpha: np.ndarray | None
 
 
 def compare_images(
@@ -82,7 +93,24 @@ def compare_images(
 
 
 def compare(first: bytes, second: bytes) -> Verdict:
-    files = _open(first), _open(second)
+    files = one, other = _open(first), _open(second)
+    if _differ(one.values, other.values, 0) or _differ(one.alpha, other.alpha, _WORST_SPOT):
+        return Verdict()
+    verdict = _compare_pictures(files)
+    if verdict.match and one.deep != other.deep:
+        return Verdict(verdict.match, first_worse=other.deep, second_worse=one.deep)
+    return verdict
+
+
+def _differ(first: np.ndarray | None, second: np.ndarray | None, tolerance: float) -> bool:
+    """Whether arrays of one shape differ, mirrored or not."""
+    if first is None or second is None or first.shape != second.shape:
+        return False
+    sides = second, second[:, ::-1]
+    return not any(np.allclose(first, side, rtol=0, atol=tolerance, equal_nan=True) for side in sides)
+
+
+def _compare_pictures(files: tuple[_File, _File]) -> Verdict:
     for placement in placements(files[0].view, files[1].view):
         for box in _common_parts(placement):
             best = Match.DIFFERENT
@@ -103,7 +131,23 @@ def compare(first: bytes, second: bytes) -> Verdict:
 def _open(data: bytes) -> _File:
     picture, probe = decode_and_probe(data, longer_side=_LARGEST)
     steps = _quantization(data) if probe.format == "jpeg" else []
-    return _File(View(picture), probe.width / picture.width, steps)
+    view, deep = View(picture), probe.depth != "uint8"
+    values = alpha = None
+    if deep:
+        values = decode_values(data)
+    elif not steps and np.ptp(view.gray.getextrema()) <= _WORST_SPOT:
+        values = np.asarray(picture)
+    if not (deep or steps or probe.plain):
+        alpha = _alpha(data, probe.format)
+    return _File(view, probe.width / picture.width, steps, probe.format in LOSSLESS, deep, values, alpha)
+
+
+def _alpha(data: bytes, format: str) -> np.ndarray | None:
+    try:
+        with opened(data, format) as image:
+            return np.asarray(image.convert("RGBA").getchannel("A")) if image.has_transparency_data else None
+    except ImageError:  # The decoder reads some files that Pillow refuses.
+        return None
 
 
 def _quantization(data: bytes) -> list[int]:
@@ -118,6 +162,10 @@ def _common_parts(placement: Placement) -> Iterator[np.ndarray]:
     """The boxes to compare. One picture must hold all of the other: views that only overlap are two."""
     first, second = placement.first, placement.second
     pixel = np.maximum(1 / placement.scale, 1)
+    # A figure that moves or grows on a plain ground would pass for a cropped or padded copy.
+    one_size = first.picture.size == second.picture.size and min(first.picture.size) >= DETAILED
+    if one_size and placement.offset > 0.75 and _on_one_ground(first, second):
+        return
 
     def within(ours: np.ndarray, theirs: np.ndarray, slack: float) -> Iterator[np.ndarray]:
         box = placement.overlap(ours, theirs)
@@ -129,6 +177,13 @@ def _common_parts(placement: Placement) -> Iterator[np.ndarray]:
     # A copy may be both cropped and padded. Pictures with one frame must agree in their borders too.
     if placement.offset > 2 and (first.padded or second.padded):
         yield from within(first.content, second.content, 3)
+
+
+def _on_one_ground(*views: View) -> bool:
+    """Whether the pictures' outermost pixels are nearly all of one level."""
+    grays = [np.asarray(view.gray) for view in views]
+    rim = np.concatenate([side.ravel() for gray in grays for side in (gray[[0, -1]], gray[:, [0, -1]])])
+    return bool(np.mean(np.abs(rim - np.median(rim)) <= 6) > 0.9)
 
 
 def _renderings(placement: Placement, box: np.ndarray) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -154,8 +209,12 @@ def _match(found: Differences, files: tuple[_File, _File], placement: Placement)
         or found.colour_patch > _COLOUR_PATCH * (found.usual_spot + 2)
     ):
         return Match.DIFFERENT
-    # One camera gives all its shots one size and one table, while saving so again changes next to nothing.
     same_size = files[0].view.picture.size == files[1].view.picture.size
+    if same_size and placement.offset < 1e-6 and files[0].lossless and files[1].lossless:
+        allowed = _FAINTEST_EDIT if found.usual_spot < _UNTOUCHED else _WORST_SPOT / 2
+        if max(found.worst_spot, found.colour_spot) > allowed:
+            return Match.DIFFERENT
+    # One camera gives all its shots one size and one table, while saving so again changes next to nothing.
     one_camera = same_size and files[0].steps == files[1].steps and placement.second is files[1].view
     step = max(np.reshape(file.steps, (8, 8))[:4, :4].mean() if file.steps else 0 for file in files)
     compression = _ROUNDING + _PER_STEP * step * (0.2 if one_camera else 1)

@@ -68,7 +68,9 @@ def _compare_nearest(
     rank = np.arange(near.shape[1])
     row, column = np.nonzero((rank < always) | (ratio < _NEAR))
     pairs.compare(images[row], near[row, column])
-    limit = max(_VERY_NEAR, np.sort(ratio[:, 0])[:_CLOSER_LOOKS][-1])
+    # Pairs that are settled need no look, so they don't use up the allowance.
+    unsettled = ratio[~pairs.settled(images, near[:, 0]), 0]
+    limit = np.sort(unsettled)[:_CLOSER_LOOKS].max(initial=_VERY_NEAR)
     row, column = np.nonzero((rank < 2) & (ratio <= min(limit, _NEAR)))
     pairs.look_closer(images[row], near[row, column])
 

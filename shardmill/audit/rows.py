@@ -16,6 +16,7 @@ INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "group", "captions", "tokens", "status", "reason"),
     *("bytes", "format", "width", "height", "image", "mask_sha256"),
 ]
+LOSSLESS = ("png", "tiff", "bmp")
 # Splits with such names are for evaluation, with or without labels.
 _VALIDATION, _TEST = "val|dev", "test|hold.?out|held.?out|bench|query|gallery"
 
@@ -79,7 +80,7 @@ def read_rows(samples: pa.Table, apply_to: Sequence[str] = (TRAIN,), carved: Seq
         group=encode(samples["group"])[0],
         pixels=width.astype(np.float64) * height,
         shorter_side=np.minimum(width, height),
-        lossless=pc.is_in(samples["format"], pa.array(["png", "tiff", "bmp"])).to_numpy(),
+        lossless=pc.is_in(samples["format"], pa.array(LOSSLESS)).to_numpy(),
         size=numbers(samples["bytes"]),
     )
 

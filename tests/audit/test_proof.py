@@ -48,6 +48,32 @@ def part(scratched=False, colour=(170, 170, 170), ground=(30, 30, 30)):
     return image.filter(ImageFilter.GaussianBlur(0.6))
 
 
+def on_white(figure, left=100):
+    frame = Image.new("RGB", (320, 240), "white")
+    frame.paste(figure, (left, 80))
+    return frame
+
+
+def with_dot(image):
+    image.putpixel((300, 300), (235, 235, 235))
+    return image
+
+
+def depths(bump=0):
+    values = np.asarray(textured(0).convert("L"), np.uint16) * 200
+    values[50:90, 50:90] += bump
+    return Image.fromarray(values)
+
+
+def cut_out(corners):
+    outline = Image.new("L", (256, 256))
+    ImageDraw.Draw(outline).regular_polygon((128, 128, 126), corners, fill=255)
+    image = Image.new("RGBA", outline.size, "white")
+    image.paste(textured(0).resize((60, 60)), (98, 98))
+    image.putalpha(outline)
+    return image
+
+
 WHITE = (255, 255, 255)
 DIFFERENT = {
     "one digit": lambda: (png(bill("1,380.00")), png(bill("1,330.00"))),
@@ -59,6 +85,18 @@ DIFFERENT = {
     "navy and black": lambda: [png(part(colour=one, ground=WHITE)) for one in ((20, 24, 56), (24, 24, 24))],
     "another grey": lambda: [png(part(colour=(level,) * 3, ground=WHITE)) for level in (110, 150)],
     "moved on its ground": lambda: (png(part().crop((0, 0, 248, 248))), png(part().crop((8, 8, 256, 256)))),
+    "a darker red": lambda: [png(part(colour=one, ground=WHITE)) for one in ((200, 30, 30), (150, 22, 22))],
+    "a small thing in another grey": lambda: [
+        encoded(on_white(part(colour=(level,) * 3, ground=WHITE).resize((56, 56))), quality=90)
+        for level in (60, 140)
+    ],
+    "a square figure that moves": lambda: [png(on_white(textured(0).resize((80, 80)), x)) for x in (90, 130)],
+    "one faint pixel": lambda: (png(bill("1")), png(with_dot(bill("1")))),
+    "the low bits of 16": lambda: (png(depths()), png(depths(bump=3))),
+    "another outline in alpha": lambda: (png(cut_out(4)), png(cut_out(7))),
+    "another class in a label map": lambda: [
+        png(part().convert("L").point([0] * 128 + [code] * 128)) for code in (1, 2)
+    ],
     "unrelated": lambda: (png(PHOTO), png(STRANGERS[0])),
 }
 
@@ -72,6 +110,16 @@ def test_pictures_that_differ_in_anything_are_not_the_same(case):
 @pytest.mark.parametrize("original", [png(bill("1,380.00")), shot(part(), 1)], ids=["page", "shot"])
 def test_a_copy_of_a_page_or_of_one_shot_is_the_same(original):
     assert compare(original, encoded(decode(original), quality=70)).match == Match.SAME
+
+
+def test_hidden_values_that_agree_make_a_copy():
+    assert compare(png(depths()), encoded(depths(), "TIFF")).match == Match.SAME
+    assert compare(png(cut_out(7)), png(ImageOps.mirror(cut_out(7)))).match == Match.SAME
+
+
+def test_an_8_bit_copy_is_worse_than_its_16_bit_source():
+    source = png(depths())
+    assert compare(source, png(decode(source))) == Verdict(Match.SAME, second_worse=True)
 
 
 @settings(max_examples=12, deadline=None, derandomize=True)
