@@ -25,14 +25,24 @@ _LEAST_DEVIATION = 0.07
 _LANDMARKS = 512
 # A group that holds this share of the images is a part of the dataset.
 _PART = 0.02
+# So large a share of the samples can't all be strays.
+_TOO_MANY = 0.2
 # So many previews show what is usual.
 _USUAL = 256
 
 
 def score_outliers(rows: Rows, evidence: Evidence, family: np.ndarray) -> np.ndarray:
     """A score for each row, NaN where there is none. Images of one `family` are copies of each other."""
+    judged = np.flatnonzero(rows.live & ~rows.avoid)
+    score = _score(rows, judged, evidence, family)
+    # Beside a uniform majority, such as a video's frames, all else seems far out. It is judged by itself.
+    if len(far := np.flatnonzero(score > OUTLIER)) > _TOO_MANY * len(judged):
+        score = np.fmin(score, _score(rows, far, evidence, family))
+    return score
+
+
+def _score(rows: Rows, own: np.ndarray, evidence: Evidence, family: np.ndarray) -> np.ndarray:
     score = np.full(len(rows), np.nan, np.float32)
-    own = np.flatnonzero(rows.live & ~rows.avoid)
     images, first, image_of_row = np.unique(rows.image[own], return_index=True, return_inverse=True)
     distinct = np.unique(family[images], return_index=True)[1]
     if len(distinct) < FEWEST_IMAGES or not evidence.graph.indices.shape[1]:

@@ -74,3 +74,8 @@ def test_too_few_images_for_outliers_is_said():
     found = judged(*blobs([6, 6]))
     assert found.samples["outlier_score"].null_count == 12
     assert "Outliers are judged only" in found.notes[-1]
+
+
+def test_a_uniform_majority_does_not_make_outliers_of_all_the_rest():
+    frames, photos = blobs([60], spread=0.02)[0], np.random.default_rng(1).normal(size=(40, 48))
+    assert outliers(judged(np.vstack([frames, photos]))) == []
