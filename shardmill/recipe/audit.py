@@ -16,7 +16,7 @@ class Audit(Options):
     leaks: Action = "drop"
     """Training images that have a copy in another split, or in `avoid`."""
     lookalikes: Action | None = None
-    """Images that only resemble another, such as bursts, video frames and watermarked copies.
+    """Bursts, video frames, watermarked copies and other mere resemblances.
 
     By default `flag`, or `ignore` where `duplicates` and `leaks` both are.
     """

@@ -13,6 +13,6 @@ class Compute(Options):
     part_size: int = Field(1000, ge=1)
     """The most images in one task of ingest or embed."""
     ray: str | None = None
-    """The address of a Ray cluster to spread the tasks over, such as auto or ray://head:10001."""
+    """A Ray cluster's address, such as auto or ray://head:10001."""
     gpu_deployment: str | None = Field(None, title="GPU deployment")
     """The deployment (flow/name) that runs embed and neighbors on a GPU pool. `deploy` sets it."""

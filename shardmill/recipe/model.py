@@ -26,11 +26,11 @@ class Recipe(Options):
     """How raw images become a dataset."""
 
     name: str = Field(pattern=NAME_PATTERN)
-    """The dataset's name: letters, digits, dots, dashes and underscores."""
+    """Letters, digits, dots, dashes and underscores."""
     sources: list[Source] = Field(min_length=1)
     """Where the images come from."""
     classes: list[str] | None = None
-    """The classes in the order of their indices. By default, the source's order, else sorted."""
+    """The classes, in index order. By default, the source's order, else sorted."""
     splits: dict[str, Annotated[float, Field(gt=0, lt=1)]] = {}
     """Shares of train to carve off, such as {val: 0.1}."""
     split_seed: int = 0
@@ -41,24 +41,24 @@ class Recipe(Options):
     neighbors: Neighbors = Neighbors()
     audit: Audit = Audit()
     steps: list[Step] = []
-    """Functions of your own that add columns. They run after the audit, on what it left."""
+    """Your own functions, which add columns after the audit."""
     select: Select = Select()
     outputs: list[Output] = Field([WebDatasetOutput()], min_length=1)
     """The formats to write."""
     store: Location | None = None
     """Where results go. By default SHARDMILL_STORE, else ./shardmill-store."""
     max_failed: float = Field(0.5, ge=0, le=1)
-    """The run stops if more than this share of any source's images fail."""
+    """The largest share of a source's images that may fail."""
     max_shrink: float = Field(0.1, ge=0, le=1)
-    """The run stops if a source or a split lost more than this share of the latest version's images."""
+    """The largest share that a source or a split may lose since the latest version."""
     max_dropped: float = Field(0.5, ge=0, le=1)
-    """The run stops if the audit would drop more than this share of a split, identical files aside."""
+    """The largest share of a split that the audit may drop, identical files aside."""
     keep_last: int | None = Field(None, ge=1)
     """After each run, delete all but this many versions, and the cache that only they used."""
     keep_days: float = Field(0, ge=0)
-    """With keep_last, also keep every version younger than this many days. `shardmill gc` has its own."""
+    """With keep_last, also keep versions younger than this."""
     keep_downloads_days: float = Field(30, ge=0)
-    """With keep_last, keep a download for this many days after the last version that used it."""
+    """With keep_last, how long an unused download stays."""
     compute: Compute = Compute()
 
     @model_serializer(mode="wrap", when_used="json")

@@ -14,11 +14,11 @@ from shardmill.recipe.research_outputs import CaptioningOutput, CifarBinOutput, 
 
 class ImageOutput(Options):
     resize: int | None = Field(None, ge=1)
-    """Shrink each image so that its shorter side is at most this."""
+    """Shrink the shorter side to at most this."""
     encode: Literal["jpg", "png", "webp"] | None = None
     """Re-encode every image. By default, bytes stay as they came."""
     quality: int = Field(95, ge=1, le=100)
-    """The quality of JPEG and WebP images that are encoded anew."""
+    """The quality of re-encoded JPEG and WebP."""
     strip_metadata: bool = False
     """Remove EXIF, GPS, XMP and comments."""
     features: bool = False
@@ -67,7 +67,7 @@ class CocoOutput(ImageOutput):
 
 
 class YoloOutput(ImageOutput):
-    """Images with a text file of objects each, and data.yaml, for Ultralytics."""
+    """Images, label files and data.yaml, for Ultralytics."""
 
     format: Literal["yolo"] = "yolo"
     shapes: Literal["boxes", "polygons"] | None = None

@@ -53,7 +53,7 @@ class CaptioningOutput(Options):
 
     format: Literal["captioning"] = "captioning"
     model: NameOrLocation = CAPTIONING_MODEL
-    """The ResNet that gives the grid features, on the hub or in a weights file."""
+    """A ResNet on the hub or in a weights file."""
     precision: Precision = "fp32"
     """The model's arithmetic. Only fp32 gives the original's values."""
     max_length: int = Field(16, ge=1)

@@ -13,7 +13,7 @@ class Filters(Options):
     min_side: int | None = Field(default=None, ge=1)
     """The fewest pixels on the shorter side."""
     max_aspect: float | None = Field(default=None, ge=1)
-    """The most that the longer side may be, in shorter sides."""
+    """The largest ratio of the longer side to the shorter."""
     blurry: bool = False
     """Drop images that are blurred all over, even as thumbnails."""
     blank: bool = False
@@ -21,10 +21,10 @@ class Filters(Options):
 
 
 class Select(Options):
-    """Which of the remaining samples to keep. With no size given, all are kept."""
+    """Which of the remaining samples to keep. By default, all."""
 
     where: str | None = Field(default=None, min_length=1)
-    """A SQL condition on the table's columns that samples of every split must meet."""
+    """A SQL condition that samples of every split must meet."""
     per_class: int | None = Field(default=None, ge=1)
     """Samples of each class."""
     total: int | None = Field(default=None, ge=1)
@@ -38,7 +38,7 @@ class Select(Options):
     by: str | None = Field(default=None, min_length=1)
     """For `top`: the column of numbers whose highest values are kept."""
     short: Literal["keep", "oversample", "error"] = "keep"
-    """What to do with a class that has too few samples."""
+    """For a class with too few samples."""
     apply_to: list[str] = ["train"]
     """The splits to filter and select from. `where` acts on all."""
     seed: int = Field(default=0, ge=0)

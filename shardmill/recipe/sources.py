@@ -38,7 +38,7 @@ class SourceOptions(Options):
 
 class MaskedSource(SourceOptions):
     masks: str | None = Field(default=None, min_length=1)
-    """Where its masks are: a folder, the name of several folders, or a suffix such as _mask."""
+    """A folder of masks, the name of several folders, or a suffix such as _mask."""
 
     @field_validator("masks")
     @classmethod
@@ -51,15 +51,15 @@ class FolderSource(MaskedSource):
 
     kind: Literal["folder"] = "folder"
     label: str | None = Field(default=None, min_length=1)
-    """One class for all of its images, in place of the sub-folders' names."""
+    """One class for all of its images."""
     metadata: list[Location] = []
-    """Tables or lists that say more about its images. One named metadata is read in any case."""
+    """Tables or lists about its images. One named metadata is always read."""
     split_folders: list[str] | None = None
-    """The names of the folders that are splits. By default, the usual names."""
+    """The folders that are splits, in place of the usual names."""
 
 
 class TableColumns(Options):
-    """The table's own names for the columns that shardmill reads."""
+    """Which column has each role."""
 
     path: str | None = None
     """The column of paths or S3 keys."""
@@ -87,11 +87,11 @@ class TableSource(SourceOptions):
     """Where relative paths start. By default, the table's folder."""
     columns: TableColumns = TableColumns()
     label_separator: str | None = Field(default=None, min_length=1)
-    """What stands between the labels of an image that has several, such as a semicolon."""
+    """What separates several labels, such as a semicolon."""
     masks: str | None = Field(default=None, min_length=1)
-    """Where its masks are: a column of their paths, a folder under root, or a suffix such as _mask."""
+    """A column of masks' paths, a folder under root, or a suffix such as _mask."""
     header: list[str] | None = Field(default=None, min_length=1)
-    """The columns' names, for a file that has no header row."""
+    """Column names, for a file without a header row."""
     box_format: Literal["xyxy", "xywh", "cxcywh"] | None = None
     """Two corners, a corner and a size, or a centre and a size, where the columns' names don't say."""
 
@@ -150,7 +150,7 @@ class WebDatasetSource(SourceOptions):
 
 
 class HuggingFaceColumns(Options):
-    """The dataset's columns, where its features don't say or it has several to choose from."""
+    """Which column has each role, where the dataset's features don't say."""
 
     image: str | None = None
     """The column of images."""

@@ -28,7 +28,7 @@ class Download(Options):
     obey_robots: bool = True
     """Obey robots.txt and X-Robots-Tag opt-outs."""
     resize: int | None = Field(None, ge=1)
-    """Shrink each image as it arrives, so that its shorter side is at most this."""
+    """Shrink each download's shorter side to at most this."""
 
 
 class OwnFeatures(Options):
@@ -48,7 +48,7 @@ class Embed(Options):
     model: NameOrLocation = DEFAULT_MODEL
     """A timm or transformers model on the Hugging Face hub, or a local weights file or folder."""
     size: int = Field(224, ge=14, le=2048)
-    """The whole picture is resized to this many pixels a side."""
+    """Pixels a side of the model's input."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "int8"] = "auto"
     """auto takes the fastest whose vectors keep a mean cosine of 0.99 to fp32."""
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")

@@ -18,7 +18,7 @@ class Step(Options):
     options: dict[str, JsonValue] = {}
     """The function's keyword arguments."""
     folder: Location | None = None
-    """Where to look for the module first. By default the recipe's folder, else the working directory."""
+    """Where to look first. By default the recipe's folder, else the working directory."""
 
     @model_validator(mode="before")
     @classmethod
