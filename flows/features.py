@@ -1,5 +1,6 @@
 """The flow that a GPU pool runs for the embed and neighbors stages."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 from shardmill.errors import ShardmillError
@@ -11,6 +12,7 @@ from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpu_pool import Reply, Request, save_reply
 from shardmill.tasks.execution.session import session_for
 from shardmill.tasks.neighbors import compute_graphs
+from shardmill.tasks.support.public import stage_task
 from shardmill.tasks.support.recovery import discard_corrupt
 
 
@@ -19,25 +21,44 @@ def features(request: Request, reply_to: str | None = None) -> Reply:
     """Embed images and search their neighbours. The shardmill flow starts this one; don't run it by hand."""
     # A GPU pool needs no source's secret.
     request = replace(request, run=replace(request.run, recipe=resolved(request.run.recipe, only=["embed"])))
-    with session_for(request.run) as session:
-        executor = Executor(request.run, "embed", Ledger(), session.cluster)
-        try:
-            reply = _answer(executor, request)
-        except ShardmillError as error:
-            if not discard_corrupt(request.run.store, executor.errors or [error]):
-                raise
-            reply = Reply(executor.ledger, problem=str(error))
+    reply = Reply(Ledger(), request.vectors) if request.vectors else _embed(request)
+    if request.main and not reply.problem:
+        reply = _neighbors(request, reply)
     if reply_to:
         save_reply(request, reply, reply_to)
     return reply
 
 
-def _answer(executor: Executor, request: Request) -> Reply:
-    table, vectors, graphs = request.table, request.vectors, None
-    if vectors is None:
-        vectors = compute_vectors(executor, table, request.spec, main=request.main)
-        table = with_vectors(executor, table, vectors) if request.main else table
-    with executor.counting_as("neighbors"):
-        if request.main:
-            graphs = compute_graphs(executor, table, vectors)
-    return Reply(executor.ledger, vectors, graphs)
+@stage_task("embed")
+def _embed(request: Request) -> Reply:
+    def embed(executor: Executor) -> Reply:
+        return Reply(
+            executor.ledger, compute_vectors(executor, request.table, request.spec, main=request.main)
+        )
+
+    return _reply(request, "embed", Ledger(), embed)
+
+
+@stage_task("neighbors")
+def _neighbors(request: Request, embedded: Reply) -> Reply:
+    def search(executor: Executor) -> Reply:
+        vectors = embedded.vectors
+        assert vectors
+        table = request.table if request.vectors else with_vectors(executor, request.table, vectors)
+        return Reply(executor.ledger, vectors, compute_graphs(executor, table, vectors))
+
+    return _reply(request, "neighbors", embedded.ledger, search)
+
+
+def _reply(request: Request, stage: str, ledger: Ledger, work: Callable[[Executor], Reply]) -> Reply:
+    """Only the run that asked can make a corrupt cache entry again, so the reply names the problem."""
+    with session_for(request.run) as session:
+        executor = Executor(request.run, stage, ledger, session.cluster)
+        try:
+            return work(executor)
+        except ShardmillError as error:
+            if not discard_corrupt(request.run.store, executor.errors or [error]):
+                raise
+            return Reply(ledger, problem=str(error))
+        finally:
+            executor.book_time()

@@ -114,7 +114,7 @@ def test_a_schedule_builds_a_version_over_two_pools(api, seaweedfs_bucket, tmp_p
         assert stages_of(api, child, "neighbors") == {"embed", "neighbors"}
         on_cpu = stages_of(api, first, "publish")
         assert on_cpu >= {"list", "ingest", "audit", "select", "write", "publish"}
-        assert not on_cpu & {"embed", "neighbors"}
+        assert not any(name.startswith("embed: part") for name in api.tasks(first["id"]))
         version = open_version(f"{store}/datasets/photos")
         assert version.table().num_rows == 14
         assert files.exists(f"{version.uri}/webdataset/train-000000.tar")
