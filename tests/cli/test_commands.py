@@ -79,7 +79,9 @@ def test_the_commands_of_a_datasets_life(cli, photos, tmp_path, prefect_server):
     picture(1).save(photos / "dog/new.jpg")
     (photos / "dog/000.jpg").unlink()
     assert re.search(r"ingest +would compute 1, reuse 8", cli("run", recipe, "--dry-run")[1])
-    assert "report.html" in cli("run", recipe)[1]
+    status, _, refusal = cli("run", recipe)
+    assert status == 2 and "lost 1 of its 9" in refusal and "--accept-loss" in refusal
+    assert "report.html" in cli("run", recipe, "--accept-loss")[1]
     changes = json.loads(cli("diff", first["uri"], dataset, "--json")[1])
     assert [[Path(row["source"]).name for row in changes[kind]] for kind in ("added", "removed")] == [
         ["new.jpg"],
