@@ -92,8 +92,9 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
 
 def _may_be_deep(measured: pa.Table) -> np.ndarray:
     """The rows of the first release that may be of deep images, whose range it did not record."""
-    unknown = pc.and_not(measured["depth"].is_null(), measured["plain"])
-    return as_mask(pc.and_(unknown, pc.is_in(measured["format"], pa.array(_DEEP_FORMATS))))
+    return as_mask(
+        pc.and_(measured["depth"].is_null(), pc.is_in(measured["format"], pa.array(_DEEP_FORMATS)))
+    )
 
 
 def _substitutes(

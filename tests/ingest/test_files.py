@@ -9,7 +9,7 @@ import pytest
 from shardmill import ingest
 from shardmill.errors import DamagedError
 from shardmill.images.limits import MAX_FILE_BYTES
-from shardmill.ingest import recorder
+from shardmill.ingest import indexes, recorder
 from shardmill.recipe.stages import Download
 from shardmill.samples.pixels import ImagesChangedError, read_grays, read_images, read_previews
 from shardmill.samples.schema import INGESTED, LISTED, with_columns
@@ -132,3 +132,18 @@ def test_files_and_store_on_s3(files, bucket):
     table, _ = run_ingest([f"{bucket}/photos/0.jpg", f"{bucket}/photos/gone.jpg"], store)
     assert table["status"].to_pylist() == ["kept", "failed"]
     assert list(read_images(table.slice(0, 1))) == [files[0].read_bytes()]
+
+
+def test_a_png_that_the_first_release_took_for_8_bits_is_read_again(files, store, monkeypatch):
+    files[0].write_bytes(encoded(picture(1), "PNG"))
+    run_ingest(files, store)
+    segments = type(indexes.cache(store))
+    lookup = segments.lookup
+
+    def without_depth(self, keys):
+        found = lookup(self, keys)
+        return with_columns(found, {"depth": pa.nulls(len(found), pa.string())})
+
+    monkeypatch.setattr(segments, "lookup", without_depth)
+    plan = ingest.plan(listed(files), store, Download(), part_size=2, refresh=False)
+    assert [part.tolist() for part in plan.parts] == [[0]]
