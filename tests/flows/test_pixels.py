@@ -1,16 +1,21 @@
 """Masks and deep images through the whole flow."""
 
+from pathlib import Path
+
 import numpy as np
+import pytest
 import torch
 from PIL import Image
 
 from shardmill import flows, open_dataset
 from shardmill.loaders import ShardDataset, ShardLoader
+from shardmill.sources import recognise
 from shardmill.store.versions import open_version
 from shardmill.takedown import forget, plan_takedown
 from support.masks import COLORS, file_of, scene, values_of
+from support.pictures import picture
 from support.runs import computed, recipe_for
-from support.sources import write_files
+from support.sources import listed, voc_xml, write_files
 from support.versions import GENERAL_FORMATS
 
 
@@ -60,6 +65,40 @@ def test_masks_stay_with_their_images(tmp_path, store):
             {n: item["mask"].numpy() for n, item in by_name(dataset, format).items()}, expected
         )
     assert len(list((store / "datasets").glob("photos/*/folder/masks/train/*"))) == len(expected)
+
+
+@pytest.mark.parametrize("kind", ["folder", "voc"])
+def test_recognised_masks_pass_the_audit_and_reach_the_loader(tmp_path, store, model, kind):
+    root, files = tmp_path / "scenes", {}
+    for number in range(8):
+        split, palette = ("val" if number < 3 else "train"), Image.fromarray(scene(number)[1])
+        palette.putpalette(COLORS.ravel().tolist())
+        images, masks = (
+            ("JPEGImages", "SegmentationClass") if kind == "voc" else (f"{split}/images", f"{split}/masks")
+        )
+        files[f"{images}/{number}.png"] = file_of(picture(number, (64, 48)))
+        if number:
+            files[f"{masks}/{number}.png"] = file_of(palette)
+    if kind == "voc":
+        files |= {f"Annotations/{number}.xml": voc_xml(f"{number}.png", []) for number in range(8)}
+        files |= {"ImageSets/Main/val.txt": "0\n1\n2", "ImageSets/Main/train.txt": "3\n4\n5\n6\n7"}
+    write_files(root, files)
+    outputs = [{"format": "webdataset"}, {"format": "huggingface"}]
+    result = flows.run(recipe_for(root, store, model, outputs=outputs) | {"sources": recognise(str(root))})
+
+    assert "audit" in computed(result)
+    loader = ShardLoader(result.uri, split="val", image_size=(48, 64), augment=False, num_workers=0)
+    (batch,) = loader
+    sources = dict(zip(*loader.samples.select(["id", "source"]).to_pydict().values(), strict=True))
+    found = {
+        Path(sources[id]).stem: mask.numpy() for id, mask in zip(batch["id"], batch["mask"], strict=True)
+    }
+    bare = {"0": np.full((48, 64), 255)} if kind == "voc" else {}
+    np.testing.assert_equal(found, bare | {str(number): scene(number)[1] for number in (1, 2)})
+    # What stands in for a missing mask is none when the shards are read as a source.
+    for output in outputs:
+        again = listed(store, {"kind": output["format"], "uri": result.uri}).samples
+        assert again["mask_file"].null_count == len(bare)
 
 
 def depth_map(seed, farthest):

@@ -5,7 +5,10 @@ from functools import partial
 from typing import Any
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from shardmill.samples.codes import whole
+from shardmill.samples.masks import MASK_FILE
 from shardmill.samples.schema import USER_PREFIX, with_columns
 from shardmill.sources.files.entries import each
 from shardmill.sources.files.trees import ArchiveTree, Tree
@@ -17,6 +20,7 @@ from shardmill.sources.tables.values import parse_json
 from shardmill.store.versions import LATEST, MANIFEST, Version, open_version
 
 _WIDTH, _HEIGHT, _LABELS, _OBJECTS = (USER_PREFIX + name for name in ("width", "height", "labels", "objects"))
+_ID = f"{USER_PREFIX}id"
 # The new version works these out again.
 _OURS = (_WIDTH, _HEIGHT, _LABELS, _OBJECTS, f"{USER_PREFIX}format", f"{USER_PREFIX}features")
 
@@ -33,6 +37,11 @@ def restored(found: Found, version: Version) -> Found:
         samples = with_columns(samples, {"labels": text_lists(samples[_LABELS])})
     if _OBJECTS in samples.column_names:
         objects = pa.Table.from_pylist(_objects(samples, oddities), ROW_OBJECTS)
+    if MASK_FILE in samples.column_names:
+        # A sample that had no mask was given one that is all "ignore".
+        known = version.table(columns=["id", "mask_sha256"])
+        bare = pc.is_in(samples[_ID], whole(known["id"].filter(known["mask_sha256"].is_null())))
+        samples = with_columns(samples, {MASK_FILE: pc.if_else(bare, None, samples[MASK_FILE])})
     return replace(
         found,
         samples=samples.drop_columns([name for name in _OURS if name in samples.column_names]),
