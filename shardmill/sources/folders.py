@@ -24,6 +24,7 @@ from shardmill.sources.splits import (
 # A folder with such a name, and no other beside it, holds the images and says nothing about them.
 is_filler = re.compile(r"(?i)(jpe?g|png)?_?(images?|imgs?)|jpe?g|png|rgb|data|dataset").fullmatch
 _DOMAIN = re.compile(r"(train|val|test)([A-Z])").fullmatch
+_DECATHLON = {"imagesTr": TRAIN, "imagesTs": "test"}  # as nnU-Net has them too
 _ORDER = {TRAIN: 0, "val": 1, "test": 2}
 
 Path = tuple[str, ...]
@@ -146,7 +147,9 @@ def _split_marks(children: dict[Path, set[str]], doubtful: list[str]) -> dict[Pa
     mentions_split = re.compile(SPLIT_WORD, re.IGNORECASE).search
     marks: dict[Path, _Mark] = {}
     for parent, names in children.items():
-        if named := set(filter(mentions_split, names)):
+        if "imagesTr" in names:
+            marks |= {(*parent, name): _Mark(_DECATHLON[name]) for name in names & _DECATHLON.keys()}
+        elif named := set(filter(mentions_split, names)):
             found = _splits_among(named, parent, children)
             marks |= {(*parent, name): mark for name, mark in found.items()}
             if not found and len(names) > 1:

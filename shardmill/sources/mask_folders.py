@@ -16,7 +16,7 @@ from shardmill.sources.splits import SPLIT_WORD
 
 def role_of(folder: str) -> str:
     """A folder's name without its split, so that train_masks and val_masks are both masks."""
-    return re.sub(rf"(?i)^{SPLIT_WORD}[ _-]?(?=[a-z]{{2}})|[ _-]{SPLIT_WORD}$", "", folder)
+    return re.sub(rf"(?i)^{SPLIT_WORD}[ _-]?(?=[a-z]{{2}})|[ _-]{SPLIT_WORD}$|(?<=s)(?-i:Tr|Ts)$", "", folder)
 
 
 def in_folders_named(encoded: pa.DictionaryArray, role: str) -> np.ndarray:

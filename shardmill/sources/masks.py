@@ -63,6 +63,8 @@ def pair_masks(samples: pa.Table, masks: pa.Table, *, required: bool = True) -> 
 
     If masks are `required`, an image without one fails when others in its folder have theirs.
     """
+    classes = are_class_masks(masks["key"])
+    spare, masks = masks["source"].filter(~classes), masks.filter(classes)
     rows = match_masks(samples["key"], masks["key"])
     paired = rows >= 0
     folders = _folders(samples["key"]).dictionary_encode().indices.to_numpy()
@@ -74,6 +76,10 @@ def pair_masks(samples: pa.Table, masks: pa.Table, *, required: bool = True) -> 
     samples = with_masks(samples, with_columns(own, {"reason": pc.coalesce(own["reason"], reasons)}))
     unmatched = masks.filter(~np.isin(np.arange(len(masks)), rows))
     notes = []
+    if len(spare):
+        notes.append(
+            f"Skipped {counted(len(spare), 'picture')} beside the labelIds masks, such as {spare[0]}."
+        )
     if len(unmatched):
         names = some(sorted(unmatched["source"].to_pylist()))
         notes.append(f"No image was found for {counted(len(unmatched), 'mask')}: {names}.")
@@ -81,6 +87,12 @@ def pair_masks(samples: pa.Table, masks: pa.Table, *, required: bool = True) -> 
         places = some(sorted(pc.unique(_folders(bare)).to_pylist()))
         notes.append(f"Kept {counted(len(bare), 'image')} without a mask, in {places}.")
     return Paired(samples, unmatched, notes)
+
+
+def are_class_masks(keys: pa.Array | pa.ChunkedArray) -> np.ndarray:
+    """Where an image has several masks, as in Cityscapes, `labelIds` holds the classes."""
+    chosen = np.asarray(pc.match_substring_regex(keys, r"(?i)_labelids\.\w+$"))
+    return chosen if chosen.any() else ~chosen
 
 
 def with_masks(samples: pa.Table, masks: pa.Table) -> pa.Table:
@@ -145,6 +157,7 @@ def _readings(images: pa.Array, masks: pa.Array) -> Iterator[tuple[pa.Array, pa.
     yield images, pc.replace_substring_regex(masks, f"(?i){MASK_ENDING}$", "")
     yield images, _without_affixes(masks)
     yield _without_affixes(images), _without_affixes(masks)
+    yield pc.replace_substring_regex(images, "_0000$", ""), masks  # nnU-Net numbers an image's channels
 
 
 def _without_affixes(stems: pa.Array) -> pa.Array:

@@ -148,10 +148,10 @@ def _described(table: pa.Table, roles: dict[str, str]) -> dict[str, pa.Array]:
     return described(table, {role: name for role, name in roles.items() if role not in ("path", "url")})
 
 
-def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labelled: bool) -> Found:
+def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labels: pa.Array | None) -> Found:
     """A row for each image, from the rows that name it. A table's name may tell their split.
 
-    Unless folders have `labelled` the images, a column of an unknown name may hold the classes.
+    Where folders give the images no `labels`, a column of an unknown name may hold the classes.
     """
     splits = name_splits(filter(split_in_path, (splitext(entry.name)[0] for entry in tables)))
     if len(splits) == 1 and not any(map(is_usual_split, re.split(r"[ _.-]", min(splits)))):
@@ -161,13 +161,13 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labelled:
         table = read_table(entry, TableColumns())
         roles = find_roles(table.column_names, TableColumns())
         column = roles.get("path") or table.column_names[0]
-        if not labelled and not re.search(METADATA, entry.name):
-            roles |= guess_roles(table, roles | {"path": column})
         folder = dirname(entry.source.removeprefix(f"{root}/")) if entry.source.startswith(root) else ""
         names = texts(table[column]).fill_null("").to_pylist()
         rows = np.array(match_names([_from(folder, name) for name in names], known), np.int64)
         if PROBLEM in table.column_names:
             rows[np.asarray(table[PROBLEM].is_valid())] = -1
+        if not re.search(METADATA, entry.name):
+            roles |= _guessed(table, roles | {"path": column}, rows, labels)
         if strays := [name or "a blank" for name, row in zip(names, rows, strict=True) if row < 0]:
             notes.append(
                 f"Left out {counted(len(strays), 'row')} of {entry.source} that fit no one "
@@ -180,6 +180,17 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labelled:
             columns["split"] = pa.repeat(split, len(table))
         parts.append(pa.table(columns | {"row": rows}).filter(rows >= 0))
     return Found(_one_row_each(stack(parts), len(images)), notes=notes)
+
+
+def _guessed(
+    table: pa.Table, roles: dict[str, str], rows: np.ndarray, labels: pa.Array | None
+) -> dict[str, str]:
+    """Beside class folders, only the same classes for other images count, as for a flat test folder."""
+    if labels is None:
+        return guess_roles(table, roles)
+    if labels.take(rows[rows >= 0]).null_count and (name := guess_roles(table, roles).get("label")):
+        return {"label": name} if pc.all(pc.is_in(texts(table[name]).drop_null(), labels)).as_py() else {}
+    return {}
 
 
 def _from(folder: str, name: str) -> str:

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -47,9 +48,22 @@ def is_wanted(split: str, only: list[str] | None) -> bool:
 
 def split_in_path(path: str) -> str | None:
     """The split that a name such as `train-000.tar` or `test/0.parquet` tells."""
-    words = re.findall("[a-z]+", path.lower())
-    usual = (split_name(word) for word in reversed(words) if word in FOLDER_SPLITS)
-    return next(usual, None) or next(filter(None, map(_OTHER_SPLITS.get, reversed(words))), None)
+    return split_of(_split_word(path))
+
+
+def _split_word(path: str) -> str:
+    words = re.findall("[a-z]+", path.lower())[::-1]
+    usual = chain((word for word in words if word in FOLDER_SPLITS), filter(is_usual_split, words))
+    return next(chain(usual, (word for word in words if word in _OTHER_SPLITS)), "")
+
+
+def splits_of_files(paths: Iterable[str]) -> dict[str, str | None]:
+    """As `split_in_path`, but dev.json and eval.json stay apart, as such folders do."""
+    words = {path: _split_word(path) for path in paths}
+    apart = name_splits({word for word in words.values() if split_of(word) == "val"})
+    return {
+        path: split_name(apart[word]) if word in apart else split_of(word) for path, word in words.items()
+    }
 
 
 def split_of(name: str) -> str | None:

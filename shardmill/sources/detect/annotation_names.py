@@ -20,7 +20,7 @@ _gives_credit = re.compile(
 ).search
 _ANNOTATION_SUFFIX = (
     r"\.(txt|caption|cls|jsonl?|ndjson|geojson|xml|csv|tsv|parquet|ya?ml|mat|np[yz]|pts|pkl|h5|lst|list|odgt"
-    r"|ann|gt|box|cat|labels?)$"
+    r"|ann|gt|box|cat|labels?)$|(^|/)[^./]+$"
 )
 _is_binary = re.compile(r"(?i)\.(mat|np[yz]|pkl|h5)$").search
 _ROLE = re.compile(r"(?i)^gt_|[_.-](gt|ann|annotations?|labels?|polygons|keypoints|boxes|captions?)$")
@@ -33,17 +33,26 @@ _MOST_PEEKS = 500
 def annotation_files(survey: Survey, used: set[str]) -> list[str]:
     """Those that are not in `used`."""
     keys = [key for key in survey.named(_ANNOTATION_SUFFIX) if key not in used and not is_paperwork(key)]
+    arrays = [key for key in keys if key.endswith(".npz")]
+    if arrays and b"latents" in ends(survey.tree.entry(arrays[0])):  # a diffusion trainer's cache
+        keys = [key for key in keys if not key.endswith(".npz")]
     if not keys:
         return []
     names = set(map(basename, survey.image_list))
     stems = set(map(stem_of, names))
+    bare: list[str] = []
     found, rest = [], defaultdict(list)
     for key in keys:
         stem = stem_of(splitext(basename(key))[0])
-        if stem in stems or _ROLE.sub("", stem) in stems:
+        if "." not in basename(key):
+            bare += [key] * (stem in stems)
+        elif stem in stems or _ROLE.sub("", stem) in stems:
             found.append(key)
         elif not _is_binary(key):
             rest[dirname(key), splitext(key)[1]].append(key)
+    # A file without a suffix may be an image too.
+    if bare and ends(survey.tree.entry(bare[0])).lstrip()[:1] in (b"<", b"{"):
+        found += bare
     peeked = [key for group in rest.values() for key in group[:_PEEKS_A_FOLDER]]
     peeked = sorted(peeked, key=lambda key: key.count("/"))[:_MOST_PEEKS]
     counts = Counter(map(dirname, survey.image_list))

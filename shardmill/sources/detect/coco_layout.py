@@ -11,7 +11,7 @@ from shardmill.sources.files.entries import Entry
 from shardmill.sources.folders import lineage
 from shardmill.sources.names import match_names, stem_of
 from shardmill.sources.readers.coco import read_coco
-from shardmill.sources.splits import UNASSIGNED, split_in_path, split_of
+from shardmill.sources.splits import UNASSIGNED, split_in_path, split_of, splits_of_files
 
 _MOST_PEEKS = 200
 _PROBES = 200
@@ -165,6 +165,8 @@ def _subset(name: str, documents: list[str], by_name: dict[str, list[str]], surv
 
 def _sources(subsets: list[_Subset], survey: Survey) -> list[Options]:
     sources: list[Options] = []
+    apart = splits_of_files(subset.name for subset in subsets)
+    subsets = [subset._replace(split=apart[subset.name] or subset.split) for subset in subsets]
     for at, subset in enumerate(subsets):
         source: Options = {
             "kind": "coco",

@@ -4,6 +4,7 @@ import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from posixpath import splitext
 
 import pyarrow.parquet as pq
 
@@ -99,11 +100,21 @@ def _is_shard(survey: Survey) -> bool:
     numbered = bool(survey.named(r"\.cls$"))
     if not (numbered or len(survey.image_folders) == 1) or not _has_sidecars(survey.tree):
         return False
+    if not numbered and (survey.named(r"\.(csv|jsonl|parquet)$") or _has_dotted_names(survey)):
+        return False
     return (
         numbered
         or bool(find_sidecars(survey.tree, survey.images, survey.others).keys)
         or not survey.named(r"\.txt$")
     )
+
+
+def _has_dotted_names(survey: Survey) -> bool:
+    """Whether a.1.jpg and a.2.jpg have a caption each. As a shard's members, they would be one sample."""
+    beside = survey.named(r"\.[^/]*\.(txt|json)$")
+    dotted = {splitext(key)[0] for key in beside} & {splitext(key)[0] for key in survey.image_list}
+    keys = [match[1] for match in map(key_and_suffix, dotted) if match]
+    return len(set(keys)) < len(keys)
 
 
 def _lone_table(uri: str, entry: Entry, opener: Opener) -> Options:

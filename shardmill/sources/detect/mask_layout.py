@@ -16,9 +16,9 @@ from shardmill.sources.detect.readings import Survey
 from shardmill.sources.files.entries import Entry
 from shardmill.sources.folders import folders_of, is_filler
 from shardmill.sources.mask_folders import in_folders_named, role_of
-from shardmill.sources.masks import MASK_ENDING, match_masks
+from shardmill.sources.masks import MASK_ENDING, are_class_masks, match_masks
 from shardmill.sources.names import AMBIGUOUS, NONE
-from shardmill.sources.splits import split_of
+from shardmill.sources.splits import split_in_path, split_of
 
 _is_mask_folder = re.compile(
     r"(?i)(^|[ _-])(masks?|labels?|gts?|gtfine|ground.?truths?|ann|annots?|annotations?|segs?"
@@ -26,6 +26,7 @@ _is_mask_folder = re.compile(
 ).search
 _says_masks = re.compile(r"(?i)masks|gtfine|ground.?truths?|segmentation\w*").fullmatch
 _holds_images = re.compile(r"(?i)(jpe?g|png)?_?(images?|imgs?)(_\d)?|rgb").fullmatch
+_lacks_mask = re.compile(r"(?i)(no|without)[ _-]?masks?").fullmatch
 _is_jpeg = re.compile(r"(?i)\.jpe?g$").search
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _PEEKS = 4
@@ -63,15 +64,19 @@ def _judged(candidate: _Candidate, among: np.ndarray, survey: Survey) -> Twins |
     if not 0 < chosen.sum() < among.sum():
         return None
     own, others = survey.images.filter(chosen), survey.images.filter(among & ~chosen)
+    own = own.filter(are_class_masks(own))
     if not (named or beside_images) and _is_jpeg(own[0].as_py()):
         return None
     flat = _look_like_masks(survey, own)
     if not (flat or beside_images or (named and basename(option).lower() != "mask")):
         return None
+    if not flat and (splits := _splits(own)) and splits.isdisjoint(_splits(others)):
+        return None  # splits may reuse names
     rows = match_masks(pa.chunked_array([others]), pa.chunked_array([own]))
     pairs, unclear = (rows >= 0).sum(), (rows == AMBIGUOUS).sum()
     if 2 * (pairs + unclear) <= min(len(own), len(others)):
-        lost = flat and named and (_says_masks(basename(option)) or not _look_like_masks(survey, others))
+        lost = flat and (named or beside_images)
+        lost = lost and bool(_says_masks(basename(option)) or not _look_like_masks(survey, others))
         return Twins(option, chosen, False) if lost else None
     if not (named or beside_images):
         return None if _look_like_masks(survey, others.filter(rows != NONE)) else Twins(option, chosen, False)
@@ -81,6 +86,10 @@ def _judged(candidate: _Candidate, among: np.ndarray, survey: Survey) -> Twins |
     return Twins(
         option, chosen, bool(sure and not unclear and 2 * pairs >= max(len(own), _beside(others, rows >= 0)))
     )
+
+
+def _splits(images: pa.Array) -> set[str]:
+    return set(filter(None, map(split_in_path, pc.unique(folders_of(images)).to_pylist())))
 
 
 def _beside(images: pa.Array, paired: np.ndarray) -> int:
@@ -99,7 +108,9 @@ def _candidates(survey: Survey) -> Iterator[_Candidate]:
     roles: dict[str, bool] = {}
     for names in siblings.values():
         few = len(own := set(map(role_of, names))) <= _MOST_RIVALS
-        if few and sum("mask" in role.lower() for role in own) == len(own) > 1:
+        if (few and sum("mask" in role.lower() for role in own) == len(own) > 1) or any(
+            map(_lacks_mask, own)
+        ):
             continue  # with_mask and without_mask
         for role in sorted(own):
             if not (is_filler(role) or split_of(role)) and (few or _says_masks(role)):

@@ -22,7 +22,7 @@ from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.boxes import box_columns
 from shardmill.sources.tables.class_columns import class_columns
 from shardmill.sources.tables.columns import PROBLEM, find_roles, is_list, plain_name, texts
-from shardmill.sources.tables.guessing import guess_roles, is_location
+from shardmill.sources.tables.guessing import guess_roles, holds_shapes, is_location
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 
@@ -179,6 +179,8 @@ def _layout(key: str, table: pa.Table, options: Options, images: _Images) -> _La
     if "partition" in key.lower() or any(
         is_list(one) and pa.types.is_struct(one.type.value_type) for one in table.columns
     ):
+        return None
+    if holds_shapes(table):
         return None
     best = None
     for name in sorted(names, key=lambda name: name != roles.get("path"))[:_MOST_PEEKS]:

@@ -3,6 +3,7 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from posixpath import basename, join
 
 import pyarrow as pa
@@ -22,6 +23,7 @@ from shardmill.sources.readers.voc import IMAGE_SET, match_xml, voc_images
 from shardmill.sources.readers.yolo_files import yolo_reading
 from shardmill.sources.sidecars import METADATA, find_sidecars, is_paperwork, read_metadata
 from shardmill.sources.splits import UNASSIGNED, split_name
+from shardmill.sources.tables.guessing import holds_shapes
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 
 # A table stands in for a folder only if it names this share of its images.
@@ -78,7 +80,10 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
     layout = read_layout(images)
     _doubt_splits(reading, layout)
     if len(survey.others):
-        reading.used |= (beside := find_sidecars(survey.tree, images, survey.others).keys)
+        sidecars = find_sidecars(survey.tree, images, survey.others)
+        reading.used |= (beside := sidecars.keys)
+        if not sidecars.records.null_count:  # img2dataset repeats each folder's records in a table
+            reading.used |= {f"{name}.parquet" for name in layout.folders} & {*survey.named(r"\.parquet$")}
         reading.score += len(beside)
     return reading, images, layout
 
@@ -171,10 +176,15 @@ def _joined(
     for key in tables:
         with suppress(InputError):
             more = read_metadata(
-                [survey.tree.entry(key)], images, survey.tree.source, labelled=layout.has_classes
+                [survey.tree.entry(key)],
+                images,
+                survey.tree.source,
+                labels=by_folder if layout.has_classes else None,
             ).samples
             names = {name.lower().removeprefix("user.") for name in more.column_names}
             if names & _GEOMETRY or all(column.null_count == len(more) for column in more.columns):
+                continue
+            if holds_shapes(more.filter(_is_described(more))):
                 continue
             usable.append(key)
             if "label" in more.column_names:
@@ -191,6 +201,10 @@ def _joined(
         reading.doubt = f"{some(disputed)} and the class folders give some images different labels"
         reading.instead = [folder.sources] if named else []
     return reading
+
+
+def _is_described(more: pa.Table) -> pa.ChunkedArray:
+    return reduce(pc.or_, (column.is_valid() for column in more.columns))
 
 
 def _placed(survey: Survey, source: Options) -> Options:

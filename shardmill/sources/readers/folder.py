@@ -48,15 +48,11 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
     found, skipped = _with_files_beside(samples, layout, whole(others), tree, source, opener)
     if source.label is not None:
         found.samples = with_columns(found.samples, {"label": pa.repeat(source.label, len(samples))})
-    elif (
-        masks is not None
-        and len(set(layout.labels) - {None}) == 1
-        and found.samples["label"] == samples["label"]
-    ):
+    elif masks is not None and _are_places(layout) and found.samples["label"] == samples["label"]:
         found.samples = with_columns(found.samples, {"label": pa.nulls(len(samples), pa.string())})
     elif pc.any(pc.and_(found.samples["label"].is_valid(), _are_assigned(found.samples))).as_py():
         found.notes += _class_notes(found.samples, layout, tree, skipped)
-    elif tables := _tables_among(skipped):
+    elif masks is None and not _has_captions(found.samples) and (tables := _tables_among(skipped)):
         table = f"{tree.source}/{min(tables)}"
         found.notes.append(
             f"If {table} labels these images, `shardmill init` on that file writes their recipe."
@@ -71,6 +67,17 @@ def list_folder(source: FolderSource, opener: Opener) -> Found:
             0, f"Skipped {counted(len(skipped), 'file')} in {tree.source}: not images ({kinds})."
         )
     return found
+
+
+def _are_places(layout: Layout) -> bool:
+    """Folders are no classes if there is one, or if each split has its own, as Cityscapes has cities."""
+    pairs = {pair for pair in zip(layout.labels, layout.splits, strict=True) if pair[0]}
+    labels, splits = {label for label, _ in pairs}, {split for _, split in pairs}
+    return len(labels) == 1 or (len(splits - {None}) > 1 and len(pairs) == len(labels))
+
+
+def _has_captions(samples: pa.Table) -> bool:
+    return "captions" in samples.column_names and samples["captions"].null_count < len(samples)
 
 
 def _tables_among(keys: pa.Array) -> list[str]:
@@ -103,7 +110,8 @@ def _with_files_beside(
         entry.source: entry for entry in [*map(opener.file, source.metadata), *from_table(tree.find(named))]
     }
     if tables:
-        parts.append(read_metadata(list(tables.values()), keys, tree.source, labelled=layout.has_classes))
+        labels = whole(samples["label"]) if layout.has_classes else None
+        parts.append(read_metadata(list(tables.values()), keys, tree.source, labels=labels))
         used |= {name.removeprefix(f"{tree.source}/") for name in tables}
     notes = [note for part in parts for note in part.notes]
     captioned = any(part.samples["captions"].null_count < len(samples) for part in parts)

@@ -2,6 +2,7 @@
 
 import re
 from functools import partial
+from itertools import chain
 from posixpath import basename, dirname, join, splitext
 from typing import Any, NamedTuple
 from xml.etree import ElementTree
@@ -96,7 +97,7 @@ def list_voc(source: VocSource, opener: Opener) -> Found:
         rest, masks = without_masks(pictures, source.masks, source.uri, opener)
     names = voc_images(rest["key"]).to_pylist()
     sets = _image_sets(tree.matching(IMAGE_SET))
-    inputs = ["voc", 2, key_of(names, [entry.stamp for entry in annotations + sets])]
+    inputs = ["voc", 3, key_of(names, [entry.stamp for entry in chain(annotations, *sets)])]
     found = opener.remember(inputs, partial(_read, names, annotations, sets))
     located = find_images(tree, found.samples["key"])
     columns = dict(zip(located.column_names, located.columns, strict=True))
@@ -124,12 +125,13 @@ def voc_images(pictures: pa.Array | pa.ChunkedArray) -> pa.Array | pa.ChunkedArr
     return official if len(official) else pictures.filter(pc.invert(masks))
 
 
-def _image_sets(lists: list[Entry]) -> list[Entry]:
-    """Each task has splits of its own. Those for boxes count, if there are any."""
-    for folder in ("imagesets/main", "imagesets/segmentation"):
-        if own := [entry for entry in lists if dirname(entry.key).lower().endswith(folder)]:
-            return own
-    return lists
+def _image_sets(lists: list[Entry]) -> list[list[Entry]]:
+    """Each task has splits of its own. Those for boxes come first, and those for masks place the rest."""
+    tasks = (
+        [entry for entry in lists if dirname(entry.key).lower().endswith(folder)]
+        for folder in ("imagesets/main", "imagesets/segmentation")
+    )
+    return list(filter(None, tasks)) or [lists]
 
 
 def _voc_root(tree: Tree) -> Tree:
@@ -143,7 +145,7 @@ def match_xml(annotations: list[str], images: list[str]) -> list[int]:
     return match_names([splitext(key)[0] for key in annotations], images)
 
 
-def _read(images: list[str], annotations: list[Entry], sets: list[Entry], _: Packer) -> Found:
+def _read(images: list[str], annotations: list[Entry], sets: list[list[Entry]], _: Packer) -> Found:
     oddities = Oddities()
     parsed = [_parsed(entry, data) for entry, data in zip(annotations, try_entries(annotations), strict=True)]
     samples: dict[str, dict[str, Any]] = {key: {"labels": [] if annotations else None} for key in images}
@@ -160,7 +162,12 @@ def _read(images: list[str], annotations: list[Entry], sets: list[Entry], _: Pac
             labels = [box["label"] for box in boxes[key]]
             samples[key] = frame(own.width, own.height) | classes_in_picture(labels)
     _add_folders(samples, boxes)
-    _add_splits(samples, sets)
+    _add_splits(samples, sets[0])
+    for task in sets[1:]:
+        placed: dict[str, dict[str, Any]] = {key: {} for key in samples}
+        _add_splits(placed, task)
+        for key, sample in samples.items():
+            sample["split"] = sample.get("split") or placed[key].get("split")
     keys = sorted(samples)
     records = [samples[key] | {"key": key} for key in keys]
     objects = [box | {"row": row} for row, key in enumerate(keys) for box in boxes.get(key, [])]

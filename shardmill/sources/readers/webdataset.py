@@ -23,7 +23,7 @@ from shardmill.sources.limits import MAX_SHARD_NAMES
 from shardmill.sources.masks import MASK_ENDING, with_masks
 from shardmill.sources.readers.republished import restored, version_in
 from shardmill.sources.result import Found, counted
-from shardmill.sources.splits import split_in_path
+from shardmill.sources.splits import splits_of_files
 from shardmill.sources.tables.columns import described, find_roles, text_lists
 from shardmill.sources.tables.values import parse_json, records_table, stack, whole_number
 from shardmill.store import files
@@ -38,7 +38,9 @@ key_and_suffix = re.compile(r"(?s)((?:.*/)?[^./]+)\.([^/]*)").fullmatch
 
 def list_webdataset(source: WebDatasetSource, opener: Opener) -> Found:
     shards, version = _shards(source, opener)
-    samples = stack([_list_shard(path, shard, source, opener) for path, shard in shards])
+    # A name such as train-000.tar says less than the recipe does.
+    splits = {} if source.split else splits_of_files(path for path, _ in shards)
+    samples = stack([_list_shard(shard, splits.get(path), opener) for path, shard in shards])
     found = _labelled(samples.drop_columns("unread"))
     if not version and len(unread := pc.list_flatten(samples["unread"])):
         kinds = some(sorted(f".{suffix}" for suffix in pc.unique(unread).to_pylist()))
@@ -106,14 +108,13 @@ def _count_names(pattern: str) -> int:
     return levels[0][1]
 
 
-def _list_shard(path: str, shard: Tree, source: WebDatasetSource, opener: Opener) -> pa.Table:
+def _list_shard(shard: Tree, split: str | None, opener: Opener) -> pa.Table:
     inputs = ["webdataset", 3, shard.source, shard.files["stamp"].drop_null().slice(0, 1).to_pylist()]
     samples = opener.remember(inputs, partial(_read, shard)).samples
     found = shard.find(samples["member"])
     columns = {name: found[name] for name in ("source", "uri", "offset", "length", "stamp")}
     columns["reason"] = pc.coalesce(samples["reason"], found["reason"])
-    # A name such as train-000.tar says less than the recipe does.
-    named = pa.scalar(None if source.split else split_in_path(path), pa.string())
+    named = pa.scalar(split, pa.string())
     own = samples["split"] if "split" in samples.column_names else pa.nulls(len(samples), pa.string())
     masks = samples["mask"].combine_chunks()
     samples = with_columns(

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from posixpath import basename, dirname, splitext
+from posixpath import basename, dirname, join, splitext
 from typing import Any
 
 import yaml
@@ -12,7 +12,7 @@ import yaml
 from shardmill.errors import InputError
 from shardmill.sources.files.entries import Entry, from_table, try_entries
 from shardmill.sources.files.images import IMAGE_NAME
-from shardmill.sources.files.trees import Tree
+from shardmill.sources.files.trees import ArchiveTree, Tree
 from shardmill.sources.readers.yolo_lines import label_lines, line_numbers
 from shardmill.sources.splits import split_in_path, split_of
 from shardmill.sources.tables.values import whole_number
@@ -163,5 +163,10 @@ def yolo_reading(tree: Tree, keys: list[str]) -> tuple[dict[str, Any], list[str]
         return None
     folders = set(map(dirname, labels))
     used = [key for key in texts if dirname(key) in folders or "/labels/" in f"/{key}"]
-    used += [*described, *filter(is_names_file, keys), *split_lists(keys)]
+    used += [*described, *filter(is_names_file, keys)]
+    wrapper = tree.wrapper() if isinstance(tree, ArchiveTree) else None
+    for start in {join(folder, "") for folder in [wrapper or "", *map(dirname, described)]}:
+        used += [
+            start + key for key in split_lists(key[len(start) :] for key in texts if key.startswith(start))
+        ]
     return {"kind": "yolo", "uri": ""}, sorted(set(used))

@@ -18,9 +18,14 @@ _is_whole = re.compile(r"-?\d+(\.0)?").fullmatch
 # Among fewer rows, each may well have a class of its own.
 _MANY_ROWS = 20
 _MOST_COLUMNS = 24
+_PEEKED_ROWS = 200
+_has_shape_keys = re.compile(
+    r'(?i)[{,] ?"(x_?min|bbox|all_points_x|rle)":|"points": ?\[\[|[{,] ?"x":[^{}]*"(w|width)":'
+).search
+_is_box_list = re.compile(r"[\d.]+(,[\d.]+){4}( [\d.]+(,[\d.]+){4})*").fullmatch
 _MOST_ROWS = 100_000
 _is_class_name = re.compile(
-    r"(label|class|category)(name|id|idx|index)?s?|targets?|diagnosis|dx|species|breed|tags?|level|y"
+    r"(label|class|category)(name|id|idx|index)?s?|targets?|diagnosis|dx|species|breed|choice|tags?|level|y"
 ).fullmatch
 # What a list of credits or of files says is no class.
 _is_no_class = re.compile(
@@ -36,6 +41,17 @@ def is_location(text: str) -> bool:
 
 def ends_as_image(text: str) -> bool:
     return any(map(has_image_suffix, text.rsplit(maxsplit=1)[-1:]))
+
+
+def holds_shapes(table: pa.Table) -> bool:
+    """Whether cells hold objects in a form that is not read, as CreateML's, Label Studio's and Keras's do."""
+    for column in table.slice(0, _PEEKED_ROWS).columns:
+        cells = texts(column).drop_null().to_pylist()
+        if cells and (
+            any(_has_shape_keys(cell.replace("'", '"')) for cell in cells) or all(map(_is_box_list, cells))
+        ):
+            return True
+    return False
 
 
 def role_of(cells: list[str]) -> str | None:
