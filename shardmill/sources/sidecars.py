@@ -25,7 +25,7 @@ from shardmill.sources.readers.annotation_files import Oddities
 from shardmill.sources.result import Found, counted
 from shardmill.sources.splits import is_usual_split, name_splits, split_in_path, split_name
 from shardmill.sources.tables.columns import PROBLEM, described, find_roles, lists_of, text_lists, texts
-from shardmill.sources.tables.guessing import guess_roles
+from shardmill.sources.tables.guessing import flagged_splits, guess_roles, guess_split, has_shape_keys
 from shardmill.sources.tables.parsing import read_table
 from shardmill.sources.tables.values import parse_json, records_table, stack
 from shardmill.store import files
@@ -65,7 +65,7 @@ def find_sidecars(tree: Tree, images: pa.Array, others: pa.Array) -> Sidecars:
     lines = [text.splitlines()[-1] for text in _peek(tree, captions)]
     return Sidecars(
         nothing if 2 * sum(map(_is_coordinates, lines)) >= max(len(lines), 1) else captions,
-        nothing if any(map(_SHAPES, _peek(tree, records))) else records,
+        nothing if any(_SHAPES(text) or has_shape_keys(text) for text in _peek(tree, records)) else records,
     )
 
 
@@ -159,6 +159,8 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labels: p
     known, parts, notes = images.to_pylist(), [], []
     for entry in tables:
         table = read_table(entry, TableColumns())
+        if not table.column_names:
+            raise InputError(f"{entry.source} is empty; give it a row for each image, or remove it.")
         roles = find_roles(table.column_names, TableColumns())
         column = roles.get("path") or table.column_names[0]
         folder = dirname(entry.source.removeprefix(f"{root}/")) if entry.source.startswith(root) else ""
@@ -166,6 +168,7 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labels: p
         rows = np.array(match_names([_from(folder, name) for name in names], known), np.int64)
         if PROBLEM in table.column_names:
             rows[np.asarray(table[PROBLEM].is_valid())] = -1
+        roles |= guess_split(table, roles)
         if not re.search(METADATA, entry.name):
             roles |= _guessed(table, roles | {"path": column}, rows, labels)
         if strays := [name or "a blank" for name, row in zip(names, rows, strict=True) if row < 0]:
@@ -176,6 +179,8 @@ def read_metadata(tables: list[Entry], images: pa.Array, root: str, *, labels: p
         columns = _described(
             table.drop_columns(column), {role: name for role, name in roles.items() if name != column}
         )
+        if "split" not in columns and (flagged := flagged_splits(table)) is not None:
+            columns["split"] = flagged
         if "split" not in columns and (split := splits.get(splitext(entry.name)[0])):
             columns["split"] = pa.repeat(split, len(table))
         parts.append(pa.table(columns | {"row": rows}).filter(rows >= 0))

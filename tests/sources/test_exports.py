@@ -49,6 +49,8 @@ def createml(name):
         {"createml.json": json.dumps([createml("a.jpg"), createml("b.jpg")])},
         {"keras.txt": "a.jpg 1,1,20,20,0 5,5,30,30,1\nb.jpg 2,2,9,9,1\n"},
         {"studio.csv": 'image,label\na.jpg,"[{""x"":1,""y"":1,""width"":5}]"\nb.jpg,\n'},
+        {"train.csv": "ImageId,ClassId,EncodedPixels\na.jpg,1,1 3 10 5\nb.jpg,2,4 4\n"},
+        {"a.json": json.dumps([createml("a.jpg")], indent=2), "b.json": "[]"},
         {"Annotation/a": voc_xml("a", []), "Annotation/b": voc_xml("b", [])},
     ],
     ids=min,
@@ -60,6 +62,20 @@ def test_boxes_in_a_form_that_is_not_read_stop_the_run(read, files):
 
 def test_an_image_without_a_suffix_is_no_annotation(read):
     assert rows(read(["cat/1", "dog/1.jpg"]), "label") == ["cat", "dog"]
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "filename,label,subset\na.jpg,cat,Train\nb.jpg,dog,test",
+        "filename,class,xmin,ymin,xmax,ymax,set\na.jpg,cat,1,1,9,9,train\nb.jpg,dog,1,1,9,9,test",
+        "filename,label,is_train\na.jpg,cat,1\nb.jpg,dog,0",
+        "filename,label,is_test\na.jpg,cat,False\nb.jpg,dog,True",
+    ],
+)
+def test_a_column_of_splits_counts_under_any_name(read, table):
+    listing = read(["images/a.jpg", "images/b.jpg"], {"list.csv": table})
+    assert rows(listing, "label", "split") == [("cat", "train"), ("dog", "test")]
 
 
 def test_a_place_in_the_metadata_is_no_box(read):

@@ -105,7 +105,7 @@ def _is_shard(survey: Survey) -> bool:
     return (
         numbered
         or bool(find_sidecars(survey.tree, survey.images, survey.others).keys)
-        or not survey.named(r"\.txt$")
+        or not (survey.named(r"\.txt$") or ".zip" in survey.uri.lower())
     )
 
 

@@ -22,7 +22,13 @@ from shardmill.sources.splits import split_in_path
 from shardmill.sources.tables.boxes import box_columns
 from shardmill.sources.tables.class_columns import class_columns
 from shardmill.sources.tables.columns import PROBLEM, find_roles, is_list, plain_name, texts
-from shardmill.sources.tables.guessing import guess_roles, holds_shapes, is_location
+from shardmill.sources.tables.guessing import (
+    flagged_splits,
+    guess_roles,
+    guess_split,
+    holds_shapes,
+    is_location,
+)
 from shardmill.sources.tables.parsing import read_table
 from shardmill.store import files
 
@@ -180,7 +186,8 @@ def _layout(key: str, table: pa.Table, options: Options, images: _Images) -> _La
         is_list(one) and pa.types.is_struct(one.type.value_type) for one in table.columns
     ):
         return None
-    if holds_shapes(table):
+    # Only a folder's metadata reads flags such as is_train.
+    if holds_shapes(table) or flagged_splits(table) is not None:
         return None
     best = None
     for name in sorted(names, key=lambda name: name != roles.get("path"))[:_MOST_PEEKS]:
@@ -221,7 +228,8 @@ def _with_classes(table: pa.Table, options: Options) -> tuple[Options, bool]:
     roles = find_roles(names, TableColumns(**columns))
     free = [name for name in names if name not in roles.values()]
     if box_columns(free, TableSource(uri="."), "")[0] or class_columns(table, roles, None, ""):
-        return options, True
+        columns |= guess_split(table, roles)
+        return options | ({"columns": columns} if columns else {}), True
     columns |= (guessed := guess_roles(table, roles))
     roles |= guessed
     options = options | (

@@ -30,7 +30,7 @@ from shardmill.sources.tables.parsing import TABLE_SUFFIX
 _LEAST_NAMED = 0.9
 _MOST_TABLES = 200
 _PEEKS = 4
-_GEOMETRY = {"xmin", "x_min", "x1", "bbox", "box", "left", "x", "encodedpixels", "rle", "rle_mask"}
+_GEOMETRY = {"xmin", "x_min", "x1", "bbox", "box", "left", "x"}
 
 
 def best_reading(survey: Survey) -> Reading:

@@ -4,7 +4,9 @@ import re
 from collections import Counter
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from shardmill.samples.schema import TRAIN, USER_PREFIX
 from shardmill.sources.files.images import IMAGE_SUFFIXES
 from shardmill.sources.splits import split_of
 from shardmill.sources.tables.boxes import UNNAMED_BOX
@@ -19,8 +21,10 @@ _is_whole = re.compile(r"-?\d+(\.0)?").fullmatch
 _MANY_ROWS = 20
 _MOST_COLUMNS = 24
 _PEEKED_ROWS = 200
-_has_shape_keys = re.compile(
-    r'(?i)[{,] ?"(x_?min|bbox|all_points_x|rle)":|"points": ?\[\[|[{,] ?"x":[^{}]*"(w|width)":'
+_RUN_LENGTHS = ("encodedpixels", "rle", "rlemask")
+_is_split_flag = re.compile(r"is(train|test)(ing)?(image|img|set)?").fullmatch
+has_shape_keys = re.compile(
+    r'(?i)"(x_?min|bbox|all_points_x|rle)":|"points":\s*\[\s*\[|"x":[^{}]*"(w|width)":'
 ).search
 _is_box_list = re.compile(r"[\d.]+(,[\d.]+){4}( [\d.]+(,[\d.]+){4})*").fullmatch
 _MOST_ROWS = 100_000
@@ -45,10 +49,12 @@ def ends_as_image(text: str) -> bool:
 
 def holds_shapes(table: pa.Table) -> bool:
     """Whether cells hold objects in a form that is not read, as CreateML's, Label Studio's and Keras's do."""
+    if any(plain_name(name.removeprefix(USER_PREFIX)) in _RUN_LENGTHS for name in table.column_names):
+        return True
     for column in table.slice(0, _PEEKED_ROWS).columns:
         cells = texts(column).drop_null().to_pylist()
         if cells and (
-            any(_has_shape_keys(cell.replace("'", '"')) for cell in cells) or all(map(_is_box_list, cells))
+            any(has_shape_keys(cell.replace("'", '"')) for cell in cells) or all(map(_is_box_list, cells))
         ):
             return True
     return False
@@ -74,7 +80,7 @@ def role_of(cells: list[str]) -> str | None:
 def guess_roles(table: pa.Table, roles: dict[str, str]) -> dict[str, str]:
     """For a table with no column of a known name for labels or captions, those that plainly hold them."""
     if roles.keys() & {"label", "caption"}:
-        return {}
+        return guess_split(table, roles)
     free = [name for name in table.column_names if name != PROBLEM and name not in roles.values()]
     free = [name for name in free if not pa.types.is_nested(table[name].type)]
     usual = [name for name in free if _is_class_name(plain_name(name))]
@@ -88,6 +94,28 @@ def guess_roles(table: pa.Table, roles: dict[str, str]) -> dict[str, str]:
         columns["label"] = usual
         columns["caption"] = [name for name in columns["caption"] if name not in usual]
     return {role: own[0] for role, own in columns.items() if len(own) == 1 and role not in roles}
+
+
+def guess_split(table: pa.Table, roles: dict[str, str]) -> dict[str, str]:
+    """A column such as `subset`, whose values are the names of two or more splits."""
+    for name in () if "split" in roles else table.column_names:
+        free = name not in roles.values() and pa.types.is_string(table[name].type)
+        if free and all(map(split_of, texts(table[name][:_MANY_ROWS]).drop_null().to_pylist())):
+            values = pc.unique(texts(table[name])).drop_null()
+            splits = set(map(split_of, values[:_MOST_COLUMNS].to_pylist()))
+            if len(splits) > 1 and None not in splits:
+                return {"split": name}
+    return {}
+
+
+def flagged_splits(table: pa.Table) -> pa.Array | None:
+    """Each row's split, if a column such as `is_train` holds 0 and 1."""
+    for name in filter(lambda name: _is_split_flag(plain_name(name)), table.column_names):
+        flags = pc.index_in(pc.utf8_lower(cells := texts(table[name])), pa.array(["0", "1", "false", "true"]))
+        if flags.null_count == cells.null_count:
+            sides = ["test", TRAIN] if TRAIN in name.lower() else [TRAIN, "test"]
+            return pa.array(sides * 2).take(flags)
+    return None
 
 
 def guess_header(rows: list[list[str]]) -> list[str] | None:
