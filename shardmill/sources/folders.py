@@ -214,7 +214,7 @@ def _outer_class_depth(paths: list[Path], depths: list[int]) -> int | None:
     splits = defaultdict(set)
     for path, depth in assigned:
         splits[path[place]].add(path[depth - 1])
-    inner = defaultdict(set)
+    inner: defaultdict[tuple[str, ...], set[str]] = defaultdict(set)
     for path, depth in assigned:
         inner[path[:depth]].update(path[depth : depth + 1])
     first, *others = inner.values()

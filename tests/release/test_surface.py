@@ -113,7 +113,7 @@ def test_fields(stored, answer, monkeypatch):
         "run --json: each stage": said["run"]["stages"]["ingest"],
         "--refresh": get_args(Stage),
         "similar --json: matches": said["similar"]["matches"][0],
-        "ShardLoader: batch": next(iter(ShardLoader(stored.dataset, image_size=8, num_workers=0))),
+        "ShardLoader: batch": next(iter(ShardLoader(stored.dataset, image_size=8, num_workers=0, fit="pad"))),
         "ShardDataset: item": ShardDataset(stored.dataset)[0],
     }
 
@@ -136,7 +136,7 @@ def test_stored_deployments_find_their_flows():
 
 
 def test_environment_variables():
-    between_own_processes = {"SHARDMILL_REPORTS_URL", "SHARDMILL_SERVED_STORES"}
+    between_own_processes = {"SHARDMILL_REPORTS_URL", "SHARDMILL_REPORTS_KEY", "SHARDMILL_SERVED_STORES"}
     read = {name for path in SOURCES for name in re.findall(r'"(SHARDMILL_\w+)"', path.read_text())}
     assert differences(listed_names(PAGE, "Environment"), named(shardmill=read - between_own_processes)) == []
 

@@ -12,6 +12,8 @@ import pyarrow.parquet as pq
 from shardmill import flows
 from shardmill.recipe.research_outputs import ICGAN_MODEL
 from shardmill.recipe.stages import DEFAULT_MODEL
+from shardmill.store import tombstones
+from shardmill.store.objects import Store
 from support.detection import coco_folder
 from support.docs import ROOT
 from support.models import tiny_model
@@ -32,6 +34,7 @@ def make_up(folder):
     outputs = [{"format": name} for name in ("webdataset", "hdf5", "lmdb", "huggingface", "folder")]
     built = flows.run(recipe | {"name": "photos", "outputs": outputs})
     os.symlink("shardmill-store", "store")
+    tombstones.add(Store(str(folder / "store")), tombstones.Tombstones.of(["0" * 64]))
     version = os.path.relpath(built.uri)
     id = pq.read_table(f"{version}/samples.parquet")["id"][0].as_py()
 
