@@ -1,12 +1,7 @@
-"use strict";
 // The reader's marks, and the file that `audit.decisions` reads.
 const data = JSON.parse(document.getElementById("data").textContent);
 
-function element(tag, properties, ...children) {
-  const made = Object.assign(document.createElement(tag), properties);
-  made.append(...children);
-  return made;
-}
+if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.length ? "class" : "pictures");
 
 (() => {
   const CHOICES = { keep: "Keep", drop: "Drop", relabel: "Relabel" };

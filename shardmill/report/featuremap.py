@@ -1,11 +1,14 @@
 """A 2-D map of a sample of the features, on which similar images lie together."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.report.columns import list_items, pick
+from shardmill.report.wording import clip
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.codes import equals, numbers, places
 from shardmill.samples.schema import AVOID
@@ -52,6 +55,25 @@ def feature_map(samples: pa.Table, classes: list[str], features: np.ndarray | No
     wanted = labels[owners] < 0
     labels[owners[wanted][::-1]] = places(several, classes)[wanted][::-1]
     return FeatureMap(rows, positions, labels, _one_per_cell(positions), len(usable))
+
+
+def map_points(
+    drawn: FeatureMap, samples: pa.Table, classes: list[str], picture: Callable[[int], str | None]
+) -> dict[str, Any]:
+    """What map.js draws. `picture` gives the address of a row's picture."""
+    points = pick(samples.select(["key", "source", "status", "split"]), drawn.rows).to_pydict()
+    x, y = np.rint(drawn.positions.T * 1000).astype(int).tolist()
+    return {
+        "x": x,
+        "y": y,
+        "name": [
+            clip(key or source, 40) for key, source in zip(points["key"], points["source"], strict=True)
+        ],
+        "class": [clip(classes[number], 30) if number >= 0 else "no label" for number in drawn.labels],
+        "status": points["status"],
+        "split": [clip(split, 16) for split in points["split"]],
+        "pictures": {int(point): picture(int(drawn.rows[point])) for point in drawn.pictured},
+    }
 
 
 def lay_out(vectors: np.ndarray) -> np.ndarray:

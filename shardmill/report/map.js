@@ -1,8 +1,5 @@
-// Draws the map of the features.
-(() => {
-  if (!data.map) return;
-  const points = data.map;
-  const section = document.getElementById("map");
+// Draws the map of the features in a `map_section`. A click calls `onPick` with its point's number.
+function drawMap(section, points, firstView, onPick) {
   const [canvas, tip, legend] = ["canvas", ".tip", ".legend"].map((name) => section.querySelector(name));
   const PALETTE = [
     "#2a6ad0", "#e8821e", "#1a9c6b", "#d6403a", "#9558cf", "#9a6b43",
@@ -87,19 +84,24 @@
       if (distance < least) [nearest, least] = [point, distance];
     }
     tip.hidden = nearest === null;
-    if (tip.hidden) return;
+    if (tip.hidden) return null;
     const facts = ["class", "split", "status"].map((name) => points[name][nearest]).join(" · ");
     tip.replaceChildren(pictures.get(nearest) ?? "", `${points.name[nearest]}\n${facts}`);
     const beside = (at, size, room) => `${at > room / 2 ? at - size - 12 : at + 12}px`;
     tip.style.left = "0";
     tip.style.left = beside(offsetX, tip.offsetWidth, canvas.clientWidth);
     tip.style.top = beside(offsetY, tip.offsetHeight, canvas.clientHeight);
+    return nearest;
   }
 
   for (const button of section.querySelectorAll("[data-view]")) button.onclick = () => setView(button.dataset.view);
-  canvas.onpointermove = canvas.onclick = describe;
+  canvas.onpointermove = describe;
+  canvas.onclick = (event) => {
+    const point = describe(event);
+    if (point !== null) onPick?.(point);
+  };
   canvas.onmouseleave = () => (tip.hidden = true);
-  setView(data.classes.length ? "class" : "pictures");
+  setView(firstView);
   new ResizeObserver(draw).observe(canvas);
   Promise.allSettled([...pictures.values()].map((picture) => picture.decode())).then(draw);
-})();
+}
