@@ -28,6 +28,7 @@ _NETWORK_SAMPLES, _NETWORK_CLASSES = 50, 256
 class LabelScores:
     score: np.ndarray  # for each row; NaN when not judged
     suggested: np.ndarray  # for each row; −1 for none
+    confidence: np.ndarray  # the chance that `suggested` is right, from the picture alone; NaN for none
     suspect: np.ndarray  # for each row
     too_small: np.ndarray  # the classes that were not judged
 
@@ -45,6 +46,7 @@ def score_labels(
     scores = LabelScores(
         np.full(len(rows), np.nan, np.float32),
         np.full(len(rows), -1, np.int32),
+        np.full(len(rows), np.nan, np.float32),
         np.zeros(len(rows), bool),
         too_small,
     )
@@ -70,7 +72,7 @@ def score_labels(
         scores.score[own] = np.where(label[own] >= 0, model.posterior(said)[:, 1:].sum(1).clip(0, 1), np.nan)
         belief = model.belief(said)
         best = (np.arange(len(own)), belief.argmax(1))
-        scores.suggested[own] = judged[said.classes[best]]
+        scores.suggested[own], scores.confidence[own] = judged[said.classes[best]], belief[best]
         # The picture itself must speak against the label: that a class is rare accuses no sample of it.
         lift = belief / panel.shares[said.classes]
         scores.suspect[own] = (scores.score[own] > _SUSPECT) & (lift[best] > 2 * lift[:, 0])
