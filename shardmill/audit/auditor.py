@@ -26,7 +26,7 @@ from shardmill.samples.codes import Column, equals, replace, sentence, some
 from shardmill.samples.schema import AVOID, TRAIN, with_columns
 from shardmill.samples.vectors import Space
 
-VERSION = 7
+VERSION = 8
 
 
 def audit(

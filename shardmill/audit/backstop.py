@@ -17,6 +17,7 @@ _CHECKS = {
     "lookalike": ("look-alikes", "lookalikes"),
     "mislabeled": ("wrong labels", "labels"),
     "outlier": ("outliers", "outliers"),
+    "miscaptioned": ("wrongly captioned", "captions"),
 }
 
 

@@ -6,7 +6,7 @@ import pyarrow as pa
 from shardmill.samples.codes import Column, equals, replace
 from shardmill.samples.schema import AUDITED, with_columns
 
-_FLAGS = ("duplicate", "leak", "lookalike", "mislabeled", "outlier")
+_FLAGS = ("duplicate", "leak", "lookalike", "mislabeled", "outlier", "miscaptioned")
 
 
 class AuditColumns:

@@ -15,6 +15,7 @@ class FeatureSpec:
       bicubically to `size`.
     - `whole_via`: the same without the crop.
     - `native`: the picture at its own size.
+    - `text`: no picture, but `size` tokens for the model's text tower.
 
     `grid` of 0 gives the model's pooled vector. Otherwise a row holds the mean of the last feature map,
     then that map's adaptive average pool to `grid` by `grid`: (1 + grid * grid) * channels numbers.
@@ -22,7 +23,7 @@ class FeatureSpec:
 
     model: str
     size: int = 224
-    preprocessing: Literal["whole", "crop_via", "whole_via", "native"] = "whole"
+    preprocessing: Literal["whole", "crop_via", "whole_via", "native", "text"] = "whole"
     via: int = 0
     grid: int = 0
     flip: bool = False

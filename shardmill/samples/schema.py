@@ -15,13 +15,14 @@ TRAIN = "train"
 AVOID = "avoid"
 STATUSES = (
     *("kept", "failed", "filtered"),
-    *("duplicate", "leak", "mislabeled", "outlier", "lookalike"),
+    *("duplicate", "leak", "mislabeled", "outlier", "lookalike", "miscaptioned"),
     "unselected",
 )
 # The user's own columns travel under this prefix, so that no name of theirs can meet one of ours.
 USER_PREFIX = "user."
 
 _TEXTS = pa.list_(pa.string())
+BAD_CAPTION = pa.struct([("text", pa.string()), ("score", pa.float32()), ("reason", pa.string())])
 
 LISTED = pa.schema(
     [
@@ -82,7 +83,11 @@ AUDITED = pa.schema(
         ("duplicate_score", pa.float32()),
         ("label_score", pa.float32()),
         ("suggested_label", pa.string()),
+        ("suggested_confidence", pa.float32()),
         ("outlier_score", pa.float32()),
+        ("caption_score", pa.float32()),  # of its most suspect caption
+        ("caption_scores", pa.list_(pa.float32())),  # one for each of `captions`
+        ("bad_captions", pa.list_(BAD_CAPTION)),  # whether they were dropped or only flagged
     ]
 )
 
