@@ -58,6 +58,11 @@ class Differences:
         self._spots = cv2.dilate(spots, np.ones((_BLOCK, _BLOCK)), anchor=(0, 0))[::_BLOCK, ::_BLOCK]
         self.worst_spot = float(self._spots.max())
 
+    @property
+    def spots(self) -> np.ndarray:
+        """For each pixel, the difference around it in the channel that differs most."""
+        return np.abs(_blur(cv2.subtract(*self._pictures), _SPOT_BLUR)).max(axis=2)
+
     @cached_property
     def usual_spot(self) -> float:
         """The worst spot of a typical block with detail: what compression and resizing did to this pair."""

@@ -80,6 +80,19 @@ def current_revision(model: str) -> str:
     return _local_files(model).revision if _is_local(model) else _hub_description(model, None)[0]
 
 
+def description(model: str) -> dict[str, Any]:
+    """The model's config. A bare checkpoint has none."""
+    return _local_files(model).config if _is_local(model) else _hub_description(model, None)[1]
+
+
+def other_file(model: str, revision: str, name: str) -> Path | None:
+    """A file beside the weights, downloaded if need be."""
+    if not _is_local(model):
+        return hub.fetch(model, name, revision.removesuffix(_CORRECTED))
+    path = _local_files(model).weights[0].with_name(name)
+    return path if path.is_file() else None
+
+
 def locate(model: str, revision: str) -> ModelFiles:
     """The files of exactly that revision, downloaded if need be."""
     if _is_local(model):
@@ -126,7 +139,7 @@ def _local_files(model: str) -> ModelFiles:
         return folder / name if (folder / name).is_file() else None
 
     # A config.json beside a checkpoint is often a training run's, and says nothing of the architecture.
-    described = {"architecture", "model_type"} & _read_json(find(CONFIG)).keys()
+    described = {"architecture", "model_type"} & read_json(find(CONFIG)).keys()
     config, preprocessor, mark = _description(model, find) if described else ({}, {}, "")
     if path.is_dir():
         present = sorted(file.name for file in folder.iterdir() if file.name.endswith(WEIGHT_SUFFIXES))
@@ -145,7 +158,7 @@ def _local_files(model: str) -> ModelFiles:
 
 def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, Any], str]:
     """The config, the image processor's, and what ends the revision."""
-    config = _read_json(find(CONFIG))
+    config = read_json(find(CONFIG))
     if "architecture" in config:
         return config, {}, ""
     if "model_type" not in config or not IMAGE_MODEL_KEYS & config.keys():
@@ -153,8 +166,8 @@ def _description(model: str, find: Finder) -> tuple[dict[str, Any], dict[str, An
             f"Model '{model}' is not a timm or transformers image model: try facebook/dinov2-small."
         )
     # transformers 5 saves a processor's parts in one file, and reads that first.
-    nested = _read_json(find(PROCESSOR)).get("image_processor")
-    preprocessor = nested if isinstance(nested, dict) else _read_json(find(PREPROCESSOR))
+    nested = read_json(find(PROCESSOR)).get("image_processor")
+    preprocessor = nested if isinstance(nested, dict) else read_json(find(PREPROCESSOR))
     corrected = nested or has_projection(config) or (preprocessor and not stated_normalisation(preprocessor))
     return config, preprocessor, _CORRECTED if corrected else ""
 
@@ -165,13 +178,13 @@ def _weights(model: str, names: list[str], find: Finder) -> tuple[Path, ...]:
             continue
         if not name.endswith(".index.json"):
             return (path,)
-        shards = [find(shard) for shard in sorted(set(_read_json(path).get("weight_map", {}).values()))]
+        shards = [find(shard) for shard in sorted(set(read_json(path).get("weight_map", {}).values()))]
         if shards and None not in shards:
             return tuple(filter(None, shards))
     raise InputError(f"Model '{model}' has no complete {USUAL_WEIGHTS[0]}: name the weights file itself.")
 
 
-def _read_json(path: Path | None) -> dict[str, Any]:
+def read_json(path: Path | None) -> dict[str, Any]:
     if path is None:
         return {}
     try:

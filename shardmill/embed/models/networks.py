@@ -22,6 +22,8 @@ from shardmill.embed.models.files import (
     has_projection,
     stated_normalisation,
 )
+from shardmill.embed.models.text_tower import TextTower
+from shardmill.embed.models.towers import has_text_tower
 from shardmill.embed.quiet import first_line, quiet
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
@@ -60,6 +62,8 @@ class Network(nn.Module):
         return self.to(device)
 
     def forward(self, pictures: torch.Tensor) -> torch.Tensor:
+        if self.spec.preprocessing == "text":
+            return self.body(pictures).float()
         pixels = (pictures.permute(0, 3, 1, 2).float() - self.mean) / self.std
         if self.spec.preprocessing in ("crop_via", "whole_via") and self.spec.via != self.spec.size:
             pixels = functional.interpolate(pixels, (self.spec.size, self.spec.size), mode="bicubic")
@@ -82,7 +86,7 @@ def build_network(files: ModelFiles, spec: FeatureSpec) -> Network:
         try:
             network = build(files, weights, spec).eval().requires_grad_(False)
             side = spec.via or spec.size
-            network(torch.zeros(1, side, side, 3, dtype=torch.uint8))
+            network(torch.zeros(1, 1 if spec.preprocessing == "text" else side, side, 3, dtype=torch.uint8))
         except InputError:
             raise
         except (
@@ -185,6 +189,21 @@ class _TransformersBody(nn.Module):
         return states[:, 0] if has_class_token else states.mean(1)
 
 
+class _PatchBody(nn.Module):
+    """SigLIP 2's NaFlex models take a picture as a row of patches."""
+
+    def __init__(self, model: Any) -> None:
+        super().__init__()
+        self.tower = model.vision_model
+        self.patch = model.config.vision_config.patch_size
+
+    def forward(self, pixels: torch.Tensor) -> torch.Tensor:
+        count, side = pixels.shape[0], int(pixels.shape[2]) // self.patch
+        patches = pixels.reshape(count, 3, side, self.patch, side, self.patch).permute(0, 2, 4, 3, 5, 1)
+        shapes = torch.tensor([[side, side]]).expand(count, 2)
+        return self.tower(patches.reshape(count, side * side, -1), None, shapes).pooler_output
+
+
 def _from_transformers(files: ModelFiles, weights: Weights, spec: FeatureSpec) -> Network:
     import transformers
 
@@ -215,7 +234,12 @@ def _from_transformers(files: ModelFiles, weights: Weights, spec: FeatureSpec) -
         raise InputError(
             f"The weights of '{files.name}' lack {lost[0]}: check that they go with its {CONFIG}."
         )
-    return Network(_TransformersBody(model, spec.grid > 0, pooled=not missing), spec, *_normalisation(files))
+    if spec.preprocessing == "text":
+        return Network(TextTower(model), spec, [0.0], [1.0])
+    if has_text_tower(files.config):
+        del model.text_model  # it would count against the size of a graph, and fill a GPU's memory
+    body = _PatchBody(model) if kind == "siglip2" else _TransformersBody(model, spec.grid > 0, not missing)
+    return Network(body, spec, *_normalisation(files))
 
 
 def _normalisation(files: ModelFiles) -> tuple[Sequence[float], Sequence[float]]:

@@ -1,0 +1,1 @@
+"""From words to vectors, by the text tower of a CLIP or a SigLIP."""
