@@ -1,5 +1,6 @@
 """From steps to batches: the job for each step, and the batch around its pixels."""
 
+import math
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -9,10 +10,14 @@ from typing import Any
 import numpy as np
 import torch
 
+from shardmill.loaders.buckets import Shape
 from shardmill.loaders.catalog import Catalog
 from shardmill.loaders.order import BatchPlan, Order, hashed
 from shardmill.loaders.views import Augment, boxes_in_view, choose_views
 from shardmill.loaders.workers import Decoded, DecodeJob, Workers
+
+# A step's bucket, and how many samples that has delivered after it.
+Reached = tuple[int, int]
 
 _RECYCLED = 3
 
@@ -41,14 +46,15 @@ class Normaliser:
 
     def _floats(self, shape: tuple[int, ...]) -> np.ndarray:
         """The memory of a batch that nothing refers to any more, since new memory costs page faults."""
+        size = math.prod(shape)
         for slot, (memory, lent) in enumerate(self._lent):
-            if lent() is None and memory.shape == shape:
+            if lent() is None and len(memory) >= size:
                 del self._lent[slot]
                 break
         else:
-            memory = np.empty(shape, np.float32)
+            memory = np.empty(size, np.float32)
         # A tensor's storage keeps this view alive, for as long as any tensor or array shares it.
-        view = memory.view()
+        view = memory[:size].reshape(shape)
         self._lent.append((memory, weakref.ref(view)))
         return view
 
@@ -68,21 +74,22 @@ class Batcher:
 
     catalog: Catalog
     workers: Workers
-    shape: tuple[int, int]
-    augment: Augment | None
+    # These two are by bucket.
+    shapes: Sequence[Shape]
+    augments: Sequence[Augment | None]
     normaliser: Normaliser
     pad: bool
 
     def batches(
         self, order: Order, steps: Iterator[BatchPlan], seed: int, epoch: int
-    ) -> Iterator[tuple[dict[str, Any], int]]:
-        """Each step's batch, with the position at which the step ends."""
-        catalog, shape, augment = self.catalog, self.shape, self.augment
+    ) -> Iterator[tuple[dict[str, Any], Reached]]:
+        catalog = self.catalog
         under_way: deque[tuple[BatchPlan, np.ndarray, np.ndarray]] = deque()
 
         def jobs() -> Iterator[DecodeJob]:
             for step in steps:
                 rows = order.rows[step.positions]
+                shape, augment = self.shapes[step.bucket], self.augments[step.bucket]
                 seeds = hashed(order.copies[step.positions] << 40 | catalog.chosen[rows], seed, epoch, 0)
                 views = choose_views(catalog.sizes[rows].astype(np.int64), seeds, shape, augment, self.pad)
                 under_way.append((step, rows, views))
@@ -96,18 +103,19 @@ class Batcher:
                     catalog.levels(rows),
                     catalog.masks(rows),
                     catalog.ignore_index,
+                    shape,
                 )
 
         for decoded in self.workers.run(jobs()):
             step, rows, views = under_way.popleft()
-            yield self._batch(step, rows, views, decoded), step.end
+            yield self._batch(step, rows, views, decoded), (step.bucket, step.end)
 
     def _batch(
         self, step: BatchPlan, rows: np.ndarray, views: np.ndarray, decoded: Decoded
     ) -> dict[str, Any]:
         catalog, pixels = self.catalog, decoded.pixels
         batch = {
-            "image": decoded.own if pixels is None else self.normaliser.from_slot(pixels[: len(rows)]),
+            "image": decoded.own if pixels is None else self.normaliser.from_slot(pixels),
             "label": torch.from_numpy(catalog.labels[rows]),
             "id": catalog.ids.take(rows).to_pylist(),
             "repeated": torch.full((len(rows),), step.repeated),

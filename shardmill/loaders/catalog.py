@@ -88,10 +88,12 @@ class Catalog:
         """The line of samples.parquet for each row."""
         return self._by_row(self._table())
 
-    def fingerprint(self, weights: np.ndarray | None) -> str:
+    def fingerprint(self, weights: np.ndarray | None, buckets: np.ndarray) -> str:
         """Differs when the same seed would give another order."""
         digest = hashlib.sha256(self.chosen.astype("<i8").tobytes() + self.blocks.astype("<i8").tobytes())
         digest.update(b"" if weights is None else weights.astype("<f8").tobytes())
+        # So a release that knows no buckets refuses a state whose order they changed.
+        digest.update(buckets.astype("<i4").tobytes() if buckets.any() else b"")
         return digest.hexdigest()[:16]
 
     def piece(self, number: int) -> Piece:

@@ -1,19 +1,22 @@
 """ShardLoader: its options, and its place in the epoch."""
 
 import contextlib
+import logging
 import os
 from collections.abc import Generator, Iterator, Mapping, Sequence
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 
 from shardmill.errors import InputError, ShardmillError
 from shardmill.loaders import ranks
-from shardmill.loaders.batches import Batcher, Normaliser
+from shardmill.loaders.batches import Batcher, Normaliser, Reached
+from shardmill.loaders.buckets import Shape, bucket_steps, nearest_buckets
 from shardmill.loaders.catalog import Catalog, Catalogued, Where
-from shardmill.loaders.options import by_channel, column_names, whole_number
-from shardmill.loaders.order import epoch_order, step_count, steps
+from shardmill.loaders.options import bucket_shapes, by_channel, column_names, image_shape, whole_number
+from shardmill.loaders.order import bucket_lengths, epoch_order, step_count
 from shardmill.loaders.prefetch import Prefetcher
 from shardmill.loaders.readahead import read_ahead
 from shardmill.loaders.reading import Reader
@@ -25,6 +28,17 @@ from shardmill.loaders.weights import Weights, row_weights
 from shardmill.loaders.workers import Workers
 from shardmill.samples.schema import TRAIN
 from shardmill.store.versions import Version
+
+_log = logging.getLogger("shardmill.loaders")
+
+
+class _Sampling(NamedTuple):
+    """Each row's weight and bucket, each bucket's samples in an epoch, and a hash of them all."""
+
+    weights: np.ndarray | None
+    buckets: np.ndarray
+    lengths: list[int]
+    fingerprint: str
 
 
 class ShardLoader(Catalogued):
@@ -42,11 +56,14 @@ class ShardLoader(Catalogued):
     image_size
         A side, or a height and width.
     shuffle, augment
-        None: on for the train split only.
+        None: on for the train split only, and no augmentation with `buckets`.
     rank, world_size
         None: torch.distributed's, when iteration starts.
     format
         None: the dataset's first output that can be loaded.
+    buckets
+        Pairs of height and width, in place of `image_size`. A picture takes the one that is nearest in
+        proportions, and a step has one shape on all ranks.
     fit
         "crop" fills the image, and "pad" letterboxes. None: "pad" for boxes or masks without augmentation.
     masks
@@ -67,8 +84,7 @@ class ShardLoader(Catalogued):
         Bounds this machine's cache of remote shards.
     """
 
-    _weights: np.ndarray | None
-    _fingerprint: str
+    _sampling: _Sampling
 
     def __init__(
         self,
@@ -85,6 +101,7 @@ class ShardLoader(Catalogued):
         format: str | None = None,
         *,
         drop_last: bool = False,
+        buckets: Sequence[tuple[int, int]] | None = None,
         fit: Literal["crop", "pad"] | None = None,
         masks: bool = True,
         ignore_index: int | None = None,
@@ -99,10 +116,8 @@ class ShardLoader(Catalogued):
         cache_size: int | str = "20GB",
         multiprocessing_context: Any = None,
     ) -> None:
-        height, width = (
-            image_size if isinstance(image_size, Sequence) and len(image_size) == 2 else (image_size,) * 2
-        )
-        self._shape = whole_number(height, "image_size"), whole_number(width, "image_size")
+        self._buckets = None if buckets is None else list(bucket_shapes(buckets))
+        self._shapes = self._buckets or [image_shape(image_size, "image_size")]
         self.split, self.seed = split, whole_number(seed, "seed", 0)
         self.batch_size = whole_number(batch_size, "batch_size")
         self.mean, self.std = by_channel(mean, "mean"), by_channel(std, "std")
@@ -115,7 +130,7 @@ class ShardLoader(Catalogued):
             world_size = ranks.rank_and_world(rank or 0, whole_number(world_size, "world_size"))[1]
         self._ranks = rank, world_size
         self._shuffle = split == TRAIN if shuffle is None else bool(shuffle)
-        augment = split == TRAIN if augment is None else augment
+        augment = split == TRAIN and buckets is None if augment is None else augment
         if not isinstance(augment, Augment | int | np.bool_):
             raise InputError(
                 f"augment is {augment!r}; give True, False or an Augment, and a function as `transform`."
@@ -123,9 +138,10 @@ class ShardLoader(Catalogued):
         self._augment = augment if isinstance(augment, Augment) else Augment() if augment else None
         if fit not in (None, "crop", "pad"):
             raise InputError(f"fit is {fit!r}; give 'crop' or 'pad'.")
-        if fit and transform is not None:
+        if (fit or self._buckets) and transform is not None:
             raise InputError(
-                "fit has no effect with a transform, which does its own resizing; give only one."
+                f"{'fit' if fit else 'buckets'} has no effect with a transform, which does its own resizing; "
+                "give only one."
             )
         self._fit = fit
         self._drop_last, self._device, self._dtype = drop_last, torch.device(device), dtype
@@ -137,10 +153,11 @@ class ShardLoader(Catalogued):
         self._unsettled = self._follows_latest and not ranks.in_a_job()
         self._open(ranks.agreed(version) if self._follows_latest else version)
         self._reader = Reader(version.uri, cache_size)
-        shape, count = (self.batch_size, 3, *self._shape), whole_number(num_workers, "num_workers", 0)
-        self._workers = Workers(self._reader, transform, shape, count, multiprocessing_context)
-        self._epoch = self._position = self._iterations = 0
-        self._started = self._epoch_was_set = False
+        values = self.batch_size * 3 * max(height * width for height, width in self._shapes)
+        count = whole_number(num_workers, "num_workers", 0)
+        self._workers = Workers(self._reader, transform, values, count, multiprocessing_context)
+        self._iterations = 0
+        self._move(0)
 
     @property
     def epoch(self) -> int:
@@ -155,12 +172,12 @@ class ShardLoader(Catalogued):
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
         self._settle()
-        return self._steps_from(0)
+        return self._steps_from([0] * len(self._shapes))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next loop's epoch. Naming the epoch of a state that was just loaded keeps its place."""
         if whole_number(epoch, "epoch", 0) != self._epoch or self._started:
-            self._move(int(epoch), 0)
+            self._move(int(epoch))
         self._epoch_was_set = True
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,53 +188,58 @@ class ShardLoader(Catalogued):
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next loop go on from a state, which may come from any number of ranks and workers."""
         saved = read_state(state)
-        before = self._catalog, self._weights, self._fingerprint
+        before = self._catalog, self._sampling
         try:
             if self._follows_latest and saved.version != self.version:
                 # A version that is gone is refused below.
                 with contextlib.suppress(InputError):
                     self._open(ranks.sibling(self._catalog.version, saved.version))
             saved.check_same_order(self._state())
-            if saved.position > len(self._catalog):
-                raise InputError(
-                    f"The state's position, {saved.position}, is past the epoch's {len(self._catalog)} "
-                    "samples; give the state as it was saved."
-                )
+            for position, length in zip(saved.positions, self._sampling.lengths, strict=True):
+                if position > length:
+                    raise InputError(
+                        f"The state's position, {position}, is past the {length} samples of its "
+                        f"{'bucket' if self._buckets else 'epoch'}; give the state as it was saved."
+                    )
         except ShardmillError:
-            self._catalog, self._weights, self._fingerprint = before
+            self._catalog, self._sampling = before
             raise
-        self._move(saved.epoch, saved.position)
+        self._move(saved.epoch, saved.positions)
         self._unsettled = False
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
         rank, world_size = ranks.rank_and_world(*self._ranks)
         self._settle()
         # Lightning saves its checkpoint after an epoch's last batch, and never lets the loop end.
-        at_end = self._position and not self._steps_from(self._position) and not self._epoch_was_set
+        at_end = any(self._positions) and not self._steps_from(self._positions) and not self._epoch_was_set
         if self._started or at_end:
-            self._move(self._epoch + 1, 0)
+            self._move(self._epoch + 1)
+        if self._buckets and self._drop_last and rank == 0:
+            self._warn_of_unseen_buckets(self.batch_size * world_size)
         self._iterations += 1
         iteration = self._iterations
         with contextlib.closing(self._batches(rank, world_size)) as batches:
             while iteration == self._iterations:
-                batch, end = next(batches, (None, 0))
-                if batch is None:
-                    self._move(self._epoch + 1, 0)
+                if (received := next(batches, None)) is None:
+                    self._move(self._epoch + 1)
                     return
-                self._position, self._started = end, True
+                batch, (bucket, end) = received
+                self._positions[bucket], self._started = end, True
                 yield batch
         raise ShardmillError(
             "This loop's loader has begun another loop or epoch; use one loader for each loop."
         )
 
-    def _batches(self, rank: int, world_size: int) -> Generator[tuple[dict[str, Any], int], None, None]:
+    def _batches(self, rank: int, world_size: int) -> Generator[tuple[dict[str, Any], Reached], None, None]:
         catalog, seed, epoch = self._catalog, self.seed, self._epoch
+        weights, buckets = self._sampling.weights, self._sampling.buckets
         order = epoch_order(
-            catalog.shards, catalog.blocks, self._weights, seed=seed, epoch=epoch, shuffle=self._shuffle
+            catalog.shards, catalog.blocks, weights, buckets, seed=seed, epoch=epoch, shuffle=self._shuffle
         )
-        own = steps(
+        own = bucket_steps(
             order,
-            self._position,
+            buckets,
+            self._positions,
             batch_size=self.batch_size,
             rank=rank,
             world_size=world_size,
@@ -232,18 +254,39 @@ class ShardLoader(Catalogued):
             if self._fit
             else not self._augment and (catalog.has_boxes or catalog.has_masks)
         )
-        batcher = Batcher(catalog, self._workers, self._shape, self._augment, on_cpu, pad)
+        augments = [self._augment_for(shape) for shape in self._shapes]
+        batcher = Batcher(catalog, self._workers, self._shapes, augments, on_cpu, pad)
         with contextlib.closing(read_ahead(own, order, catalog, self._reader)) as fetched:
-            for batch, end in Prefetcher(batcher.batches(order, fetched, seed, epoch), self._device):
+            for batch, reached in Prefetcher(batcher.batches(order, fetched, seed, epoch), self._device):
                 if on_device:
                     batch["image"] = normaliser.on_device(batch["image"])
-                yield batch, end
+                yield batch, reached
+
+    def _augment_for(self, shape: Shape) -> Augment | None:
+        """With buckets, `ratio` is relative to the bucket's own, and so bounds a crop's stretching."""
+        if self._augment is None or self._buckets is None:
+            return self._augment
+        low, high = (bound * shape[1] / shape[0] for bound in self._augment.ratio)
+        return replace(self._augment, ratio=(low, high))
+
+    def _warn_of_unseen_buckets(self, global_batch: int) -> None:
+        lengths = zip(self._shapes, self._sampling.lengths, strict=True)
+        if unseen := [f"{shape} has {length}" for shape, length in lengths if 0 < length < global_batch]:
+            _log.warning(
+                "With drop_last, a bucket of fewer than %d samples never comes: %s. Leave it out of "
+                "`buckets`, and its samples go to the next nearest.",
+                global_batch,
+                ", ".join(unseen),
+            )
 
     def _open(self, version: Version) -> None:
-        format, where, columns, weights, masks, ignore_index = self._choice
+        format, where, columns, wanted, masks, ignore_index = self._choice
         catalog = Catalog(version, self.split, format, where, columns, masks, ignore_index)
-        self._weights = None if weights is None else row_weights(catalog, weights)
-        self._catalog, self._fingerprint = catalog, catalog.fingerprint(self._weights)
+        weights = None if wanted is None else row_weights(catalog, wanted)
+        buckets = nearest_buckets(catalog.sizes, self._shapes)
+        lengths = bucket_lengths(buckets, weights, len(self._shapes))
+        self._catalog = catalog
+        self._sampling = _Sampling(weights, buckets, lengths, catalog.fingerprint(weights, buckets))
 
     def _settle(self) -> None:
         """A loader that was made before the process group takes the job's version once there is one."""
@@ -253,14 +296,17 @@ class ShardLoader(Catalogued):
             self._unsettled = False
 
     def _state(self) -> State:
-        order = self.version, self.split, self._catalog.format, self.seed, self._shuffle, self._fingerprint
-        return State(*order, self._epoch, self._position)
+        order = self.version, self.split, self._catalog.format, self.seed, self._shuffle
+        return State(*order, self._sampling.fingerprint, self._buckets, self._epoch, tuple(self._positions))
 
-    def _move(self, epoch: int, position: int) -> None:
-        self._epoch, self._position = epoch, position
+    def _move(self, epoch: int, positions: Sequence[int] = ()) -> None:
+        self._epoch, self._positions = epoch, list(positions) or [0] * len(self._shapes)
         self._started = self._epoch_was_set = False
         self._iterations += 1
 
-    def _steps_from(self, position: int) -> int:
+    def _steps_from(self, positions: Sequence[int]) -> int:
         global_batch = self.batch_size * ranks.rank_and_world(0, self._ranks[1])[1]
-        return step_count(len(self._catalog) - position, global_batch, self._drop_last)
+        return sum(
+            step_count(length - position, global_batch, self._drop_last)
+            for length, position in zip(self._sampling.lengths, positions, strict=True)
+        )

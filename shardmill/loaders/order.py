@@ -48,24 +48,30 @@ class Order:
 
 
 class BatchPlan(NamedTuple):
-    """A rank's share of a global batch, which ends at position `end`."""
+    """A rank's share of a global batch, after which its bucket has delivered `end` samples."""
 
     positions: np.ndarray
     repeated: bool
     end: int
+    bucket: int = 0
 
 
 def epoch_order(
     shards: np.ndarray,
     blocks: np.ndarray,
     weights: np.ndarray | None,
+    buckets: np.ndarray,
     *,
     seed: int,
     epoch: int,
     shuffle: bool,
 ) -> Order:
-    """The order of an epoch, given each row's shard and block. It has as many positions as there are rows."""
-    counts = np.ones(len(blocks), np.int64) if weights is None else _draw_counts(weights, seed, epoch)
+    """The order of an epoch, given each row's shard, block and bucket. It is as long as there are rows."""
+    counts = np.ones(len(blocks), np.int64)
+    if weights is not None:
+        for bucket, length in enumerate(bucket_lengths(buckets, weights)):
+            own = buckets == bucket
+            counts[own] = _draw_counts(weights[own], length, seed, epoch) if length else 0
     rows, copies = np.repeat(np.arange(len(blocks)), counts), copy_numbers(counts)
     passes = np.zeros(len(rows), np.int64)
     if not shuffle:
@@ -89,12 +95,24 @@ def epoch_order(
     return Order(rows[chosen], copies[chosen], passes[chosen], lanes)
 
 
-def _draw_counts(weights: np.ndarray, seed: int, epoch: int) -> np.ndarray:
+def bucket_lengths(buckets: np.ndarray, weights: np.ndarray | None, count: int = 0) -> list[int]:
+    """How many samples each bucket delivers. It is the same in every epoch, so the number of steps is too."""
+    shares = np.bincount(buckets, weights, count)
+    expected = shares / shares.sum() * len(buckets)
+    # However light a bucket is, its samples keep a chance.
+    lengths = np.maximum(np.rint(expected), shares > 0).astype(np.int64)
+    while excess := np.sign(lengths.sum() - len(buckets)):
+        movable = lengths > max(excess, 0)
+        lengths[np.argmax(np.where(movable, excess * (lengths - expected), -np.inf))] -= excess
+    return lengths.tolist()
+
+
+def _draw_counts(weights: np.ndarray, total: int, seed: int, epoch: int) -> np.ndarray:
     """How often each row comes: its expected count, rounded up or down at random, with the total exact."""
     mixed = np.argsort(hashed(np.arange(len(weights)), seed, epoch, 3))
     expected = np.cumsum(weights[mixed])
     phase = uniform(hashed(np.zeros(1), seed, epoch, 4))
-    reached = np.minimum(np.floor(expected / expected[-1] * len(weights) + phase), len(weights))
+    reached = np.minimum(np.floor(expected / expected[-1] * total + phase), total)
     counts = np.empty(len(weights), np.int64)
     counts[mixed] = np.diff(reached, prepend=0)
     return counts
@@ -115,19 +133,19 @@ def _deal(sizes: np.ndarray, shard_of: np.ndarray, seed: int, epoch: int) -> tup
     return starts, lanes
 
 
-def _lane_order(lanes: int) -> np.ndarray:
+def lane_order(lanes: int) -> np.ndarray:
     """The round-robin order of the lanes. Bit reversal spreads any run evenly, and is its own inverse."""
-    lane_order = np.zeros(1, np.int64)
-    while len(lane_order) < lanes:
-        lane_order = np.concatenate([2 * lane_order, 2 * lane_order + 1])
-    return lane_order
+    turns = np.zeros(1, np.int64)
+    while len(turns) < lanes:
+        turns = np.concatenate([2 * turns, 2 * turns + 1])
+    return turns
 
 
 def _interleave(count: int, lanes: int) -> np.ndarray:
-    lane_order = _lane_order(lanes)
-    lengths = (count - lane_order + lanes - 1) // lanes
+    turns = lane_order(lanes)
+    lengths = (count - turns + lanes - 1) // lanes
     depth, slot = np.divmod(np.arange(count), lanes)
-    return (np.cumsum(lengths) - lengths)[lane_order[slot]] + depth
+    return (np.cumsum(lengths) - lengths)[turns[slot]] + depth
 
 
 def step_count(samples: int, global_batch: int, drop_last: bool) -> int:
@@ -135,15 +153,15 @@ def step_count(samples: int, global_batch: int, drop_last: bool) -> int:
 
 
 def steps(
-    order: Order, start: int, *, batch_size: int, rank: int, world_size: int, drop_last: bool
+    total: int, lanes: int, start: int, *, batch_size: int, rank: int, world_size: int, drop_last: bool
 ) -> Iterator[BatchPlan]:
-    """A rank's steps from a position on. Together the ranks take the next `batch_size * world_size`."""
-    total, global_batch, lane_order = len(order.rows), batch_size * world_size, _lane_order(order.lanes)
+    """A rank's steps through `total` positions, from `start`. The ranks share each global batch."""
+    global_batch, turns = batch_size * world_size, lane_order(lanes)
     for number in range(step_count(total - start, global_batch, drop_last)):
         first = start + number * global_batch
         end = min(first + global_batch, total)
         positions = np.arange(first, end)
-        positions = positions[np.argsort(lane_order[positions % order.lanes], kind="stable")]
+        positions = positions[np.argsort(turns[positions % lanes], kind="stable")]
         low, high = (-(-len(positions) * edge // world_size) for edge in (rank, rank + 1))
         # A rank with nothing left repeats its neighbour's sample, so that no collective waits for it.
         yield BatchPlan(positions[min(low, high - 1) : high], low == high, end)

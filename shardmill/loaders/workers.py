@@ -1,8 +1,10 @@
 """The processes that turn records into pixels. They hold nothing of the dataset: each job says all."""
 
 import contextlib
+import math
 import os
 from collections.abc import Iterator
+from itertools import cycle, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +38,11 @@ class DecodeJob(NamedTuple):
     levels: list[list[float | None]]
     masks: list[Record | Outlines | None]
     ignore_index: int
+    shape: tuple[int, int]
+
+    def pixels_in(self, slot: torch.Tensor) -> np.ndarray:
+        shape = (len(self.images), 3, *self.shape)
+        return slot.numpy()[: math.prod(shape)].reshape(shape)
 
 
 class Decoded(NamedTuple):
@@ -71,7 +78,7 @@ class _Decoder:
         if self.transform is not None:
             return self._transformed(job, self.transform), features, self._masks(job)
         for record, data, size, view, out in zip(
-            job.images, self._images(job), job.sizes, job.views, self.slots[slot].numpy(), strict=False
+            job.images, self._images(job), job.sizes, job.views, job.pixels_in(self.slots[slot]), strict=True
         ):
             with decoding(record):
                 render(data, size, view, letterboxed(View(*view), out))
@@ -84,7 +91,7 @@ class _Decoder:
     def _masks(self, job: DecodeJob) -> list[np.ndarray]:
         masks = []
         for record, source, size, view in zip(job.images, job.masks, job.sizes, job.views, strict=False):
-            frame = self.slots.shape[3:] if self.transform is None else size[::-1]
+            frame = job.shape if self.transform is None else size[::-1]
             shown = View(*view) if self.transform is None else whole_view(*size)
             content = self.reader.read(source) if isinstance(source, Record) else source
             with decoding(record):
@@ -111,12 +118,12 @@ class Workers:
     """Processes that write pixels into a ring of shared slots instead of new tensors."""
 
     def __init__(
-        self, reader: Reader, transform: Transform | None, shape: tuple[int, ...], count: int, context: Any
+        self, reader: Reader, transform: Transform | None, slot_size: int, count: int, context: Any
     ) -> None:
         self._reader, self._transform, self._count = reader, transform, count
         self._context = process_context(context)
         # One slot more than the jobs in flight, for the batch that is being handed over.
-        self._shape = (JOBS_A_WORKER * count + 1, *(shape if transform is None else (0,)))
+        self._shape = (JOBS_A_WORKER * count + 1, slot_size if transform is None else 0)
         # By process: ranks that were forked or spawned from one loader must not share slots.
         self._started: dict[int, tuple[Pool, torch.Tensor]] = {}
 
@@ -128,10 +135,10 @@ class Workers:
         if os.getpid() not in self._started:
             self._started[os.getpid()] = self._start()
         pool, slots = self._started[os.getpid()]
-        ring = len(slots)
+        tasks, sent = tee(zip(cycle(range(len(slots))), jobs))
         try:
-            for number, result in enumerate(pool.map((n % ring, job) for n, job in enumerate(jobs))):
-                yield Decoded(slots[number % ring].numpy() if self._transform is None else None, *result)
+            for result, (slot, job) in zip(pool.map(tasks), sent, strict=True):
+                yield Decoded(job.pixels_in(slots[slot]) if self._transform is None else None, *result)
         except WorkerDiedError as error:
             ids = [record.id for _, job in error.tasks for record in job.images]
             raise ShardmillError(

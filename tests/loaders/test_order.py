@@ -3,18 +3,21 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from shardmill.loaders.order import epoch_order, hashed, steps
+from shardmill.loaders.buckets import bucket_steps, nearest_buckets
+from shardmill.loaders.order import bucket_lengths, epoch_order, hashed
 from shardmill.loaders.views import Augment, choose_views
 
 
-def order_of(count, block=5, shard=4, weights=None, seed=0, epoch=0, shuffle=True):
+def order_of(count, block=5, shard=4, weights=None, seed=0, epoch=0, shuffle=True, buckets=None):
     blocks = np.arange(count) // block
-    return epoch_order(blocks // shard, blocks, weights, seed=seed, epoch=epoch, shuffle=shuffle)
+    buckets = np.zeros(count, int) if buckets is None else buckets
+    return epoch_order(blocks // shard, blocks, weights, buckets, seed=seed, epoch=epoch, shuffle=shuffle)
 
 
-def by_rank(order, batch_size, world_size, start=0, drop_last=False):
+def by_rank(order, batch_size, world_size, start=0, drop_last=False, buckets=None):
     options = {"batch_size": batch_size, "world_size": world_size, "drop_last": drop_last}
-    return [list(steps(order, start, rank=rank, **options)) for rank in range(world_size)]
+    buckets, starts = (np.zeros(len(order.rows), int), [start]) if buckets is None else (buckets, start)
+    return [list(bucket_steps(order, buckets, starts, rank=rank, **options)) for rank in range(world_size)]
 
 
 def global_batches(order, *arguments, **options):
@@ -115,3 +118,106 @@ def test_a_rare_class_is_spread_through_a_weighted_epoch():
     rows = order_of(20_000, block=20, shard=30, weights=np.where(rare, 19.0, 1.0)).rows
     assert np.all(np.abs(rare[rows].reshape(20, -1).mean(1) - 0.5) < 0.1)
     assert np.median([np.ptp(np.flatnonzero(rows == row)) for row in range(0, 2000, 20)]) > 10_000
+
+
+@st.composite
+def bucketed(draw):
+    """An order, each row's bucket, and the four buckets' lengths. They may be rare, empty or in runs."""
+    count, seed = draw(st.integers(1, 40) | st.integers(1, 600)), draw(st.integers(0, 99))
+    chance = np.random.default_rng(seed)
+    buckets = chance.choice(4, count, p=chance.dirichlet([0.4] * 4))
+    buckets = np.sort(buckets) if draw(st.booleans()) else buckets
+    weights = chance.random(count) ** 8 if draw(st.booleans()) else None
+    order = order_of(count, weights=weights, seed=seed, shuffle=draw(st.booleans()), buckets=buckets)
+    return order, buckets, bucket_lengths(buckets, weights, 4)
+
+
+def delivered(ranks):
+    """The positions of each step."""
+    return [
+        sorted(position for step in together if not step.repeated for position in step.positions)
+        for together in zip(*ranks, strict=True)
+    ]
+
+
+@settings(max_examples=60)
+@given(bucketed(), st.integers(1, 12), st.integers(1, 7), st.booleans())
+def test_a_step_has_one_bucket_on_all_ranks_and_every_sample_comes_once(epoch, batch_size, world, drop_last):
+    order, buckets, lengths = epoch
+    ranks = by_rank(order, batch_size, world, [0] * 4, drop_last, buckets)
+    for together in zip(*ranks, strict=True):
+        found = {bucket for step in together for bucket in buckets[order.rows[step.positions]]}
+        assert found == {step.bucket for step in together} == {together[0].bucket}
+        assert all(1 <= len(step.positions) <= batch_size for step in together)
+    positions = [position for step in delivered(ranks) for position in step]
+    size = batch_size * world
+    assert len(set(positions)) == len(positions) == len(buckets) - drop_last * sum(n % size for n in lengths)
+    assert len(ranks[0]) == sum(n // size if drop_last else -(-n // size) for n in lengths)
+
+
+@settings(max_examples=60)
+@given(bucketed(), st.sampled_from([1, 2, 3, 4, 6, 12]), st.floats(0, 1), st.booleans(), st.integers(1, 9))
+def test_buckets_resume_on_any_world_and_batch_size(epoch, world_size, stop, drop_last, other_size):
+    order, buckets, _ = epoch
+    (whole,) = by_rank(order, 12, 1, [0] * 4, drop_last, buckets)
+    done, starts = int(stop * len(whole)), [0] * 4
+    for step in whole[:done]:
+        starts[step.bucket] = step.end
+    resumed = by_rank(order, 12 // world_size, world_size, starts, drop_last, buckets)
+    assert delivered(resumed) == delivered([whole[done:]])
+    regrouped = delivered([whole[:done]]) + delivered(by_rank(order, other_size, 2, starts, False, buckets))
+    assert sorted(position for step in regrouped for position in step) == list(range(len(buckets)))
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 5), st.sampled_from([0, 1e-6, 1, 50])), min_size=1), st.integers(0, 9)
+)
+def test_weighted_buckets_keep_their_lengths_and_their_shares(rows, epoch):
+    buckets, weights = map(np.array, zip((0, 1.0), *rows, strict=True))
+    order = order_of(len(buckets), weights=weights, epoch=epoch, buckets=buckets)
+    lengths, shares = np.bincount(buckets[order.rows], minlength=6), np.bincount(buckets, weights, 6)
+    assert (lengths.tolist(), lengths.sum()) == (bucket_lengths(buckets, weights, 6), len(buckets))
+    assert weights[order.rows].all() and np.array_equal(lengths > 0, shares > 0)
+    expected = shares / shares.sum() * len(buckets)
+    assert np.abs(lengths - expected).max() <= 1 + np.count_nonzero(expected[shares > 0] < 1)
+
+
+def test_a_picture_takes_the_nearest_proportions_and_is_not_enlarged_needlessly():
+    shapes = [(512, 512), (448, 576), (256, 256), (576, 448), (1024, 1024)]
+    sizes = [(640, 480), (480, 640), (9000, 1), (113, 100), (114, 100), (511, 511), (512, 512), (4000, 4000)]
+    assert nearest_buckets(np.array(sizes), shapes).tolist() == [1, 3, 1, 2, 1, 2, 0, 4]
+
+
+def mixed_buckets(count, shares=(0.6, 0.25, 0.14, 0.01)):
+    return np.searchsorted(np.cumsum(shares), hashed(np.arange(count)) / 2**64)
+
+
+def test_the_steps_of_buckets_are_fixed_for_good():
+    # A change here breaks every saved state that has buckets.
+    buckets, places = mixed_buckets(9000), np.arange(9000)
+    found = []
+    for weights in (None, (places % 7.0) ** 3):
+        order = order_of(9000, shard=40, weights=weights, seed=1, epoch=2, buckets=buckets)
+        found.append(
+            order.rows[np.concatenate(delivered(by_rank(order, 10, 1, [0] * 4, False, buckets)))] @ places
+        )
+    assert found == [176272240864, 179105200829]
+
+
+def test_buckets_mix_through_an_epoch_and_follow_its_order():
+    buckets = mixed_buckets(40_000)
+    (taken,) = by_rank(order_of(40_000, block=20, shard=30), 20, 1, [0] * 4, False, buckets)
+    for part in np.array_split([step.bucket for step in taken], 10):
+        assert np.abs(np.bincount(part, minlength=4) / len(part) - (0.6, 0.25, 0.14, 0.01)).max() < 0.05
+    # A sample that came early would have its piece fetched, and perhaps evicted, before the rest are due.
+    early = np.concatenate([step.positions for step in taken]) - np.arange(40_000)
+    assert early.max() < 4096 and np.quantile(np.abs(early), 0.9) < 1000
+
+
+@pytest.mark.parametrize(("nodes", "ranks", "batch_size"), [(4, 1, 5), (4, 8, 32), (3, 2, 16)])
+def test_with_buckets_nodes_still_need_different_blocks(nodes, ranks, batch_size):
+    order, buckets = order_of(20_011, block=20, shard=30), mixed_buckets(20_011)
+    needed = [set() for _ in range(nodes)]
+    for rank, taken in enumerate(by_rank(order, batch_size, nodes * ranks, [0] * 4, False, buckets)):
+        needed[rank // ranks].update(order.rows[np.concatenate([step.positions for step in taken])] // 20)
+    assert sum(map(len, needed)) < 1.2 * 1001
