@@ -2,8 +2,9 @@
 
 import platform
 import re
+from collections import Counter
 
-from shardmill.cores import cuda_count
+from shardmill.cores import gpu_problems, usable_gpus
 from shardmill.errors import InputError
 
 PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
@@ -11,6 +12,7 @@ PRECISIONS = ("auto", "fp32", "bf16", "fp16", "int8")
 BLOCKS = "int8-blocks"
 CPU_ONLY = ("int8", BLOCKS)
 BF16_FLAGS = {"avx512bf16", "amx-bf16", "bf16"}
+_FIRST_WITH_BF16 = (8, 0)
 
 
 def check_device(device: str) -> None:
@@ -20,9 +22,12 @@ def check_device(device: str) -> None:
     if device == "mps":
         if not has_mps():
             raise InputError("device is 'mps', but torch finds no Apple GPU here: use 'auto' or 'cpu'.")
-    elif not (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
+    elif not re.fullmatch(r"cuda(:\d+)?", device):
         raise InputError(f"device '{device}' is unknown: use auto, cpu, cuda, cuda:N or mps.")
-    elif int(match[1] or 0) >= (count := cuda_count()):
+    elif not usable_gpus(device):
+        if problems := gpu_problems(device):
+            raise InputError(f"device is '{device}', but {problems[0]}")
+        count = len(usable_gpus("cuda"))
         found = f"only {count} CUDA GPU(s)" if count else "no CUDA GPU"
         raise InputError(f"device is '{device}', but torch finds {found} here: use 'auto' or 'cpu'.")
 
@@ -38,7 +43,17 @@ def pick_device(device: str, precision: str) -> str:
         return device
     if precision in CPU_ONLY:
         return "cpu"
-    return "cuda" if cuda_count() else "mps" if has_mps() else "cpu"
+    return "cuda" if usable_gpus(device) else "mps" if has_mps() else "cpu"
+
+
+def device_name(device: str) -> str:
+    """A concrete device, as a summary calls it."""
+    if not device.startswith("cuda"):
+        return "the CPU" if device == "cpu" else "the Apple GPU"
+    import torch
+
+    cards = Counter(map(torch.cuda.get_device_name, usable_gpus(device)))
+    return " and ".join(f"{count} × {card}" if count > 1 else card for card, count in cards.items())
 
 
 def fast_precisions(device: str) -> tuple[str, ...]:
@@ -54,7 +69,8 @@ def fast_precisions(device: str) -> tuple[str, ...]:
         return ("fp16",)
     import torch
 
-    return ("fp16", "bf16") if torch.cuda.is_bf16_supported(including_emulation=False) else ("fp16",)
+    native = all(torch.cuda.get_device_capability(gpu) >= _FIRST_WITH_BF16 for gpu in usable_gpus(device))
+    return ("fp16", "bf16") if native else ("fp16",)
 
 
 def has_mps() -> bool:

@@ -20,25 +20,30 @@ LEAST_COSINE = 0.992
 
 @dataclass(frozen=True)
 class Resolved:
-    """Vectors of one spec are comparable only if this is equal too."""
+    """Vectors of one spec are comparable if their revision is equal. Each precision stays close to fp32."""
 
     revision: str
     precision: str
     dim: int
 
 
-def resolve(spec: FeatureSpec, device: str) -> Resolved:
-    """Pin the revision and the precision. The first call on a machine downloads and tries the model."""
+def resolve(spec: FeatureSpec, device: str, stored: Resolved | None = None) -> Resolved:
+    """Pin the revision and the precision. The first call on a machine downloads and tries the model.
+
+    To add to `stored` vectors, their revision is kept, and their precision if the device is fast at it.
+    """
     if spec.precision not in PRECISIONS:
         raise InputError(f"precision '{spec.precision}' is unknown: use one of {', '.join(PRECISIONS)}.")
     device = pick_device(device, spec.precision)
-    model = Model.of(spec, current_revision(spec.model))
+    model = Model.of(spec, stored.revision if stored else current_revision(spec.model))
     if spec.precision != "auto":
         candidates: tuple[str, ...] = (spec.precision,)
-    elif spec.preprocessing == "whole":
+    elif spec.preprocessing in ("whole", "text"):
         candidates = (*fast_precisions(device), "fp32")
     else:  # these reproduce another code base's features, value for value
         candidates = ("fp32",)
+    if stored and stored.precision in (candidates[:-1] or candidates):
+        return stored
     verdict = cached(
         "json", model.key(device, candidates), lambda: _first_faithful(model, candidates, device)
     )
@@ -46,7 +51,7 @@ def resolve(spec: FeatureSpec, device: str) -> Resolved:
 
 
 def can_run(resolved: Resolved, device: str) -> bool:
-    """Whether `device` has the hardware to add vectors to those of an earlier run."""
+    """Whether `device` has the hardware for an earlier run's precision."""
     concrete = pick_device(device, resolved.precision if device == "auto" else "fp32")
     return resolved.precision in ("fp32", *fast_precisions(concrete))
 

@@ -6,6 +6,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from shardmill.embed.preprocessing import fit
+from shardmill.embed.text.probes import probe_tokens
 from shardmill.samples.features import FeatureSpec
 
 SIDE = 224
@@ -13,12 +14,18 @@ SMALL_SIDES = (32, 64)
 
 
 def calibration_pixels(spec: FeatureSpec) -> list[np.ndarray]:
-    return [fit(picture, spec) for picture in probe_pictures(20, seed=0)]
+    return _probes(spec, 20, seed=0)
 
 
 def trial_pixels(spec: FeatureSpec, count: int = 16) -> list[np.ndarray]:
     """Other pictures than those that calibrated."""
-    return [fit(picture, spec) for picture in probe_pictures(count, seed=1)]
+    return _probes(spec, count, seed=1)
+
+
+def _probes(spec: FeatureSpec, count: int, seed: int) -> list[np.ndarray]:
+    if spec.preprocessing == "text":
+        return probe_tokens(spec, count, seed=seed)
+    return [fit(picture, spec) for picture in probe_pictures(count, seed)]
 
 
 @functools.cache

@@ -7,16 +7,20 @@ import queue
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 import torch
 
+from shardmill.cores import usable_gpus
 from shardmill.embed.engines import Item, Pixels, in_batches
 from shardmill.embed.models.networks import Network
 from shardmill.errors import ShardmillError
 from shardmill.threads import map_ahead, thread_map
 
 BATCH = 128
+# Handing a thread one picture at a time would keep Python's lock busy.
+_DECODED_TOGETHER = 8
 
 _thread = threading.local()
 _thread_setting = threading.Lock()
@@ -39,27 +43,62 @@ def _confine_to_one_thread() -> None:
         restore.join()
 
 
-class Lane:
-    """One batch in flight on a device. A CUDA GPU has two, so one copies while the other computes."""
+class _WholeFloats:
+    """Turns TF32, which rounds to ten bits, off while any lane is inside. torch has it only globally."""
 
-    def __init__(self, network: Network, device: str) -> None:
+    def __init__(self) -> None:
+        self._settings: tuple[Any, ...] = (torch.backends.cudnn.conv, torch.backends.cuda.matmul)  # type: ignore[attr-defined]
+        self._found: list[str] = []
+        self._inside = 0
+        self._lock = threading.Lock()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._inside:
+                self._found = [setting.fp32_precision for setting in self._settings]
+                self._set(["ieee"] * len(self._settings))
+            self._inside += 1
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._inside -= 1
+            if not self._inside:
+                self._set(self._found)
+
+    def _set(self, values: list[str]) -> None:
+        for setting, value in zip(self._settings, values, strict=True):
+            setting.fp32_precision = value
+
+
+_whole_floats = _WholeFloats()
+
+
+class Lane:
+    """One batch in flight on a device. A GPU has two, so one stages and copies while the other computes."""
+
+    def __init__(self, network: Callable[..., torch.Tensor], device: str, *, fp32: bool = False) -> None:
         self.network = network
         self.device = device
         self.stream = torch.cuda.Stream(device) if device.startswith("cuda") else None
+        self._rounding = _whole_floats if fp32 else contextlib.nullcontext()
 
     def run(self, pictures: list[np.ndarray], batch: int) -> np.ndarray:
         # A short batch is padded: the same shape selects the same kernels, and so the same rounding.
-        staged = torch.empty(
-            (batch, *pictures[0].shape), dtype=torch.uint8, pin_memory=self.stream is not None
-        )
-        np.stack(pictures, out=staged.numpy()[: len(pictures)])
-        staged.numpy()[len(pictures) :] = 0
-        with (
-            torch.inference_mode(),
-            torch.cuda.stream(self.stream) if self.stream else contextlib.nullcontext(),
-        ):
+        shape = (batch, *pictures[0].shape)
+        with torch.inference_mode(), self._rounding, self._on_device():
+            staged = torch.empty(shape, dtype=torch.uint8, pin_memory=self.stream is not None)
+            np.stack(pictures, out=staged.numpy()[: len(pictures)])
+            staged.numpy()[len(pictures) :] = 0
             rows = self.network(staged.to(self.device, non_blocking=self.stream is not None))
             return rows[: len(pictures)].cpu().numpy()
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        if self.stream is None:
+            yield
+            return
+        with torch.cuda.device(self.device), torch.cuda.stream(self.stream):
+            yield
 
 
 class BatchEngine:
@@ -67,14 +106,16 @@ class BatchEngine:
 
     def __init__(self, lanes: list[Lane], batch: int) -> None:
         self.batch = batch
-        self._ahead = len(lanes) + 1
+        # Rows leave in order, so the others need work in hand while one lane is late.
+        self._ahead = 2 * len(lanes)
         self._pool = ThreadPoolExecutor(len(lanes), thread_name_prefix="shardmill-gpu")
         self._idle: queue.SimpleQueue[Lane] = queue.SimpleQueue()
         for lane in lanes:
             self._idle.put(lane)
 
     def rows(self, prepare: Callable[[Item], Pixels], items: Iterable[Item]) -> Iterator[np.ndarray | None]:
-        pictures = thread_map(prepare, items)
+        handfuls = in_batches(items, min(self.batch, _DECODED_TOGETHER))
+        pictures = itertools.chain.from_iterable(thread_map(lambda some: list(map(prepare, some)), handfuls))
         batches = in_batches(pictures, self.batch)
         return itertools.chain.from_iterable(map_ahead(self._pool, self._run, batches, self._ahead))
 
@@ -109,13 +150,7 @@ def gpu_engine(network: Network, device: str, precision: str) -> BatchEngine:
     batch = 1 if network.spec.preprocessing == "native" else BATCH
     if device == "mps":
         return BatchEngine([Lane(network.place(device, precision), device)], min(batch, 32))
-    if precision == "fp32":
-        torch.backends.cudnn.allow_tf32 = False  # its default rounds convolutions to ten bits
-    lanes = []
-    for gpu in (
-        [f"cuda:{index}" for index in range(torch.cuda.device_count())] if device == "cuda" else [device]
-    ):
-        replica = copy.deepcopy(network).place(gpu, precision)
+    replicas = {gpu: copy.deepcopy(network).place(gpu, precision) for gpu in usable_gpus(device)}
+    for gpu in replicas:
         torch.cuda.synchronize(gpu)  # the lanes' streams don't wait for the one that cast the weights
-        lanes += [Lane(replica, gpu), Lane(replica, gpu)]
-    return BatchEngine(lanes, batch)
+    return BatchEngine([Lane(replicas[gpu], gpu, fp32=precision == "fp32") for gpu in [*replicas] * 2], batch)

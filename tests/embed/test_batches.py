@@ -62,7 +62,7 @@ def test_no_room_for_one_picture_and_other_faults_end_the_work(tiny, photos):
         SmallDevice(tiny, 0, RuntimeError("device-side assert")).rows(photos, batch=4)
 
 
-@pytest.mark.skipif(not (devices.cuda_count() or devices.has_mps()), reason="needs a GPU")
+@pytest.mark.skipif(not (devices.usable_gpus("auto") or devices.has_mps()), reason="needs a GPU")
 def test_a_gpu_gives_fp16_vectors_that_ignore_their_batch(tiny, photos):
     spec = FeatureSpec(tiny, 32)
     model = embed.load(spec, embed.resolve(spec, "auto"), "auto")

@@ -16,6 +16,7 @@ from shardmill.embed.models.files import locate
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
 from support.embedding import embedder
+from support.gpus import with_cards
 from support.models import tiny_model
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -146,7 +147,7 @@ def test_a_local_model_is_known_by_its_content(tiny, tmp_path):
     ],
 )
 def test_an_absent_device(monkeypatch, device, gpus, message):
-    monkeypatch.setattr(devices, "cuda_count", lambda: gpus)
+    with_cards(monkeypatch, *[None] * gpus)
     monkeypatch.setattr(devices, "has_mps", lambda: False)
     with pytest.raises(InputError, match=message):
         embed.check_device(device)
@@ -156,14 +157,14 @@ def test_an_absent_device(monkeypatch, device, gpus, message):
     ("gpus", "mps", "expected"), [(1, True, "cuda"), (0, True, "mps"), (0, False, "cpu")]
 )
 def test_auto_tries_cuda_then_mps_then_the_cpu(monkeypatch, gpus, mps, expected):
-    monkeypatch.setattr(devices, "cuda_count", lambda: gpus)
+    with_cards(monkeypatch, *[None] * gpus)
     monkeypatch.setattr(devices, "has_mps", lambda: mps)
     assert devices.pick_device("auto", "auto") == expected
     assert devices.pick_device("auto", "int8") == "cpu"
 
 
 def test_a_precision_that_cannot_be(tiny, monkeypatch):
-    monkeypatch.setattr(devices, "cuda_count", lambda: 1)
+    with_cards(monkeypatch, None)
     with pytest.raises(InputError, match="'int8' runs on the CPU only"):
         embed.resolve(FeatureSpec(tiny, precision="int8"), "cuda")
     with pytest.raises(InputError, match="'fp8' is unknown"):

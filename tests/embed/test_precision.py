@@ -16,6 +16,7 @@ from shardmill.embed.onnx.int8_weights import quantize_weights
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
 from support.embedding import IN_BLOCKS, cosines, embedder
+from support.gpus import with_cards
 
 
 @pytest.mark.parametrize("name", [IN_BLOCKS, "int8", "bf16", "fp16"])
@@ -53,10 +54,10 @@ def test_auto_takes_the_first_faithful_precision_that_the_cpu_has(
     assert embed.resolve(FeatureSpec(tiny, 32), "cpu").precision == expected
 
 
-def test_stored_vectors_are_added_to_only_with_the_hardware_for_them(monkeypatch):
+def test_a_device_runs_the_precisions_that_it_has_hardware_for(monkeypatch):
     monkeypatch.setattr(devices, "cpu_flags", set)
     monkeypatch.setattr(devices, "has_mps", lambda: True)
-    monkeypatch.setattr(devices, "cuda_count", lambda: 0)
+    with_cards(monkeypatch)
 
     def runnable(device):
         names = ("fp32", "bf16", "fp16", "int8", "int8-blocks")
