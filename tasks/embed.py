@@ -1,6 +1,5 @@
 """The embed stage: find the misses, embed them in parts, and index all the vectors in table order."""
 
-import dataclasses
 import hashlib
 import time
 from dataclasses import dataclass, replace
@@ -14,15 +13,15 @@ from shardmill.guard import FAILURE_COLUMNS, check_failures, check_something_is_
 from shardmill.preflight.needs import needs_main_features
 from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
-from shardmill.samples.pixels import IMAGE_COLUMNS, read_images
+from shardmill.samples.pixels import IMAGE_COLUMNS
 from shardmill.samples.schema import with_columns
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpu_pool import Reply, Request, if_stored, on_gpu_pool
-from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.execution.gpus import gpu_task
 from shardmill.tasks.execution.progress import Work
-from shardmill.tasks.execution.retries import part_task
+from shardmill.tasks.execution.streams import Stream, run_stream, streams_of
 from shardmill.tasks.support import vectors
 from shardmill.tasks.support.caching import Outcome, WouldComputeError, save_layer
 from shardmill.tasks.support.parts import Part, cut_into_parts, folders_of
@@ -83,7 +82,7 @@ def compute_vectors(executor: Executor, table: StoredTable, spec: FeatureSpec, *
     run = executor.run
     if main and (own := run.recipe.embedding.own_features):
         return executor.take(_match_own_vectors(run, table, own))
-    # The plan settles `auto`, so it runs on the kind of worker that will embed.
+    # The plan may have to try the model, so it runs on the kind of worker that will embed.
     plan: EmbedPlan = executor.on_gpu(plan_embedding, table=table, spec=spec)
     missing = sum(part.size for part in plan.parts)
     if plan.resolved is None or (run.dry and missing):
@@ -93,13 +92,12 @@ def compute_vectors(executor: Executor, table: StoredTable, spec: FeatureSpec, *
     work = Work(
         "embed", missing, f"Ctrl-C keeps the parts that are done; {quicker or 'a GPU'} would be quicker."
     )
-    parts = [{"part": part, "spec": spec, "resolved": plan.resolved} for part in plan.parts]
-    # One part already fills every core; from S3, a second one reads meanwhile.
-    executor.map(embed_part, parts, 1 if run.store.is_local else 2, work, gpu=True)
-    attributes = {"spec": dataclasses.asdict(spec), "resolved": dataclasses.asdict(plan.resolved)}
+    with streams_of(executor, plan.parts) as streams:
+        arguments = [{"part": stream, "spec": spec, "stored": plan.resolved} for stream in streams]
+        executor.map(embed_part, arguments, 1, work, gpu=True)
     images = distinct_images(table, "sha256", "black_level", "white_level")
     places = vectors.model_segments(run.store, spec, plan.resolved, images)
-    return executor.take(vectors.index_vectors(run, places, images["sha256"], attributes))
+    return executor.take(vectors.index_vectors(run, places, images["sha256"], (spec, plan.resolved)))
 
 
 def with_vectors(executor: Executor, table: StoredTable, found: Result) -> StoredTable:
@@ -118,27 +116,22 @@ class EmbedPlan:
     parts: list[Part]
 
 
-@part_task("embed: find new images")
+@gpu_task("embed: find new images")
 def plan_embedding(run: Run, table: StoredTable, spec: FeatureSpec) -> Outcome[EmbedPlan]:
     images = misses = distinct_images(table, *IMAGE_COLUMNS)
-    resolved = None if "embed" in run.refresh else vectors.stored_resolution(run.store, spec)
-    if resolved:
-        misses = _misses(run, images, spec, resolved)
-    start, notes, device = time.perf_counter(), [], run.recipe.embedding.device
-    if len(misses) and not run.dry and not (resolved and embedding.can_run(resolved, device)):
-        earlier, resolved = resolved, embedding.resolve(spec, device)
-        vectors.save_resolution(run.store, spec, resolved)
-        if earlier:
-            notes.append(
-                f"This machine has no {earlier.precision}, so all vectors are in {resolved.precision}."
-            )
-        misses = images if "embed" in run.refresh else _misses(run, images, spec, resolved)
+    resolved, refresh = vectors.stored_resolution(run.store, spec), "embed" in run.refresh
+    start = time.perf_counter()
+    if len(images) and not run.dry and (refresh or not resolved):
+        newest = embedding.resolve(spec, run.recipe.embedding.device)
+        # The store's other datasets keep their vectors, unless the model itself has changed.
+        if not resolved or resolved.revision != newest.revision:
+            vectors.save_resolution(run.store, spec, resolved := newest)
     setup_seconds = time.perf_counter() - start
+    if resolved and not refresh:
+        misses = _misses(run, images, spec, resolved)
     parts = cut_into_parts(run, misses, max(1, _PART_BYTES // (4 * resolved.dim)) if resolved else None)
     uses = [vectors.resolution_folder(spec), *folders_of(parts)]
-    return Outcome(
-        EmbedPlan(resolved, parts), not parts, 0, len(images) - len(misses), setup_seconds, uses, notes
-    )
+    return Outcome(EmbedPlan(resolved, parts), not parts, 0, len(images) - len(misses), setup_seconds, uses)
 
 
 def _misses(run: Run, images: pa.Table, spec: FeatureSpec, resolved: embedding.Resolved) -> pa.Table:
@@ -146,16 +139,20 @@ def _misses(run: Run, images: pa.Table, spec: FeatureSpec, resolved: embedding.R
     return images.filter(pc.is_null(found["key"]))
 
 
-@part_task("embed: {part}")
-def embed_part(run: Run, part: Part, spec: FeatureSpec, resolved: embedding.Resolved) -> Outcome[None]:
-    start = time.perf_counter()
-    embedder = embedding.load(spec, resolved, run.recipe.embedding.device)
-    setup_seconds = time.perf_counter() - start
-    images = part.table()
-    matrix = embedder.embed(read_images(images), meter().counter(str(part)))
-    for segments, rows in vectors.model_segments(run.store, spec, resolved, images):
-        vectors.append_vectors(segments, images["sha256"].take(rows), matrix[rows])
-    return Outcome(None, computed=part.size, setup_seconds=setup_seconds, notes=list(embedder.notes))
+@gpu_task("embed: {part}")
+def embed_part(run: Run, part: Stream, spec: FeatureSpec, stored: embedding.Resolved) -> Outcome[None]:
+    """Each machine embeds in a precision that it is fast at, and adds to the same vectors."""
+    start, device = time.perf_counter(), run.recipe.embedding.device
+    embedder = embedding.load(spec, embedding.resolve(spec, device, stored), device)
+    setup_seconds, precision = time.perf_counter() - start, embedder.resolved.precision
+
+    def save(images: pa.Table, matrix: np.ndarray) -> None:
+        for segments, rows in vectors.model_segments(run.store, spec, stored, images):
+            vectors.append_vectors(segments, images["sha256"].take(rows), matrix[rows], precision)
+
+    run_stream(run.store, part, embedder.rows, save)
+    notes = [f"Embedded with {spec.model} on {embedder.device_name}, in {precision}.", *embedder.notes]
+    return Outcome(None, computed=part.size, setup_seconds=setup_seconds, notes=notes)
 
 
 def _match_own_vectors(run: Run, stored: StoredTable, own: OwnFeatures) -> Outcome[Result]:
@@ -176,4 +173,4 @@ def _match_own_vectors(run: Run, stored: StoredTable, own: OwnFeatures) -> Outco
     for block in blocks if new else ():
         vectors.append_vectors(segments, hashes[block], matrix[rows[block]])
     places = [(segments, np.arange(len(hashes)))]
-    return replace(vectors.index_vectors(run, places, hashes, {}), cached=not new, reused=len(rows))
+    return replace(vectors.index_vectors(run, places, hashes), cached=not new, reused=len(rows))

@@ -75,8 +75,8 @@ class Cluster:
         submitted: list[Any] = []
 
         def submit(task: Task[..., Any], parameters: dict[str, Any]) -> PrefectFuture[Any]:
-            # Without max_calls=0, Ray ends a GPU worker after each task, and its model with it.
-            with remote_options(**needs, max_calls=0):
+            # A process stays on the GPU that it first saw, and its next task might be given another.
+            with remote_options(**needs, max_calls=int("num_gpus" in needs)):
                 future = self._runner.submit(task, parameters)
             submitted.append(future.wrapped_future)
             return future

@@ -1,8 +1,10 @@
-"""Where vectors are kept: one folder of segments for each model, preprocessing and precision."""
+"""Where vectors are kept: one folder of segments for each model, preprocessing and named precision.
+
+The folder of `precision: auto` is named for its first machine's choice. Others add rows in their own.
+"""
 
 import dataclasses
 import json
-from collections.abc import Mapping
 
 import numpy as np
 import pyarrow as pa
@@ -19,7 +21,9 @@ from shardmill.tasks.support.caching import Outcome, save_unless_cached
 from shardmill.tasks.support.state import Run
 from shardmill.tasks.support.table import VECTORS
 
-_INDEX = pa.schema([("key", pa.string()), ("vector", SPAN), ("usable", pa.bool_())])
+_INDEX = pa.schema(
+    [("key", pa.string()), ("vector", SPAN), ("usable", pa.bool_()), ("precision", pa.string())]
+)
 
 
 def spec_identity(spec: FeatureSpec) -> dict[str, object]:
@@ -65,26 +69,31 @@ def segments_of(store: Store, space: str) -> Segments:
     return Segments(store, f"cache/embed/{space}", _INDEX)
 
 
-def append_vectors(segments: Segments, hashes: pa.ChunkedArray, matrix: np.ndarray) -> None:
+def append_vectors(
+    segments: Segments, hashes: pa.ChunkedArray, matrix: np.ndarray, precision: str | None = None
+) -> None:
     matrix = np.ascontiguousarray(matrix, np.float32)
     usable = np.isfinite(matrix).all(axis=1) & matrix.any(axis=1)
     with segments.append() as writer:
         spans = pa.array([writer.add(row.tobytes()) for row in matrix], SPAN)
-        writer.commit(pa.table({"key": hashes, "vector": spans, "usable": usable}))
+        precisions = pa.repeat(precision, len(spans))
+        writer.commit(pa.table({"key": hashes, "vector": spans, "usable": usable, "precision": precisions}))
 
 
 def index_vectors(
     run: Run,
     places: list[tuple[Segments, np.ndarray]],
     hashes: pa.ChunkedArray,
-    attributes: Mapping[str, object],
+    model: tuple[FeatureSpec, embed.Resolved] | None = None,
 ) -> Outcome[Result]:
     """Store where each usable vector is. The summary's `content` is a key for their values, in order."""
     found = look_up(places, hashes)
     if found["key"].null_count:
         raise DamagedError(run.store.url, "lost vectors during the run")
     uses = pc.unique(found["segment"]).drop_null().to_pylist()
-    found = found.filter(found["usable"]).rename_columns({"key": "sha256"}).drop_columns("usable")
+    attributes, notes = _described(*model, found["precision"]) if model else ({}, [])
+    found = found.filter(found["usable"]).rename_columns({"key": "sha256"})
+    found = found.drop_columns(["usable", "precision"])
     values = pa.table({"sha256": found["sha256"], "crc": pc.struct_field(found["vector"], "crc")})
     summary = {
         "content": key_of(*(segments.folder for segments, _ in places), table_key(values)),
@@ -93,4 +102,16 @@ def index_vectors(
     stored = save_unless_cached(
         run, f"vectors/{key_of(table_key(found), summary)}", {VECTORS: found}, summary
     )
-    return dataclasses.replace(stored, uses=[*stored.uses, *uses])
+    return dataclasses.replace(stored, uses=[*stored.uses, *uses], notes=notes)
+
+
+def _described(
+    spec: FeatureSpec, first: embed.Resolved, precisions: pa.ChunkedArray
+) -> tuple[dict[str, object], list[str]]:
+    """The vectors' attributes, which name the commonest precision, and a note if there are several."""
+    counts = precisions.fill_null(first.precision).value_counts().to_pylist()
+    counts.sort(key=lambda each: (-each["counts"], each["values"]))
+    resolved = dataclasses.replace(first, precision=counts[0]["values"]) if counts else first
+    shares = " and ".join(f"{each['counts']:,} in {each['values']}" for each in counts)
+    notes = [f"The vectors come from more than one kind of machine: {shares}."] if len(counts) > 1 else []
+    return {"spec": dataclasses.asdict(spec), "resolved": dataclasses.asdict(resolved)}, notes
