@@ -104,4 +104,6 @@ function drawMap(section, points, firstView, onPick) {
   setView(firstView);
   new ResizeObserver(draw).observe(canvas);
   Promise.allSettled([...pictures.values()].map((picture) => picture.decode())).then(draw);
+  // The point of the map, from 0 to 1, that lies at a place on the canvas.
+  return (x, y) => [(x - MARGIN) / (canvas.clientWidth - 2 * MARGIN), (y - MARGIN) / (canvas.clientHeight - 2 * MARGIN)];
 }
