@@ -73,7 +73,9 @@ class Catalog:
         self.ids = index["id"].combine_chunks()
         self.labels = index["label"].to_numpy().astype(np.int64)
         self.sizes = np.stack([index["width"].to_numpy(), index["height"].to_numpy()], axis=1)
-        self.shards, self.blocks = shards[self.chosen], blocks[self.chosen]
+        self.blocks = blocks[self.chosen]
+        # An appended shard may hold one night's single class, so an epoch must not go shard by shard.
+        self.shards = self.blocks if version.outputs[self.format].get("append") else shards[self.chosen]
         self.places = {name: Places(*(column[self.chosen] for column in one)) for name, one in places.items()}
         self._read_notes(masks)
         keys = ["repeated", *self.places, *(["boxes", "box_labels"] if self.has_boxes else [])]
