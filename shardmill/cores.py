@@ -17,10 +17,6 @@ def core_count() -> int:
     return min(cores, int(share)) if share.isdecimal() and int(share) else cores
 
 
-def cuda_count() -> int:
-    return len(usable_gpus("cuda"))
-
-
 def usable_gpus(device: str) -> list[str]:
     """The CUDA GPUs that `device` allows and torch can compute on, as `cuda:N`."""
     return [gpu for gpu, fault in _faults(device).items() if not fault]

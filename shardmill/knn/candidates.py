@@ -195,7 +195,7 @@ def prune(lists: Lists, i: int, codes: Codes, pruning: Pruning, errors: np.ndarr
     if count >= pruning.rank:
         for place in range(count):
             keys[place] = entries[place] >> 32
-        guess = np.int32(_ranked_key(keys[:count], pruning.rank)).view(np.float32)
+        guess = np.int32(ranked_key(keys[:count], pruning.rank)).view(np.float32)
         own_length = math.sqrt(codes.norms[i])
         unshrunk = math.sqrt(guess**2 + 2 * pruning.shrink * (own_length**2 + (own_length + guess) ** 2))
         usual_error = max(error, errors[entries[0] & 0xFFFFFFFF] if guess > own_length else error)
@@ -213,7 +213,7 @@ def prune(lists: Lists, i: int, codes: Codes, pruning: Pruning, errors: np.ndarr
 
 
 @kernel
-def _ranked_key(keys: np.ndarray, rank: int) -> np.int32:
+def ranked_key(keys: np.ndarray, rank: int) -> np.int32:
     """A value with `rank` keys at or below it. Counting vectorises, so bisection beats quickselect."""
     low = high = keys[0]
     for place in range(len(keys)):

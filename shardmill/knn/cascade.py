@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 from threadpoolctl import threadpool_limits
 
+from shardmill.errors import ShardmillError
 from shardmill.knn import cpu, plain, rows
 from shardmill.knn.codes import WIDEST_INT8, Screen
 from shardmill.knn.copies import without_surplus_copies
@@ -48,13 +49,16 @@ class Backend:
 
 
 def backend(width: int, gpus: Sequence[str]) -> Backend:
-    int8 = width <= WIDEST_INT8
     if gpus:
         from shardmill.knn import cuda
 
-        screens = [Screen.int8_matrix(width)] if int8 and all(map(cuda.multiplies_int8, gpus)) else []
-        return Backend([*screens, Screen(width)], partial(cuda.TorchIndex, gpus), min(map(cuda.room, gpus)))
-    isa = best_instruction_set()
+        if screens := cuda.proven_screens(gpus, width):
+            return Backend(screens, partial(cuda.TorchIndex, gpus), len(gpus) * min(map(cuda.room, gpus)))
+        raise ShardmillError(
+            f"The search failed its self-test on {', '.join(gpus)}; check that the GPU has free memory "
+            "and that torch supports it, or use the device cpu."
+        )
+    isa, int8 = best_instruction_set(), width <= WIDEST_INT8
     return Backend(
         [Screen.packed(width, isa), Screen(width)] if isa and int8 else [Screen(width)], cpu.CpuIndex
     )

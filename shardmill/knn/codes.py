@@ -89,12 +89,22 @@ class Screen:
         """The share that is taken off the norms. An integer dot product is exact; a float32 one is not."""
         return _EPSILON * (32 if self.packing else 32 + self.width)
 
-    def encode(self, points: Points, rows: np.ndarray, frame: Frame, *, threads: bool = False) -> Codes:
+    def encode(
+        self,
+        points: Points,
+        rows: np.ndarray,
+        frame: Frame,
+        *,
+        threads: bool = False,
+        least_scales: np.ndarray | None = None,
+    ) -> Codes:
         count = padded_rows(len(rows))
         dtype = np.dtype(np.int8 if self.packing else np.float32)
         values = aligned_empty((count, self.row_bytes // dtype.itemsize), dtype)
         values[-ROW_MULTIPLE:] = 0
         scales, norms, errors = (np.full(count, value, np.float32) for value in (1, np.nan, 0))
+        if self.packing:
+            scales[: len(rows)] = 0 if least_scales is None else least_scales
         codes = Codes(values, scales, norms, errors)
         origin = source(points)
 
@@ -176,7 +186,7 @@ def _encode_int8(
         _frame_row(loaded, center, scale, work[0])
         _rotate(work, signs, passes)
         rotated = work[passes % 2]
-        unit = _unit(rotated, packing)
+        unit = max(_unit(rotated, packing), np.float32(codes.scales[i] * gain))
         residue, squares = _round(rotated, unit, code)
         _pack(code_words, packing, i, words)
         codes.scales[i] = unit / gain

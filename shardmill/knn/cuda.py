@@ -1,133 +1,130 @@
-"""The CUDA back end, in device-neutral torch: GPUs screen, and the CPU re-ranks what they keep.
+"""The CUDA back end, in device-neutral torch: GPUs screen, and meanwhile the CPU re-ranks what they keep."""
 
-The products are int8 into int32, which is exact, or float64. No torch setting (TF32, autocast, reduced-
-precision sums) applies to either, so the bounds hold whatever the host program has switched on.
-"""
-
-import threading
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 
 from shardmill.knn import workers
-from shardmill.knn.candidates import Lists, Pruning, Side, list_room
-from shardmill.knn.codes import ROW_MULTIPLE, Codes, Screen
-from shardmill.knn.cpu import queries_a_piece
+from shardmill.knn.candidates import Pruning, Side
+from shardmill.knn.codes import ROW_MULTIPLE, WIDEST_INT8, Codes, Screen, padded_rows
+from shardmill.knn.groups import Groups, encode
 from shardmill.knn.job import Frame, Progress, SearchJob
-from shardmill.knn.rerank import close_and_rerank
+from shardmill.knn.rerank import rerank
+from shardmill.knn.shortlists import Block, Shortlist
+from shardmill.knn.tiling import Tiling, product
 from shardmill.samples.blocks import blocks
 
-QUERY_TILE = 16 * ROW_MULTIPLE
-BASE_TILE = 512 * ROW_MULTIPLE
-# Columns are ruled out in groups, because `topk` over whole tiles costs more than the product.
-GROUP = 32
-_TILE_BYTES = 2 << 30
+_RERANKED_AT_ONCE = 8 * ROW_MULTIPLE
+
+# Which of a job's queries, their codes, and their closed shortlists.
+_Strip = tuple[np.ndarray, Codes, list[np.ndarray]]
 
 
-def multiplies_int8(device: str) -> bool:
-    return torch.device(device).type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 0)
+def free_bytes(device: str) -> int:
+    """CPU tensors, which tests and benchmarks use, stand in for a card of 16 GiB."""
+    if torch.device(device).type != "cuda":
+        return 16 << 30
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
 
 
 def room(device: str) -> float:
-    """The bytes of codes that fit beside a tile's temporaries."""
-    if torch.device(device).type != "cuda":
-        return float("inf")
-    free = torch.cuda.mem_get_info(device)[0]
-    return max(free - _TILE_BYTES, free / 8) / 2
+    """The bytes that codes may take. As much is for lists, and the rest for a tile's temporaries."""
+    return free_bytes(device) / 4
 
 
-class _Tensors(NamedTuple):
-    values: torch.Tensor
-    scales: torch.Tensor
-    norms: torch.Tensor
-    errors: torch.Tensor
+def proven_screens(devices: Sequence[str], width: int) -> list[Screen]:
+    """The screens that pass on each device. Old cards lack int8, and a torch setting may coarsen floats."""
+    screens = [Screen.int8_matrix(width)] * (width <= WIDEST_INT8) + [Screen(width)]
+    return [screen for screen in screens if all(passes_self_test(device, screen) for device in devices)]
 
-    @classmethod
-    def of(cls, codes: Codes, device: str) -> "_Tensors":
-        # `amin` would spread the padding's NaN through its group.
-        arrays = codes._replace(norms=np.where(np.isnan(codes.norms), np.float32(np.inf), codes.norms))
-        return cls(*(torch.from_numpy(array).to(device) for array in arrays))
+
+def passes_self_test(device: str, screen: Screen) -> bool:
+    """Whether the device finds the keys that NumPy does, for the rows and for the columns of a tile."""
+    rng, count, size, length = np.random.default_rng(0), 2 * ROW_MULTIPLE, 8, 5
+    if screen.packing:
+        values = rng.integers(-127, 128, (count, screen.row_bytes), np.int8)
+    else:
+        # Every bit of TF32 is in use, and few enough values that their sums are exact.
+        values = np.zeros((count, screen.width), np.float32)
+        values[:, -4:] = rng.integers(-2047, 2048, values[:, -4:].shape)
+    scales = 2 ** rng.integers(3, size=count // size).repeat(size).astype(np.float32)
+    offsets = rng.integers(1000, size=count // size).astype(np.float32)
+    exact = values.astype(np.float64) @ values.astype(np.float64).T
+    keys = offsets.repeat(size) - 2 * scales[:, None] * scales * exact
+    lowest = np.sort(keys)[:, :length]
+    try:
+        base = _block(values, scales, offsets).to(device)
+        with torch.autocast(base.values.device.type, enabled=False):
+            dots = product(base.values, base.values)
+        agrees = [np.array_equal(dots.cpu().numpy(), exact)]
+        for tile in (dots, dots.T):
+            shortlist = Shortlist(base.scales, length, None)
+            shortlist.offer(tile, base)
+            found, positions, beyond = (tensor.cpu().numpy() for tensor in shortlist.close())
+            pairs = (np.sort(found), lowest), (found, np.take_along_axis(keys, positions, 1))
+            agrees += [np.allclose(*pair, 1e-6, 0.01) for pair in (*pairs, (beyond, lowest[:, -1]))]
+    except RuntimeError:
+        return False
+    return all(agrees)
 
 
 class TorchIndex:
-    """The codes of a job's base rows, on each device. Blocks of queries go to whichever device is free."""
+    """The codes of a job's base rows, shared out among the devices."""
 
     def __init__(self, devices: Sequence[str], job: SearchJob, screen: Screen, frame: Frame) -> None:
-        self.screen, self.frame = screen, frame
-        codes = screen.encode(job.base, job.base_rows, frame, threads=True)
-        self.errors = codes.errors
-        self._idle = [(device, _Tensors.of(codes, device)) for device in devices]
-        self._free = threading.Semaphore(len(devices))
+        self.devices, self.screen, self.frame = devices, screen, frame
+        self.free = min(map(free_bytes, devices))
+        self.groups = Groups.of(job, screen, frame)
+        whole = _block(self.groups.codes.values, self.groups.codes.scales, self.groups.offsets)
+        shares = blocks(len(whole.values), padded_rows(-(-len(whole.values) // len(devices))))
+        self.shards = [whole.part(share).to(device) for share, device in zip(shares, devices, strict=False)]
 
     def search(self, job: SearchJob, capacity: int, progress: Progress, *, guess: bool = True) -> np.ndarray:
-        count = len(job.slots)
-        proven, done = np.zeros(count, bool), np.zeros(count, bool)
-        # A list that is handed over full would be closed.
-        kept = capacity * 9 // 10
-        pruning = Pruning.after(1, job.k + job.skip_self, self.screen)
+        job = replace(job, base_rows=self.groups.rows)
+        tiling = Tiling(self.shards, capacity, guess, self.free)
+        mutual = job.queries is job.base and np.array_equal(np.sort(job.query_rows), np.sort(job.base_rows))
+        strips = (self._mutually if mutual and tiling.holds_every_list else self._one_way)(job, tiling)
+        proven, done = np.zeros(len(job.slots), bool), np.zeros(len(job.slots), bool)
 
-        def answer(block: slice) -> None:
-            part = job.asking(block)
-            codes = self.screen.encode(part.queries, part.query_rows, self.frame)
-            with self._free:
-                device, base = self._idle.pop()
-                try:
-                    nearest = _nearest(_Tensors.of(codes, device), base, kept)
-                    bounds, positions, beyond = (tensor.cpu().numpy() for tensor in nearest)
-                finally:
-                    self._idle.append((device, base))
-            real = len(part.slots)
-            lists = Lists.empty(part.radii(self.frame.scale), list_room(real, capacity + 2))
-            estimates = np.maximum(bounds + self.errors[positions], 0).view(np.int32)
-            lists.entries[:, : bounds.shape[1]] = estimates.astype(np.int64) << 32 | positions
-            lists.counts[:real] = np.isfinite(bounds[:real]).sum(axis=1)
-            lists.radii[:real] = np.minimum(lists.radii, beyond - codes.errors)[:real]
-            proven[block] = close_and_rerank(
-                part, Side(codes, lists, 0, pruning), self.errors, self.frame.scale
-            )
-            done[block] = True
+        def measure(strip: _Strip, piece: slice) -> None:
+            which, codes = strip[0][piece], strip[1].part(piece)
+            lists = self.groups.lists(codes, *(array[piece] for array in strip[2]))
+            side = Side(codes, lists, 0, Pruning.after(1, job.k, self.screen))
+            errors, everyone = self.groups.codes.errors, np.arange(len(which))
+            proven[which] = rerank(job.asking(which), side, errors, self.frame.scale, everyone)
+            done[which] = True
 
-        size = queries_a_piece(count, 4 * capacity, QUERY_TILE)
-        workers.run_all(answer, blocks(count, size), lambda: progress(float(done.mean())))
+        # A new thread is also outside the caller's autocast.
+        with ThreadPoolExecutor(1, "knn-screen") as screening:
+            ahead = screening.submit(next, strips, None)
+            while strip := ahead.result():
+                ahead = screening.submit(next, strips, None)
+                pieces = blocks(len(strip[0]), _RERANKED_AT_ONCE)
+                workers.run_all(partial(measure, strip), pieces, lambda: progress(float(done.mean())))
         return proven
 
+    def _one_way(self, job: SearchJob, tiling: Tiling) -> Iterator[_Strip]:
+        for rows in blocks(len(job.slots), tiling.queries_at_once):
+            codes = encode(self.screen, job.queries, job.query_rows[rows], self.frame)
+            found = tiling.against(torch.from_numpy(codes.values), torch.from_numpy(codes.scales))
+            yield np.arange(rows.start, rows.stop), codes, _fetched(found, rows.stop - rows.start)
 
-def _nearest(queries: _Tensors, base: _Tensors, kept: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    """Each query's `kept` lowest bounds in order, their positions, and a bound on all the others.
-
-    A bound here is the distance between the codes less the base row's error, but not yet the query's.
-    """
-    count, device = len(queries.values), queries.values.device
-    bounds = queries.norms.new_empty((count, 0))
-    positions = torch.empty((count, 0), dtype=torch.int64, device=device)
-    beyond = queries.norms.new_full((count,), torch.inf)
-    members = torch.arange(GROUP, device=device)
-    width = min(BASE_TILE, max(1, (1 << 26) // (base.values.shape[1] * ROW_MULTIPLE)) * ROW_MULTIPLE)
-
-    def bound(partial: torch.Tensor, errors: torch.Tensor) -> torch.Tensor:
-        return (partial + queries.norms[:, None]).clamp_(min=0).sqrt_().sub_(errors)
-
-    for tile in blocks(len(base.values), width):
-        workers.checkpoint()
-        values, scales, norms, errors = (tensor[tile] for tensor in base)
-        partial = _dots(queries.values, values) * scales
-        torch.addcmul(norms, partial, queries.scales[:, None], value=-2, out=partial)
-        by_group = bound(partial.view(count, -1, GROUP).amin(2), errors.view(-1, GROUP).amax(1))
-        best, groups = by_group.topk(min(kept, by_group.shape[1]), largest=False)
-        if groups.shape[1] < by_group.shape[1]:
-            beyond = torch.minimum(beyond, best[:, -1])
-        columns = (groups[:, :, None] * GROUP + members).flatten(1)
-        offered = torch.cat([bounds, bound(partial.gather(1, columns), errors[columns])], 1)
-        bounds, chosen = offered.topk(min(kept, offered.shape[1]), largest=False)
-        positions = torch.cat([positions, columns + tile.start], 1).gather(1, chosen)
-        if chosen.shape[1] < offered.shape[1]:
-            beyond = torch.minimum(beyond, bounds[:, -1])
-    return bounds, positions, beyond
+    def _mutually(self, job: SearchJob, tiling: Tiling) -> Iterator[_Strip]:
+        asker = np.empty(len(job.slots), np.int64)
+        asker[np.argsort(job.base_rows)] = np.argsort(job.query_rows)
+        for block, found in tiling.mutually():
+            rows = slice(block.start, block.start + len(block.values))
+            yield asker[rows], self.groups.codes.part(rows), _fetched(found, len(asker[rows]))
 
 
-def _dots(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    if left.dtype == torch.int8:
-        return torch._int_mm(left, right.T)
-    return (left.double() @ right.double().T).float()
+def _block(values: np.ndarray, scales: np.ndarray, offsets: np.ndarray) -> Block:
+    return Block(torch.from_numpy(values), torch.from_numpy(scales), torch.from_numpy(offsets), 0)
+
+
+def _fetched(shortlist: Shortlist, count: int) -> list[np.ndarray]:
+    return [tensor[:count].cpu().numpy() for tensor in shortlist.close()]

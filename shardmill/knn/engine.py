@@ -1,9 +1,10 @@
 """Chooses how and where a job is searched. Small jobs load neither numba nor torch."""
 
+import logging
 import re
 import sys
 
-from shardmill.cores import cuda_count
+from shardmill.cores import gpu_problems, usable_gpus
 from shardmill.errors import InputError
 from shardmill.knn import plain, points
 from shardmill.knn.job import Progress, SearchJob
@@ -13,13 +14,16 @@ from shardmill.knn.points import Measure
 PLAIN_WORK = 1 << 26
 # Below this many multiplications, the CPU is done before torch has started a GPU.
 GPU_WORK = 1 << 39
+_TESTED_WIDTH = 64
+_log = logging.getLogger("shardmill.knn")
 
 
 def check_device(device: str) -> None:
     if not isinstance(device, str) or not re.fullmatch(r"auto|cpu|cuda(:[0-9]+)?", device):
         raise InputError(f"The device {device!r} is unknown; use auto, cpu, cuda or cuda:N.")
-    if device.startswith("cuda") and not _gpus(device):
-        raise InputError(f"The device {device} names a CUDA GPU that this machine lacks; use cpu or auto.")
+    if device.startswith("cuda") and not usable_gpus(device):
+        problem = next(iter(gpu_problems(device)), "use cpu or auto.")
+        raise InputError(f"The device {device} names a CUDA GPU that this machine lacks; {problem}")
 
 
 def measure_for(values: int) -> Measure:
@@ -44,11 +48,20 @@ def improve(job: SearchJob, device: str, progress: Progress | None = None) -> No
         else:
             from shardmill.knn import cascade
 
-            on_cpu = device == "cpu" or (device == "auto" and askers * rows * width < GPU_WORK)
-            cascade.improve(job, cascade.backend(width, [] if on_cpu else _gpus(device)), report)
+            cascade.improve(job, cascade.backend(width, gpus_for(device, askers * rows * width)), report)
     report(1.0)
 
 
-def _gpus(device: str) -> list[str]:
-    names = (f"cuda:{number}" for number in range(cuda_count()))
-    return [name for name in names if device in ("auto", "cuda", name)]
+def gpus_for(device: str, multiplications: int) -> list[str]:
+    """The GPUs that a search of this size should use. `auto` passes over one that fails the self-test."""
+    if device == "cpu" or (device == "auto" and multiplications < GPU_WORK):
+        return []
+    return [gpu for gpu in usable_gpus(device) if device != "auto" or _works(gpu)]
+
+
+def _works(gpu: str) -> bool:
+    from shardmill.knn import cuda
+
+    if not (screens := cuda.proven_screens([gpu], _TESTED_WIDTH)):
+        _log.warning("The search leaves out %s, which failed its self-test.", gpu)
+    return bool(screens)

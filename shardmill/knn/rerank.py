@@ -79,7 +79,7 @@ def _rerank(
                 continue
             if not (skip_self and row == query_rows[i]):
                 upcoming = base_rows[np.uint32(ordered[min(place + _ROWS_AHEAD, count - 1)])]
-                filled = _insert(indices, distances, filled, row, distance_to(query, base, row, upcoming))
+                filled = insert(indices, distances, filled, row, distance_to(query, base, row, upcoming))
 
 
 @kernel
@@ -106,7 +106,7 @@ def _order_roughly(entries: np.ndarray, starts: np.ndarray, ordered: np.ndarray)
 
 
 @kernel
-def _insert(indices: np.ndarray, distances: np.ndarray, filled: int, row: int, distance: float) -> int:
+def insert(indices: np.ndarray, distances: np.ndarray, filled: int, row: int, distance: float) -> int:
     place = filled
     while place and (distance, row) < (distances[place - 1], indices[place - 1]):
         place -= 1

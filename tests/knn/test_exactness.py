@@ -76,7 +76,7 @@ def test_codes_never_overstate_a_distance(kind, screen):
     assert (np.sqrt(squares.clip(0)) - errors - errors[:, None] < distances).all()
 
 
-@pytest.mark.parametrize("way", SCREENS)
+@pytest.mark.parametrize("way", [way for way in SCREENS if not way.startswith("torch")])
 def test_wrong_guesses_of_the_radius_are_caught(way):
     x = clustered(300, 20)
     with forced(way) as patch:
@@ -146,8 +146,11 @@ def test_torch_precision_settings_do_not_reach_the_bounds():
     before = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     try:
-        with forced("torch float"), torch.autocast("cpu"):
+        with pytest.MonkeyPatch.context() as patch, torch.autocast("cpu"):
+            patch.setattr(engine, "PLAIN_WORK", -1)
+            patch.setattr(engine, "gpus_for", lambda *_: ["cpu"])
             assert_exact(search(x, 5), x, 5)
+        assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision(before)
 

@@ -11,6 +11,7 @@ import pytest
 
 from shardmill.errors import InputError
 from shardmill.knn import arrays, engine, jit, search
+from support.gpus import with_cards
 from support.knn import SCREENS, assert_same, clustered, forced
 
 X = (clustered(150, 10) * 4).round().clip(-100, 100)
@@ -112,12 +113,10 @@ def test_bad_input_is_named(way, arguments, message):
 
 
 def test_cuda_means_every_gpu(monkeypatch):
-    import torch
-
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 3)
-    assert engine._gpus("cuda") == engine._gpus("auto") == ["cuda:0", "cuda:1", "cuda:2"]
-    assert engine._gpus("cuda:1") == ["cuda:1"]
+    with_cards(monkeypatch, None, None, None)
+    assert engine.gpus_for("cuda", 1) == ["cuda:0", "cuda:1", "cuda:2"]
+    assert engine.gpus_for("cuda:1", 1) == ["cuda:1"]
+    assert engine.gpus_for("auto", 1) == engine.gpus_for("cpu", engine.GPU_WORK) == []
 
 
 def test_a_small_search_loads_nothing_heavy():

@@ -147,10 +147,9 @@ def forced(way, devices=("cpu", "cpu")):
         patch.setattr("shardmill.knn.plain.BASE_TILE", 130)
         index = cpu.CpuIndex
         if way.startswith("torch"):
-            from shardmill.knn import cuda
+            from shardmill.knn import cuda, tiling
 
-            patch.setattr(cuda, "BASE_TILE", 2 * ROW_MULTIPLE)
-            patch.setattr(cuda, "GROUP", 4)
+            patch.setattr(tiling, "MOST_PAIRS", ROW_MULTIPLE**2)
             index = partial(cuda.TorchIndex, devices)
         patch.setattr(cascade, "backend", lambda width, _: cascade.Backend([screen_named(way, width)], index))
         yield patch
