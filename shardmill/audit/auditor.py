@@ -173,6 +173,7 @@ def _record_labels(rows: Rows, scores: LabelScores, action: Action, columns: Aud
     suggested = rows.classes.take(pa.array(scores.suggested, mask=scores.suggested < 0))
     columns.set("label_score", pa.array(scores.score, from_pandas=True))
     columns.set("suggested_label", suggested)
+    columns.set("suggested_confidence", pa.array(scores.confidence, from_pandas=True))
     own = np.flatnonzero(scores.suspect)
     reason = sentence(
         "Labelled '", rows.classes.take(rows.label[own]), "', but looks like '", suggested.take(own), "'."

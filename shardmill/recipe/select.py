@@ -33,8 +33,10 @@ class Select(Options):
     """A share of what the audit left, in the same proportions."""
     clusters: int | None = Field(default=None, ge=1)
     """For data without labels: how many clusters stand in for classes, each with an equal share."""
-    strategy: Literal["representative", "random", "first", "top"] = "representative"
-    """How to choose within a class. With `total` or `fraction`, `top` ranks across classes."""
+    balance_by: str | None = Field(default=None, min_length=1)
+    """What stands in for classes: a column, a SQL expression, `cluster`, or `captions` for their words."""
+    strategy: Literal["representative", "random", "first", "top", "novel"] = "representative"
+    """How to choose within a class. `novel` finds what to label next."""
     by: str | None = Field(default=None, min_length=1)
     """For `top`: the column of numbers whose highest values are kept."""
     short: Literal["keep", "oversample", "error"] = "keep"
@@ -58,9 +60,19 @@ class Select(Options):
             raise ValueError("strategy top needs by, the column to rank samples by")
         if self.by and self.strategy != "top":
             raise ValueError("by needs strategy: top")
-        if self.strategy == "top" and not self.has_size:
-            raise ValueError("strategy top needs one of per_class, total and fraction")
         return self
+
+    @model_validator(mode="after")
+    def _choices_have_a_size(self) -> Self:
+        choice = "balance_by" if self.balance_by else f"strategy {self.strategy}"
+        if (self.balance_by or self.strategy in ("top", "novel")) and not self.has_size:
+            raise ValueError(f"{choice} needs one of per_class, total and fraction")
+        if self.balances_by("captions") and self.short == "oversample":
+            raise ValueError("short: oversample would repeat the sample of every rare word; leave it out")
+        return self
+
+    def balances_by(self, name: str) -> bool:
+        return (self.balance_by or "").strip().lower() == name
 
     @property
     def has_size(self) -> bool:
@@ -68,4 +80,9 @@ class Select(Options):
 
     @property
     def needs_features(self) -> bool:
-        return self.has_size and (self.strategy == "representative" or self.clusters is not None)
+        by_clusters = self.clusters is not None or self.balances_by("cluster")
+        return self.has_size and (self.strategy in ("representative", "novel") or by_clusters)
+
+    @property
+    def names_columns(self) -> bool:
+        return bool(self.where or self.by or self.balance_by)

@@ -82,18 +82,28 @@ def check_columns(where: str, columns: Iterable[str]) -> None:
 
 def matches(table: pa.Table, where: str) -> np.ndarray:
     """A bool for each row: whether the expression is true of it. Null is false, and NaN is null."""
+    answers = _evaluate(table, where, "boolean")
+    if not (pa.types.is_boolean(answers.type) or answers.null_count == len(table)):
+        raise _refused(where, "it is not true or false for each row")
+    return np.asarray(answers.cast(pa.bool_()).fill_null(False))
+
+
+def values(table: pa.Table, expression: str) -> pa.ChunkedArray:
+    """The value of an expression of any type, for each row."""
+    return _evaluate(table, expression, "present")
+
+
+def _evaluate(table: pa.Table, where: str, use: _Use) -> pa.ChunkedArray:
     with _database(where) as database:
-        views = _Views(table, _parse(database, where))
+        views = _Views(table, _parse(database, where), use)
         query = _tree(database, f'SELECT "{_ROW}", NULL FROM {_TABLE}')
         query["statements"][0]["node"]["select_list"][1] = views.tree
         ((sql,),) = database.execute("SELECT json_deserialize_sql(?)", [json.dumps(query)]).fetchall()
         database.register(_TABLE, pa.table(views.columns))
         rows, answers = database.sql(sql).to_arrow_table().columns
-    if len(rows) != len(table) or not (pa.types.is_boolean(answers.type) or answers.null_count == len(rows)):
+    if not np.array_equal(np.sort(rows), np.arange(len(table))):
         raise _refused(where, "it is not true or false for each row")
-    mask = np.zeros(len(table), bool)
-    mask[rows.filter(answers.cast(pa.bool_())).to_numpy()] = True
-    return mask
+    return answers.take(np.argsort(rows))
 
 
 @contextmanager
@@ -254,14 +264,14 @@ def _function(name: str) -> _Function:
 class _Views:
     """The columns that a tree reads, each as it is used there. The tree is changed to name them."""
 
-    def __init__(self, table: pa.Table, tree: _Node) -> None:
+    def __init__(self, table: pa.Table, tree: _Node, use: _Use) -> None:
         self.tree, self.columns = tree, {_ROW: pa.array(np.arange(len(table)))}
         self._table = table
         self._uses = {
             id(node): (_column(node["column_names"][place], table.column_names), place)
             for node, place in _references(tree)
         }
-        self._visit(tree, "boolean")
+        self._visit(tree, use)
 
     def _visit(self, node: _Node, use: _Use) -> None:
         if id(node) in self._uses:

@@ -29,13 +29,17 @@ def balance(pool: Pool, classes: Classes, options: Select, choose: Strategy) -> 
     else:
         wanted = np.minimum(room, options.per_class or 0)
 
-    repeat = np.zeros(len(pool), np.int32)
+    # Of a million words, most are taken whole or not at all.
+    repeat = (wanted == sizes)[stratum].astype(np.int32)
+    chosen = (wanted > 0) & (wanted != sizes)
+    open_items = np.flatnonzero(chosen[stratum])
+    parts = members((chosen.cumsum() - 1)[stratum[open_items]], np.count_nonzero(chosen))
 
     def fill(job: tuple[np.ndarray, int]) -> None:
         items, count = job
         repeat[items] = _take(pool[items], count, choose)
 
-    in_threads(fill, zip(members(stratum, len(sizes)), wanted.tolist(), strict=True))
+    in_threads(fill, zip((open_items[part] for part in parts), wanted[chosen].tolist(), strict=True))
     return repeat
 
 

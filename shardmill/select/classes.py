@@ -27,9 +27,14 @@ class Classes:
         names = [*names, *sorted(set(pc.unique(listed).drop_null().to_pylist()) - set(names))]
         label = places(listed, names)
         item = np.concatenate([np.arange(len(sole)), pc.list_parent_indices(lists).to_numpy()])
-        pairs = np.sort((item << 32 | label)[label >= 0])
+        return cls.paired(names, len(sole), item, label)
+
+    @classmethod
+    def paired(cls, names: list[str], items: int, item: np.ndarray, label: np.ndarray) -> Self:
+        """From pairs in any order, which may repeat. A label of −1 is none."""
+        pairs = np.sort((item.astype(np.int64) << 32 | label)[label >= 0])
         pairs = pairs[np.diff(pairs, prepend=-1) > 0]
-        return cls(names, len(sole), pairs >> 32, pairs & 0xFFFFFFFF)
+        return cls(names, items, pairs >> 32, pairs & 0xFFFFFFFF)
 
     @classmethod
     def numbered(cls, label: np.ndarray, count: int) -> Self:

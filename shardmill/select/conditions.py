@@ -1,6 +1,7 @@
-"""`select.where` and `select.by`, which name the columns of samples.parquet."""
+"""`select.where`, `by` and `balance_by`, which name the columns of samples.parquet."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -17,7 +18,7 @@ _NOT_YET = ("repeat", "cluster")
 
 
 def named_columns(samples: pa.Table, options: Select) -> dict[str, str]:
-    """The table's name for each column that `where` and `by` name, by its published name."""
+    """The table's name for each column that the options name, by its published name."""
     known = {name: name for name in PUBLISHED if name not in _NOT_YET}
     known |= {published: own for own, published in user_columns(samples).items()}
     names = []
@@ -30,7 +31,32 @@ def named_columns(samples: pa.Table, options: Select) -> dict[str, str]:
                 f"select.by names {options.by!r}, which the table lacks; its columns are {', '.join(known)}."
             )
         names.append(options.by)
+    if options.balance_by and not options.balances_by("cluster"):
+        with _in_balance_by():
+            expression = _expression(options.balance_by, known)
+            where.check_columns(expression, known)
+            names += [name for part in where.conditions(expression) for name in part.columns]
     return {found: known[found] for name in names if (found := where.resolve(name, known))}
+
+
+def _expression(text: str, columns: Iterable[str]) -> str:
+    """A column's name needs no quotes, whatever it holds."""
+    name = where.resolve(text.strip(), columns)
+    return '"{}"'.format(name.replace('"', '""')) if name else text
+
+
+@contextmanager
+def _in_balance_by() -> Iterator[None]:
+    try:
+        yield
+    except InputError as error:
+        raise InputError(str(error).replace("`where`", "select.balance_by", 1)) from error
+
+
+def balanced_values(samples: pa.Table, rows: np.ndarray, options: Select) -> pa.ChunkedArray:
+    table = _view(samples, rows, options)
+    with _in_balance_by():
+        return where.values(table, _expression(options.balance_by or "", table.column_names))
 
 
 def _view(samples: pa.Table, rows: np.ndarray, options: Select) -> pa.Table:

@@ -10,6 +10,9 @@ import pyarrow.compute as pc
 from shardmill.samples.codes import Column, whole
 from shardmill.samples.hashing import mix
 
+# Gives the vectors of the table's rows, at length 1.
+VectorsOf = Callable[[np.ndarray], np.ndarray]
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -22,7 +25,7 @@ class Pool:
     suspect: np.ndarray
     # How much each counts toward what the pool is like.
     weight: np.ndarray
-    vectors_of: Callable[[np.ndarray], np.ndarray]
+    vectors_of: VectorsOf
 
     def __len__(self) -> int:
         return len(self.rows)

@@ -8,16 +8,16 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.recipe.select import Select
-from shardmill.samples.codes import Column, encode, equals, numbers, replace, some
+from shardmill.samples.codes import Column, encode, equals, numbers, places, replace, some
 from shardmill.samples.schema import AVOID, COLUMNS, TRAIN, conform, with_columns
 from shardmill.select.classes import Classes
 from shardmill.select.conditions import unmet_conditions
 from shardmill.select.filters import failures
 from shardmill.select.notes import too_few, unevenness
-from shardmill.select.split import Candidates, choose_in_split
+from shardmill.select.split import Candidates, Features, choose_in_split
 
-VERSION = 4
-# It also reads the columns that `where` and `by` name.
+VERSION = 5
+# It also reads the columns that its options name.
 INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "status", "reason", "flags", "decision"),
     *("width", "height", "sharpness", "contrast", "image"),
@@ -35,17 +35,25 @@ def select(
     classes: list[str],
     options: Select,
     undecided: pa.Table | None = None,
+    graph: np.ndarray | None = None,
 ) -> Selection:
     """Set the status, reason, repeat count and cluster of the samples that are still kept.
 
-    `undecided` is the same table before a reviewer's decisions.
+    `undecided` is the same table before a reviewer's decisions, and `graph` has each image's neighbours.
     """
     schema = pa.schema(map(COLUMNS.field, INPUT_COLUMNS))
     samples = conform(samples, schema)
     undecided = samples if undecided is None else conform(undecided, schema)
     split = samples["split"].fill_null(TRAIN)
     kept, was_kept = (equals(table["status"], "kept") for table in (samples, undecided))
-    applies = pc.is_in(split, pa.array(options.apply_to, pa.string())).to_numpy()
+    labelled = np.asarray(samples["label"].is_valid()) | (
+        numbers(pc.list_value_length(samples["labels"])) > 0
+    )
+    held_out, apply_to = places(split, ["val", "test", AVOID]) >= 0, options.apply_to
+    if options.strategy == "novel" and apply_to == [TRAIN]:
+        # The pool is where the unlabelled samples are, whatever its split is called.
+        apply_to = encode(split.filter(kept & ~labelled & ~held_out))[1].to_pylist() or apply_to
+    applies = places(split, apply_to) >= 0
     reviewed = np.asarray(samples["decision"].is_valid())
     status, reason = samples["status"], samples["reason"]
     # The rows that each setting left out.
@@ -81,8 +89,15 @@ def select(
 
     repeat, cluster = kept.astype(np.int32), np.full(len(samples), -1, np.int32)
     splits = encode(split)[1].to_pylist()
-    for name in dict.fromkeys(options.apply_to):
+    known = kept & labelled & ~held_out
+    for name in dict.fromkeys(apply_to):
         own = equals(split, name)
+        if options.strategy == "novel" and (kept & own & ~labelled).any():
+            if staying := np.count_nonzero(kept & own & labelled):
+                notes.append(
+                    f"novel picks among the unlabelled samples of {name}; its {staying:,} others stay."
+                )
+            own = own & ~labelled
         rows = np.flatnonzero(kept & own)
         if name not in splits:
             notes += [
@@ -95,7 +110,8 @@ def select(
         else:
             clustered = np.flatnonzero(own & (kept | was_kept | (numbers(samples["image"]) >= 0)))
             candidates = Candidates(samples, rows), Candidates(undecided, np.flatnonzero(was_kept & own))
-            choice = choose_in_split(name, *candidates, clustered, features, classes, options)
+            around = Features(features, graph, np.flatnonzero(known & ~own))
+            choice = choose_in_split(name, *candidates, clustered, around, classes, options)
             repeat[rows] = choice.repeat
             if choice.cluster is not None:
                 cluster[clustered] = choice.cluster
@@ -124,4 +140,6 @@ def _refuse_empty_splits(split: Column, kept: np.ndarray, causes: dict[str, np.n
 def _why_unselected(options: Select) -> str:
     size = next(name for name in ("per_class", "total", "fraction") if getattr(options, name))
     among = f"Not among the highest by {options.by}," if options.by else "Not needed"
-    return f"{among} for select.{size} of {getattr(options, size):,}."
+    among = "Not among the most novel," if options.strategy == "novel" else among
+    balanced = f", balanced by {options.balance_by}" if options.balance_by else ""
+    return f"{among} for select.{size} of {getattr(options, size):,}{balanced}."

@@ -1,6 +1,5 @@
 """One split's choice: its strata, the strategy's picks, and what decisions change in them."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,8 +17,10 @@ from shardmill.select.balance import balance
 from shardmill.select.classes import Classes
 from shardmill.select.clusters import find_clusters, rarity
 from shardmill.select.conditions import score_ranks
+from shardmill.select.groups import groups_of
 from shardmill.select.notes import lost_classes, shortfall, too_few
-from shardmill.select.pool import Pool, by_priority, random_priorities
+from shardmill.select.novel import novelty
+from shardmill.select.pool import Pool, Strategy, VectorsOf, by_priority, random_priorities
 
 # On a fixed camera's pictures all are look-alikes, which says nothing against any.
 _FAULTS = ["duplicate", "leak", "mislabeled", "outlier"]
@@ -29,6 +30,14 @@ _MOST_CLUSTERS = 64
 class Candidates(NamedTuple):
     samples: pa.Table
     rows: np.ndarray
+
+
+class Features(NamedTuple):
+    """Each image's vector and neighbours, and the rows that `novel` keeps away from."""
+
+    vectors: np.ndarray | None
+    graph: np.ndarray | None
+    labelled: np.ndarray
 
 
 class Choice(NamedTuple):
@@ -44,24 +53,36 @@ def choose_in_split(
     now: Candidates,
     undecided: Candidates,
     clustered: np.ndarray,
-    features: np.ndarray | None,
+    features: Features,
     classes: list[str],
     options: Select,
 ) -> Choice:
     """The strategy picks as if there were no decisions, so that each decision then moves one pick."""
-    undecided = undecided if len(undecided.rows) else now
-    vectors = _vectors(now.samples, features)
+    # Under `novel`, a decision is a label that the next picks should know of.
+    undecided = undecided if len(undecided.rows) and options.strategy != "novel" else now
+    if options.balance_by and options.fraction:
+        total = max(1, round(options.fraction * len(now.rows)))
+        options = options.model_copy(update={"fraction": None, "total": total})
+    vectors = _vectors(now.samples, features.vectors)
     labels, earlier_labels = (_labels(one, classes) for one in (now, undecided))
-    strata, earlier_strata, cluster, notes = labels, earlier_labels, None, []
+    strata, earlier_strata, kind, cluster, notes = labels, earlier_labels, "classes", None, []
     weight = np.ones(len(undecided.rows))
-    if options.per_class and not (len(labels.item) or options.clusters):
+    if options.per_class and not (len(labels.item) or options.clusters or options.balance_by):
         raise InputError(
             f"select.per_class needs labels, and {name} has none; use select.total or select.fraction, "
-            "or set select.clusters."
+            "or set select.balance_by."
         )
     if options.strategy == "top" and not options.per_class:
         strata = Classes.none(len(now.rows))
-    if len(earlier_labels.item):
+    if options.balance_by and not options.balances_by("cluster"):
+        strata, kind = groups_of(*now, options), f"values of {options.balance_by}"
+        earlier_strata = strata if undecided is now else groups_of(*undecided, options)
+        if not len(strata.item):
+            raise InputError(
+                f"select.balance_by is {options.balance_by!r}, which no sample of {name} has a value for; "
+                "name another column."
+            )
+    elif len(earlier_labels.item) and not options.balance_by:
         notes += [f"select.clusters does nothing in {name}, which has labels."] * bool(options.clusters)
     elif options.needs_features:
         # Whatever the seed, so that each seed sees the same kinds.
@@ -70,16 +91,18 @@ def choose_in_split(
         size = options.total or round((options.fraction or 1) * len(fitted))
         count = options.clusters or max(1, min(round(2 * size**0.5), size // 2, _MOST_CLUSTERS))
         cluster = find_clusters(fitted, others, min(count, len(fitted)), exactly=bool(options.clusters))
-        if options.clusters:
+        if options.clusters or options.balance_by:
+            kind = "clusters"
             strata, earlier_strata = (
                 Classes.numbered(cluster[np.searchsorted(clustered, one.rows)], cluster.max() + 1)
                 for one in (now, undecided)
             )
         elif options.total:
             weight = fitted.weight
-    if len(strata.item) and (strata is labels or options.per_class):
+    # A rare word is meant to fall short.
+    if len(strata.item) and (kind != "clusters" or options.per_class) and not options.balances_by("captions"):
         unused = _unused(now.samples, classes) if strata is labels else set()
-        notes += shortfall(strata, "classes" if strata is labels else "clusters", name, options, unused)
+        notes += shortfall(strata, kind, name, options, unused)
 
     pool = _pool(now, vectors, options.seed)
     # Each key breaks the ties of the next.
@@ -87,10 +110,14 @@ def choose_in_split(
     decision = now.samples["decision"].take(now.rows)
     if options.strategy == "top":
         keys.append(score_ranks(now.samples, now.rows, options))
-    elif options.strategy == "representative":
+    elif options.strategy in ("representative", "novel"):
+        choose: Strategy = representative.choose
+        if options.strategy == "novel":
+            image = numbers(now.samples["image"])
+            choose = novelty(image, now.rows, features.labelled, vectors, features.graph)
         earlier = replace(_pool(undecided, vectors, options.seed), weight=weight)
         picked = np.zeros(len(now.samples), np.int32)
-        picked[earlier.rows] = balance(earlier, earlier_strata, options, representative.choose)
+        picked[earlier.rows] = balance(earlier, earlier_strata, options, choose)
         keys += [pool.suspect, -picked[now.rows]]
     kept = equals(decision, "keep")
     keys += [~equals(decision, "relabel")] * (options.strategy != "top") + [~kept]
@@ -115,14 +142,14 @@ def _labels(candidates: Candidates, classes: list[str]) -> Classes:
     return Classes.of(candidates.samples.select(["label", "labels"]).take(candidates.rows), classes)
 
 
-def _pool(candidates: Candidates, vectors: Callable[[np.ndarray], np.ndarray], seed: int) -> Pool:
+def _pool(candidates: Candidates, vectors: VectorsOf, seed: int) -> Pool:
     table = candidates.samples.select(["id", "flags"]).take(candidates.rows)
     flags, suspect = whole(table["flags"]), np.zeros(len(table), bool)
     suspect[np.asarray(pc.list_parent_indices(flags))[places(pc.list_flatten(flags), _FAULTS) >= 0]] = True
     return Pool(candidates.rows, random_priorities(table["id"], seed), suspect, np.ones(len(table)), vectors)
 
 
-def _vectors(samples: pa.Table, features: np.ndarray | None) -> Callable[[np.ndarray], np.ndarray]:
+def _vectors(samples: pa.Table, features: np.ndarray | None) -> VectorsOf:
     """Each row's features at length 1, and zeros where it has none."""
     image = numbers(samples["image"])
 

@@ -1,4 +1,4 @@
-"""Finding a wrong column in `select.where` or `select.by` before any heavy work."""
+"""Finding a wrong column in select's options before any heavy work."""
 
 from dataclasses import replace
 
@@ -34,7 +34,7 @@ def check_named_columns(samples: Samples) -> None:
 
 def _checked(state: RunState) -> RunState:
     recipe = state.run.recipe
-    if not (recipe.select.where or recipe.select.by):
+    if not recipe.select.names_columns:
         return state
     try:
         named_columns(state.table.so_far(), recipe.select)
