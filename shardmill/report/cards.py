@@ -22,6 +22,7 @@ _PREVIEW_BYTES = 4500
 _SHOWN = [
     *("id", "source", "key", "split", "label", "labels", "captions", "width", "height", "status", "reason"),
     *("flags", "duplicate_score", "label_score", "suggested_label", "outlier_score", "decision"),
+    *("suggested_confidence", "caption_score", "bad_captions"),
 ]
 _USER_COLUMNS = 4
 

@@ -4,7 +4,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.samples.codes import equals, numbers, places
+from shardmill.samples.codes import encode, equals, numbers, places
 
 
 def list_items(samples: pa.Table, column: str) -> tuple[np.ndarray, pa.ChunkedArray]:
@@ -19,6 +19,29 @@ def found(samples: pa.Table, finding: str) -> np.ndarray:
     rows, flags = list_items(samples, "flags")
     mask[rows[places(flags, [finding]) == 0]] = True
     return mask
+
+
+def first_labels(samples: pa.Table) -> pa.ChunkedArray:
+    """Each sample's label, else the first of its labels, else null."""
+    has_some = pc.greater(pc.list_value_length(samples["labels"]), 0)
+    return pc.coalesce(samples["label"], pc.list_element(pc.if_else(has_some, samples["labels"], None), 0))
+
+
+def spread(samples: pa.Table, rows: np.ndarray) -> np.ndarray:
+    """An order of these rows in which the classes take turns. Each class keeps the order given."""
+    if not len(rows):
+        return np.empty(0, np.int64)
+    classes = encode(first_labels(samples))[0][rows]
+    together = np.argsort(classes, kind="stable")
+    turns = np.empty(len(rows), np.int64)
+    turns[together] = np.arange(len(rows)) - np.searchsorted(classes[together], classes[together])
+    return np.argsort(turns, kind="stable")
+
+
+def examples(samples: pa.Table, rows: np.ndarray, most: int) -> np.ndarray:
+    """A seeded sample of rows that have no order of their own, spread over the classes."""
+    shuffled = np.random.default_rng(0).permutation(rows)
+    return np.sort(shuffled[spread(samples, shuffled)[:most]])
 
 
 def pick(samples: pa.Table, rows: np.ndarray) -> pa.Table:

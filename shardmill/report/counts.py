@@ -6,13 +6,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.report.columns import found, list_items
+from shardmill.report.columns import examples, list_items
+from shardmill.report.findings import counted_as
 from shardmill.samples.codes import equals, numbers, places
 from shardmill.samples.schema import AVOID, STATUSES, TRAIN
 
 _OTHER_SPLITS = 3
 _REASONS = 12
 _EXAMPLES = 8
+# A few reasons share this many.
+_EXAMPLES_OF_FEW = 32
 # Reasons that differ only in a place, a quoted name or a number are one reason. An HTTP status stays.
 _PARTICULARS = r"""(HTTP \d+)|\S*[/\\]\S*|'[^']*'|"[^"]*"|0x[0-9a-f]+|\d[\d.,]*"""
 
@@ -24,6 +27,8 @@ class FunnelRow:
     # Kept in spite of the finding, by split.
     flagged_in: dict[str, int]
     left: int
+    # Flagged, and then left out for another reason.
+    gone: int
 
     @property
     def flagged(self) -> int:
@@ -32,16 +37,15 @@ class FunnelRow:
 
 def funnel(samples: pa.Table) -> list[FunnelRow]:
     """The checks that dropped or flagged anything, in the order of the statuses."""
-    left = len(samples)
-    way = []
+    own = ~equals(samples["split"], AVOID)
+    left, way = int(own.sum()), []
     for status in STATUSES[1:]:
-        dropped = int(equals(samples["status"], status).sum())
-        # An evaluation image is flagged only as the other half of a leak.
-        counted = equals(samples["split"], TRAIN) if status == "leak" else True
-        flagged = kept_by_split(samples.filter(found(samples, status) & counted))
+        counted = counted_as(samples, status)
+        dropped = int((equals(samples["status"], status) & own).sum())
+        flagged = kept_by_split(samples.select(["split", "status"]).filter(counted))
         left -= dropped
-        if dropped or flagged:
-            way.append(FunnelRow(status, dropped, flagged, left))
+        if total := int(counted.sum()):
+            way.append(FunnelRow(status, dropped, flagged, left, total - dropped - sum(flagged.values())))
     return way
 
 
@@ -104,7 +108,7 @@ class Reason:
 
 
 def reasons(samples: pa.Table, status: str) -> list[Reason]:
-    """The commonest reasons for a status, each with its first few samples."""
+    """The commonest reasons for a status, each with a few of its samples."""
     chosen = equals(samples["status"], status) & ~equals(samples["split"], AVOID)
     rows = np.flatnonzero(chosen)
     if not len(rows):
@@ -114,12 +118,11 @@ def reasons(samples: pa.Table, status: str) -> list[Reason]:
     kinds = pc.replace_substring_regex(texts.dictionary, _PARTICULARS, r"\1").dictionary_encode()
     kind_of_row = np.asarray(kinds.indices)[text_numbers]
     sizes = np.bincount(kind_of_row)
-    commonest = []
+    commonest, most = [], max(_EXAMPLES, _EXAMPLES_OF_FEW // len(sizes))
     for kind in np.argsort(-sizes, kind="stable")[:_REASONS]:
         members = np.flatnonzero(kind_of_row == kind)
         own = text_numbers[members]
         text = texts.dictionary[int(own[0])].as_py()
-        commonest.append(
-            Reason(text, bool((own != own[0]).any()), len(members), rows[members[:_EXAMPLES]].tolist())
-        )
+        shown = examples(samples, rows[members], most).tolist()
+        commonest.append(Reason(text, bool((own != own[0]).any()), len(members), shown))
     return commonest

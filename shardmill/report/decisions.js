@@ -15,19 +15,46 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
   const addClass = document.getElementById("add-class");
   // Ids are stable between versions, so marks are kept by the dataset's name.
   const storageKey = `shardmill decisions ${data.name}`;
-  const decisions = new Map(stored());
+  const outcome = (line) => (line ? `${line.decision} ${line.label}` : "");
+  const named = ([name, decision, label, reason]) => [name, { decision, label, reason }];
+  const earlier = data.earlier.lines.map(named);
+  const settled = new Map([...earlier, ...data.earlier.applied.map(named)]);
+  let marks = new Map();
+  let hasStorage = true;
 
-  function stored() {
+  // Another tab may have marked since, so every use starts from what is stored.
+  function load() {
     try {
-      return JSON.parse(localStorage.getItem(storageKey));
+      if (hasStorage) marks = new Map(JSON.parse(localStorage.getItem(storageKey)));
     } catch {
-      return null;
+      // Without storage, marks last as long as the page is open.
     }
   }
 
+  function change(edit) {
+    load();
+    edit();
+    try {
+      localStorage.setItem(storageKey, JSON.stringify([...marks]));
+    } catch {
+      hasStorage = false;
+    }
+    show();
+  }
+
+  // The marks that this version does not follow yet. One that the file has overruled since is spent too.
+  function pending() {
+    load();
+    return new Map([...marks].filter(([name, mark]) => {
+      const now = outcome(settled.get(name));
+      return !now || (now === mark.over && now !== outcome(mark));
+    }));
+  }
+
   function show() {
+    const fresh = pending();
     for (const card of cards) {
-      const { decision, label } = decisions.get(card.dataset.id) ?? {};
+      const { decision, label } = fresh.get(card.dataset.id) ?? settled.get(card.dataset.id) ?? {};
       if (decision) card.dataset.decision = decision;
       else delete card.dataset.decision;
       card.querySelector("output").textContent = decision === "relabel" ? `→ ${label}` : "";
@@ -35,30 +62,21 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
         button.setAttribute("aria-pressed", button.value === decision);
       }
     }
-    bar.hidden = !decisions.size;
-    bar.querySelector("output").textContent = `${decisions.size} decision${decisions.size === 1 ? "" : "s"}`;
-  }
-
-  function save() {
-    show();
-    try {
-      localStorage.setItem(storageKey, JSON.stringify([...decisions]));
-    } catch {
-      // Without storage, marks last as long as the page is open.
-    }
+    bar.hidden = !fresh.size;
+    const before = earlier.length ? `, and ${earlier.length} from earlier rounds` : "";
+    bar.querySelector("output").textContent = `${fresh.size} new decision${fresh.size === 1 ? "" : "s"}${before}`;
   }
 
   function choose(card, decision) {
     const id = card.dataset.id;
-    if (decisions.get(id)?.decision === decision) decisions.delete(id);
-    else if (decision === "relabel") return askForLabel(card);
-    else mark(id, decision, "");
-    save();
+    if (pending().get(id)?.decision === decision) change(() => marks.delete(id));
+    else if (decision === "relabel") askForLabel(card);
+    else change(() => mark(id, { decision, label: "" }));
   }
 
-  function mark(id, decision, label) {
-    decisions.delete(id);
-    decisions.set(id, { decision, label });
+  function mark(name, line) {
+    marks.delete(name);
+    marks.set(name, { ...line, over: outcome(settled.get(name)) });
   }
 
   function askForLabel(card) {
@@ -69,9 +87,7 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
     field.value = card.dataset.suggested ?? "";
     field.oninput();
     dialog.querySelector("form").onsubmit = ({ submitter }) => {
-      if (submitter.value !== "relabel") return;
-      mark(card.dataset.id, "relabel", field.value);
-      save();
+      if (submitter.value === "relabel") change(() => mark(card.dataset.id, { decision: "relabel", label: field.value }));
     };
     dialog.showModal();
     field.select();
@@ -83,7 +99,10 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
   }
 
   function download() {
-    const rows = [...decisions].map(([id, { decision, label, reason = "" }]) => [id, decision, label, reason]);
+    const fresh = pending();
+    // A path and an id may name one sample, and the last line holds, so the marks go last.
+    const all = [...earlier.filter(([name]) => !fresh.has(name)), ...fresh];
+    const rows = all.map(([id, { decision, label, reason = "" }]) => [id, decision, label, reason]);
     const width = rows.some((row) => row[3]) ? 4 : 3;
     const lines = [["id", "decision", "label", "reason"], ...rows].map((row) =>
       row.slice(0, width).map(cell).join(",") + "\r\n");
@@ -109,7 +128,7 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
     if (!titles.includes("decision") || !NAMING.some((name) => titles.includes(name))) {
       return "That file has no id and decision columns.";
     }
-    const earlier = new Map();
+    const added = new Map();
     for (const [place, row] of rows.entries()) {
       const read = (name) => {
         const written = (row[titles.indexOf(name)] ?? "").trim();
@@ -119,15 +138,17 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
       if (!decision) continue;
       if (!Object.hasOwn(CHOICES, decision)) return `Row ${place + 2} is not keep, drop or relabel; nothing was added.`;
       const name = NAMING.map(read).find(Boolean) ?? "";
-      earlier.delete(name);
-      earlier.set(name, { decision, label: read("label"), reason: read("reason") });
+      added.delete(name);
+      added.set(name, { decision, label: read("label"), reason: read("reason") });
     }
-    // A path and an id may name one sample, and the last line holds, so this page's marks go last.
-    const marks = [...[...earlier].filter(([name]) => !decisions.has(name)), ...decisions];
-    decisions.clear();
-    for (const entry of marks) decisions.set(...entry);
-    save();
-    return `Read ${earlier.size}. Where both decide on an image, this page's mark stays.`;
+    const own = pending();
+    change(() => {
+      for (const [name, line] of added) {
+        if (outcome(line) !== outcome(settled.get(name))) mark(name, line);
+      }
+      for (const [name, line] of own) mark(name, line);
+    });
+    return `Read ${added.size}. Where both decide on an image, this page's mark stays.`;
   }
 
   const labelled = data.classes.length > 0 || !data.allClasses;
@@ -146,12 +167,11 @@ if (data.map) drawMap(document.getElementById("map"), data.map, data.classes.len
   };
   document.getElementById("download").onclick = download;
   document.getElementById("clear").onclick = () => {
-    if (!confirm("Clear all decisions?")) return;
-    decisions.clear();
-    save();
+    if (confirm("Clear the marks that this browser holds for the dataset?")) change(() => marks.clear());
   };
   document.getElementById("earlier").onchange = async ({ target: { files: [file] } }) => {
     if (file) document.getElementById("loaded").textContent = addEarlier(await file.text());
   };
+  addEventListener("storage", show);
   show();
 })();

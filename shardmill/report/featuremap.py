@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import list_items, pick
+from shardmill.report.columns import first_labels, pick
 from shardmill.report.wording import clip
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.codes import equals, numbers, places
@@ -49,11 +49,7 @@ def feature_map(samples: pa.Table, classes: list[str], features: np.ndarray | No
     if len(rows) < 3:
         return None
     positions = lay_out(vectors[finite])
-    drawn = pick(samples.select(["label", "labels"]), rows)
-    labels = places(drawn["label"], classes).copy()
-    owners, several = list_items(drawn, "labels")
-    wanted = labels[owners] < 0
-    labels[owners[wanted][::-1]] = places(several, classes)[wanted][::-1]
+    labels = places(first_labels(pick(samples.select(["label", "labels"]), rows)), classes)
     return FeatureMap(rows, positions, labels, _one_per_cell(positions), len(usable))
 
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import found, pick, rows_of_images
+from shardmill.report.columns import examples, found, pick, rows_of_images, spread
+from shardmill.report.wording import SCORES
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.changes import compare
 from shardmill.samples.codes import encode, equals, numbers, places
-from shardmill.samples.schema import AVOID, TRAIN, from_published
+from shardmill.samples.schema import AVOID, COLUMNS, TRAIN, conform, from_published
 
 _GROUPS = 60
 _LOOKALIKE_GROUPS = 30
@@ -36,38 +37,56 @@ class Group:
 @dataclass(frozen=True)
 class Findings:
     groups: list[Group]
-    # How many groups there are, shown or not.
+    # How many samples there are, and how many of them are in the groups.
     total: int
+    shown: int
+
+
+def counted_as(samples: pa.Table, status: str) -> np.ndarray:
+    """The samples that were dropped or flagged for a finding. Its count and its section are both of these."""
+    dropped, flagged = equals(samples["status"], status), found(samples, status)
+    if status == "leak":
+        # An evaluation image is flagged only as the other half of a leak.
+        in_train = flagged & equals(samples["split"], TRAIN)
+        flagged = in_train | _between_evaluation_splits(samples, dropped | in_train)
+    # To keep or relabel a dropped copy under another finding would bring it back unawares.
+    return (dropped | (flagged & ~_dropped_as_copy(samples))) & ~equals(samples["split"], AVOID)
+
+
+def _findings(groups: list[Group], rows: np.ndarray) -> Findings:
+    shown = np.isin(rows, [row for group in groups for row in group.rows])
+    return Findings(groups, len(rows), int(shown.sum()))
 
 
 def duplicates(samples: pa.Table) -> Findings:
     """Copies beside the sample that they match: the largest groups, then the least certain."""
-    rows = np.flatnonzero(found(samples, "duplicate"))
+    rows = np.flatnonzero(counted_as(samples, "duplicate"))
     originals = _matches(samples, rows)
-    # A copy that also leaks may name its match in another split, and is then shown among the leaks.
+    # A copy that also leaks may name its match in another split, which is shown among the leaks.
     splits = encode(samples["split"])[0]
-    within = (originals < 0) | (splits[originals] == splits[rows])
-    rows, originals = rows[within], originals[within]
+    originals[splits[originals] != splits[rows]] = -1
     # An evaluation sample's score is for train, and says nothing of a copy in its own split.
     scores = np.where(equals(samples["split"], TRAIN), numbers(samples["duplicate_score"], 1), 1)
-    return _grouped(samples, rows, originals, scores, _GROUPS)
+    return _findings(_grouped(samples, rows, originals, scores, _GROUPS), rows)
 
 
 def lookalikes(samples: pa.Table) -> Findings:
     """Look-alikes beside their match: the largest groups, then pairs across splits, then the most alike."""
+    rows = np.flatnonzero(counted_as(samples, "lookalike"))
+    matches, splits = _matches(samples, rows), encode(samples["split"])[0]
     # A copy's `duplicate_of` names its original.
     copies = (found(samples, "duplicate") | found(samples, "leak")) & ~equals(samples["status"], "lookalike")
-    rows = np.flatnonzero(found(samples, "lookalike") & ~copies)
-    matches, splits = _matches(samples, rows), encode(samples["split"])[0]
+    matches[copies[rows]] = -1
     order = -numbers(samples["duplicate_score"], 0)
+    order[copies] = 1
     order[rows] -= (matches >= 0) & (splits[matches] != splits[rows])
-    return _grouped(samples, rows, matches, order, _LOOKALIKE_GROUPS)
+    return _findings(_grouped(samples, rows, matches, order, _LOOKALIKE_GROUPS), rows)
 
 
 def _grouped(
     samples: pa.Table, rows: np.ndarray, originals: np.ndarray, scores: np.ndarray, most: int
-) -> Findings:
-    """Rows by their match: the largest groups, then those with the lowest score."""
+) -> list[Group]:
+    """Rows by their match: each class's largest groups, then those with the lowest score."""
     # Copies that name each other, or that lead a group, need no group of their own as well.
     match_of = np.full(len(samples) + 1, -1)
     match_of[rows] = originals
@@ -80,11 +99,14 @@ def _grouped(
     order = np.lexsort((scores, keys))
     leads, starts, sizes = np.unique(keys[order], return_index=True, return_counts=True)
     weakest = scores[order][starts]
-    largest = np.lexsort((weakest, -sizes))[: most // 2]
+    largest = np.lexsort((weakest, -sizes))
     largest = largest[sizes[largest] > 1]
     doubtful = np.argsort(weakest, kind="stable")
-    shown = np.concatenate([largest, doubtful[~np.isin(doubtful, largest)]])[:most]
-    groups = [
+    first_rows = rows[order[starts]]
+    largest = largest[spread(samples, first_rows[largest])][: most // 2]
+    ranked = np.concatenate([largest, doubtful[~np.isin(doubtful, largest)]])
+    shown = ranked[spread(samples, first_rows[ranked])][:most]
+    return [
         Group(
             int(leads[group]) if leads[group] >= 0 else None,
             rows[order[starts[group] : starts[group] + min(sizes[group], _COPIES)]].tolist(),
@@ -92,19 +114,15 @@ def _grouped(
         )
         for group in shown
     ]
-    return Findings(groups, len(leads))
 
 
 def leaks(samples: pa.Table) -> Findings:
-    """Each training copy beside its evaluation image, spread from the least certain match to the most."""
-    leaking = equals(samples["status"], "leak") | (found(samples, "leak") & equals(samples["split"], TRAIN))
-    leaking |= _between_evaluation_splits(samples, leaking)
-    # One that went as a duplicate names its copy in train, which is shown for it.
-    rows = np.flatnonzero(leaking & ~equals(samples["status"], "duplicate"))
+    """Each training copy beside its evaluation image, the least certain first."""
+    rows = np.flatnonzero(counted_as(samples, "leak"))
     by_score = rows[np.argsort(numbers(samples["duplicate_score"], 1)[rows], kind="stable")]
-    shown = by_score[np.linspace(0, len(rows) - 1, min(len(rows), _GROUPS)).astype(int)]
+    shown = by_score[spread(samples, by_score)[:_GROUPS]]
     pairs = zip(_matches(samples, shown).tolist(), shown.tolist(), strict=True)
-    return Findings([Group(match if match >= 0 else None, [row]) for match, row in pairs], len(rows))
+    return _findings([Group(match if match >= 0 else None, [row]) for match, row in pairs], rows)
 
 
 def _between_evaluation_splits(samples: pa.Table, leaking: np.ndarray) -> np.ndarray:
@@ -121,9 +139,10 @@ def _between_evaluation_splits(samples: pa.Table, leaking: np.ndarray) -> np.nda
 
 def suspect_labels(samples: pa.Table, neighbor_indices: np.ndarray | None) -> Findings:
     """The most suspect labels, each beside its nearest images."""
-    rows, total = _highest(samples, "mislabeled", "label_score")
-    if neighbor_indices is None or not total:
-        return Findings([Group(row, []) for row in rows], total)
+    suspects = most_suspect(samples, "mislabeled")
+    if neighbor_indices is None or not suspects.total:
+        return suspects
+    rows = [row for group in suspects.groups for row in group.rows]
     images, row_of = numbers(samples["image"]), rows_of_images(samples)
     # A sample's own copies would only repeat it.
     telling = ~_dropped_as_copy(samples) & ~equals(samples["split"], AVOID)
@@ -131,18 +150,22 @@ def suspect_labels(samples: pa.Table, neighbor_indices: np.ndarray | None) -> Fi
     for row, listed in zip(rows, copy_rows(neighbor_indices, images[rows]), strict=True):
         near = row_of[listed[(listed >= 0) & (listed < len(row_of))]]
         groups.append(Group(row, near[(near >= 0) & telling[near]][:_NEIGHBORS].tolist()))
-    return Findings(groups, total)
+    return Findings(groups, suspects.total, suspects.shown)
 
 
-def outliers(samples: pa.Table) -> Findings:
-    rows, total = _highest(samples, "outlier", "outlier_score")
-    return Findings([Group(row, []) for row in rows], total)
+def most_suspect(samples: pa.Table, finding: str) -> Findings:
+    """Each class's highest scores. What a reviewer has settled comes last, so each round shows new ones."""
+    rows = np.flatnonzero(counted_as(samples, finding))
+    ranked = rows[np.argsort(-numbers(samples[SCORES[finding]], 0)[rows], kind="stable")]
+    ranked = ranked[spread(samples, ranked)]
+    ranked = ranked[np.argsort(np.asarray(samples["decision"].is_valid())[ranked], kind="stable")]
+    return _findings([Group(row, []) for row in ranked[:_SUSPECTS].tolist()], rows)
 
 
 def decided(samples: pa.Table) -> Findings:
     """Samples that the recipe's decisions file decides on."""
     rows = np.flatnonzero(samples["decision"].is_valid())
-    return Findings([Group(row, []) for row in rows[:_DECIDED].tolist()], len(rows))
+    return _findings([Group(row, []) for row in examples(samples, rows, _DECIDED).tolist()], rows)
 
 
 @dataclass(frozen=True)
@@ -159,26 +182,19 @@ def changes(
 ) -> list[Change]:
     kinds = []
     for kind, table in compare(from_published(old), samples, objects)._asdict().items():
-        first = table.slice(0, _CHANGES)
+        named = conform(table.select(["label"]), pa.schema(map(COLUMNS.field, ("label", "labels"))))
+        first = pick(table, examples(named, np.arange(len(table)), _CHANGES))
         rows = _rows_with_ids(samples, first["id"]).tolist()
-        examples = [
+        shown = [
             example | {"row": row if row >= 0 else None}
             for example, row in zip(first.to_pylist(), rows, strict=True)
         ]
-        kinds.append(Change(kind, len(table), examples))
+        kinds.append(Change(kind, len(table), shown))
     return kinds
 
 
 def _dropped_as_copy(samples: pa.Table) -> np.ndarray:
     return equals(samples["status"], "duplicate") | equals(samples["status"], "leak")
-
-
-def _highest(samples: pa.Table, finding: str, score: str) -> tuple[list[int], int]:
-    # To keep or relabel a dropped copy here would bring it back unawares.
-    rows = np.flatnonzero(found(samples, finding) & ~_dropped_as_copy(samples))
-    # What a reviewer has settled comes last, so that each round shows new suspects.
-    order = np.lexsort((-numbers(samples[score], 0)[rows], np.asarray(samples["decision"].is_valid())[rows]))
-    return rows[order[:_SUSPECTS]].tolist(), len(rows)
 
 
 def _matches(samples: pa.Table, rows: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """What a report is made from."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,6 +8,8 @@ import pyarrow as pa
 
 # Gives a small JPEG for each of some ingested rows of the sample table, in order, or None where it has none.
 Previews = Callable[[pa.Table], Iterator[bytes | None]]
+# A sample's id or path, the decision, the label and the reason.
+DecisionLine = tuple[str, str, str | None, str | None]
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,5 @@ class ReportInputs:
     previous: tuple[str, pa.Table] | None
     # The objects of the last version and of this one.
     objects: tuple[pa.Table | None, pa.Table | None] = (None, None)
+    # The decisions file, which may also decide on samples that are missing today. None if it is not at hand.
+    decisions: Sequence[DecisionLine] | None = None

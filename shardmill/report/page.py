@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from shardmill.report import counts, findings
 from shardmill.report.cards import read_cards
+from shardmill.report.earlier import earlier_rounds
 from shardmill.report.featuremap import feature_map, map_points
 from shardmill.report.inputs import ReportInputs
 from shardmill.report.templates import environment, resource
@@ -23,16 +24,17 @@ def render_report(inputs: ReportInputs) -> str:
     """One HTML page that needs no other file. The same inputs give the same text."""
     samples = conform(inputs.samples, COLUMNS)
     avoided = equals(samples["split"], AVOID)
-    own = samples.select(["split", "status", "flags"]).filter(~avoided)
+    own = samples.select(["split", "status"]).filter(~avoided)
     sections = {
         "duplicates": findings.duplicates(samples),
         "leaks": findings.leaks(samples),
         "lookalikes": findings.lookalikes(samples),
         "decided": findings.decided(samples),
         "labels": findings.suspect_labels(samples, inputs.neighbor_indices),
-        "outliers": findings.outliers(samples),
+        "outliers": findings.most_suspect(samples, "outlier"),
+        "captions": findings.most_suspect(samples, "miscaptioned"),
     }
-    reasons = {status: counts.reasons(samples, status) for status in ("failed", "filtered")}
+    reasons = {status: counts.reasons(samples, status) for status in ("failed", "filtered", "unselected")}
     changes = findings.changes(inputs.previous[1], samples, inputs.objects) if inputs.previous else []
     drawn = feature_map(samples, inputs.classes, inputs.features)
     classes = counts.class_counts(samples, inputs.classes)
@@ -57,7 +59,7 @@ def render_report(inputs: ReportInputs) -> str:
         kept=int(equals(own["status"], "kept").sum()),
         repeats=int(np.maximum(numbers(samples["repeat"], 1)[kept] - 1, 0).sum()),
         splits=counts.kept_by_split(own),
-        funnel=counts.funnel(own),
+        funnel=counts.funnel(samples),
         classes=classes,
         reasons=reasons,
         columns=summaries(samples.filter(~avoided) if avoided.any() else samples),
@@ -68,9 +70,11 @@ def render_report(inputs: ReportInputs) -> str:
         changes=changes,
         map=drawn,
         cards=cards,
+        pictured=sum(bool(card["picture"]) and card["split"] != AVOID for card in cards.values()),
         data={
             "name": inputs.name,
             "classes": inputs.classes[: offered.sum()],
+            "earlier": earlier_rounds(samples, inputs.decisions),
             "allClasses": bool(offered.all()),
             "map": drawn and map_points(drawn, samples, inputs.classes, lambda row: cards[row]["picture"]),
         },

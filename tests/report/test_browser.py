@@ -46,6 +46,7 @@ def report(tmp_path_factory):
         notes=[MARKUP],
         features=np.random.default_rng(0).normal(size=(len(rows), 4)),
         neighbor_indices=np.tile([0, 11, 12], (len(rows), 1)),
+        decisions=[("s30", "keep", None, MARKUP), ("missing/today.jpg", "drop", None, "=blurred")],
         previous=("v1", published_table(sample_table([{}, {}, text | {"id": "gone"}]))),
     )
     path = tmp_path_factory.mktemp("report") / "report.html"
@@ -82,7 +83,13 @@ def downloaded(page):
 
 
 def decisions(path):
-    return {line.sample: (line.decision, line.label) for line in read_decisions(str(path)).lines}
+    """Those after the two of the earlier round."""
+    lines = read_decisions(str(path)).lines
+    assert [(line.sample, line.reason) for line in lines[:2]] == [
+        ("s30", MARKUP),
+        ("missing/today.jpg", "=blurred"),
+    ]
+    return {line.sample: (line.decision, line.label) for line in lines[2:]}
 
 
 def test_users_text_stays_text_and_pictures_load(page):
@@ -120,13 +127,13 @@ def test_marks_download_as_the_file_that_the_audit_reads(page):
     path = downloaded(page)
     relabeled = {f"s{number}": ("relabel", label) for number, label in enumerate(CLASSES[1:], 4)}
     assert decisions(path) == {"s1": ("keep", None), "s10": ("drop", None)} | relabeled
-    assert "s5,relabel,'=1+1" in path.read_text(encoding="utf-8-sig").splitlines()
+    assert "s5,relabel,'=1+1," in path.read_text(encoding="utf-8-sig").splitlines()
 
     page.click("#clear")
     assert not page.is_visible("#download")
     mark(page, "s1", "Drop")
     page.set_input_files("#earlier", path)
-    page.get_by_text("Read 7.").wait_for()
+    page.get_by_text("Read 9.").wait_for()
     assert decisions(downloaded(page)) == {"s1": ("drop", None), "s10": ("drop", None)} | relabeled
 
 
@@ -137,9 +144,47 @@ def test_a_new_class_is_confirmed_and_an_earlier_file_keeps_its_paths_and_reason
     (tmp_path / "old.csv").write_text('path;decision;reason\n4.jpg;drop;"dark, =blurred"\n')
     page.set_input_files("#earlier", tmp_path / "old.csv")
     page.get_by_text("Read 1.").wait_for()
-    assert [line[1:] for line in read_decisions(str(downloaded(page))).lines] == [
+    assert [line[1:] for line in read_decisions(str(downloaded(page))).lines[2:]] == [
         ("4.jpg", "drop", None, "dark, =blurred"),
         ("s4", "relabel", "eel", None),
+    ]
+
+
+def pressed(page, id):
+    return page.locator(f'.card[data-id="{id}"]:visible [aria-pressed=true]').all_inner_texts()
+
+
+def test_two_tabs_share_their_marks(page):
+    other = page.context.new_page()
+    other.goto(page.url)
+    mark(page, "s1", "Keep")
+    other.get_by_text("1 new decision").wait_for()
+    mark(other, "s10", "Drop")
+    page.get_by_text("2 new decisions").wait_for()
+    mark(page, "s3", "Drop")
+    assert decisions(downloaded(page)) == {"s1": ("keep", None), "s10": ("drop", None), "s3": ("drop", None)}
+
+
+def test_the_next_version_shows_what_was_decided_and_an_old_mark_does_not_undo_it(page, report):
+    assert pressed(page, "s30") == ["Keep"]
+    mark(page, "s1", "Keep")
+    mark(page, "s3", "Keep")
+    # The first mark was applied, and the second was changed elsewhere. As after `forget`, no file is at hand.
+    rows = [{}, {"decision": "keep", "reason": "Kept by a reviewer."}, {}]
+    rows += [{"decision": "relabel", "label": "dog", "reason": "It barks."}, {"flags": ["outlier"]}]
+    report.with_name("next.html").write_text(
+        render_report(report_inputs(sample_table(rows), name=MARKUP)), encoding="utf-8"
+    )
+    later = page.context.new_page()
+    later.goto(report.with_name("next.html").as_uri())
+    assert (pressed(later, "s1"), pressed(later, "s3")) == (["Keep"], ["Relabel"])
+    assert not later.is_visible("#download")
+    mark(later, "s4", "Drop")
+    mark(later, "s1", "Drop")
+    assert [line[1:] for line in read_decisions(str(downloaded(later))).lines] == [
+        ("s3", "relabel", "dog", "It barks."),
+        ("s4", "drop", None, None),
+        ("s1", "drop", None, None),
     ]
 
 

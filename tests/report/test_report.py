@@ -31,7 +31,7 @@ ROW = st.fixed_dictionaries(
         "status": st.sampled_from(STATUSES),
         "split": st.sampled_from(["train", "val", "avoid"]),
         "label": st.sampled_from(["cat", "dog", None]),
-        "flags": st.lists(st.sampled_from(STATUSES[3:8]), unique=True),
+        "flags": st.lists(st.sampled_from(STATUSES[3:-1]), unique=True),
         "duplicate_of": st.sampled_from([None, "s0", "s1", "s2", "elsewhere"]),
     }
 )
@@ -45,6 +45,64 @@ def test_any_table_gives_a_page_whose_funnel_adds_up(rows, k):
     own = [row["status"] for row in rows if row["split"] != "avoid"]
     assert f"<b>{own.count('kept')}</b> of {len(own)} image" in page
     assert sum(map(int, re.findall(r"<td>−(\d+)</td>", page))) == len(own) - own.count("kept")
+    for status, row in re.findall(r'<tr data-status="(\w+)">(.*?)</tr>', page, re.DOTALL):
+        heading = re.search(rf'<section id="{status}">\s*<h2>.*?<small>(.*?)</small>', page)[1]
+        said = [f"{count} dropped" for count in re.findall(r"−(\d+)", row)]
+        said += re.findall(r"\d+ flagged and kept", row)
+        assert heading.split(" · ")[: len(said)] == said
+
+
+@given(st.lists(ROW, max_size=5))
+def test_a_section_with_room_shows_every_sample_that_its_count_has(rows):
+    # No sample is its own match.
+    samples = sample_table(
+        [r | {"duplicate_of": None} if r["duplicate_of"] == f"s{n}" else r for n, r in enumerate(rows)]
+    )
+    sections = {
+        "duplicate": findings.duplicates(samples),
+        "leak": findings.leaks(samples),
+        "lookalike": findings.lookalikes(samples),
+        **{name: findings.most_suspect(samples, name) for name in ("mislabeled", "miscaptioned", "outlier")},
+    }
+    totals = {row.status: row.dropped + row.flagged + row.gone for row in counts.funnel(samples)}
+    for status, section in sections.items():
+        assert section.shown == section.total == totals.get(status, 0)
+
+
+def section_of(page, name):
+    return re.search(rf'<section id="{name}">.*?</section>', page, re.DOTALL)[0]
+
+
+@pytest.mark.parametrize("status", STATUSES[2:])
+def test_examples_are_spread_over_the_classes_and_the_rest_is_counted(status):
+    """The cats come first in the table, have the highest scores, and would fill any section."""
+    labels = ["cat"] * 200 + ["dog", "eel"]
+    rows = [
+        {"status": status, "reason": "Not needed for select.total of 3.", "duplicate_of": f"s{202 + number}"}
+        | ({"label": None, "labels": [label]} if label == "eel" else {"label": label})
+        | dict.fromkeys(("label_score", "outlier_score", "caption_score"), 0.9 if label == "cat" else 0.6)
+        for number, label in enumerate(labels)
+    ]
+    page = render_report(report_inputs(sample_table(rows + [{}] * 202), classes=["cat", "dog", "eel"]))
+    section = section_of(page, status)
+    ids = {int(number) for number in re.findall(r'data-id="s(\d+)"', section)} & set(range(202))
+    assert {200, 201} < ids
+    assert f"This page shows {len(ids)} of these 202." in section
+    assert "202 dropped" in section
+    assert status not in ("filtered", "unselected") or "Not needed for select.total of 3." in section
+    pictured = len(set(re.findall(r'data-id="(\w+)"', page)))
+    assert f"thumbnails of {pictured} of the 404" in page
+    assert "shardmill view STORE/datasets/pets/v2" in page
+
+
+def test_a_suspect_caption_and_the_confidence_of_a_suggestion_are_shown():
+    bad = [{"text": "a <bus>", "score": 0.9, "reason": "Others fit better."}]
+    rows = [{"flags": ["miscaptioned"], "captions": ["a cat"], "bad_captions": bad, "caption_score": 0.9}]
+    rows += [{"flags": ["mislabeled"], "suggested_label": "dog", "suggested_confidence": 0.75}]
+    page = render_report(report_inputs(sample_table(rows)))
+    for text in ("<q>a &lt;bus&gt;</q>", "Others fit better.", "<q>a cat</q>", ">0.90<"):
+        assert text in section_of(page, "miscaptioned")
+    assert "confidence 0.75" in section_of(page, "mislabeled")
 
 
 def test_the_same_inputs_give_the_same_page_however_the_table_is_chunked():
@@ -135,6 +193,8 @@ def test_every_section_full_of_long_text_and_noise_stays_under_15_mb():
     ]
     rows += [copy_of(3800 + number % 50, status="kept", flag="lookalike") for number in range(300)]
     rows += [{"decision": "keep"}] * 50
+    rows += [{"flags": ["miscaptioned"], "bad_captions": [{"text": long, "reason": long}] * 9}] * 100
+    rows += [{"status": "unselected", "reason": long + "x" * (n % 20)} for n in range(200)]
     rows += [{}] * (4000 - len(rows))
     text = {"key": long, "source": long, "captions": [long], "reason": long}
     text |= {f"user.{long}{number}": long for number in range(6)}
@@ -158,12 +218,9 @@ def test_every_section_full_of_long_text_and_noise_stays_under_15_mb():
 def test_pictures_for_the_ui_are_small():
     classes = [f"class {number}" for number in range(500)]
     samples = sample_table([{"label": name} for name in classes] + [copy_of(number) for number in range(50)])
-    for data, format in (
-        (class_chart(samples, classes), "PNG"),
-        (duplicates_sheet(samples, previews), "JPEG"),
-    ):
-        assert Image.open(io.BytesIO(data)).format == format
-        assert len(data) < 100_000
+    for data in (class_chart(samples, classes), duplicates_sheet(samples, previews)):
+        assert Image.open(io.BytesIO(data)).format == "WEBP"
+        assert len(data) < 40_000
     assert duplicates_sheet(samples.slice(0, 500), previews) is None
 
 
@@ -174,7 +231,7 @@ def test_the_report_imports_no_model_library():
 
 @pytest.mark.parametrize(
     ("copy", "duplicates", "leaks"),
-    [(copy_of(0), [(0, [2], 0)], [0]), (copy_of(1, status="kept"), [], [0, 2])],
+    [(copy_of(0), [(0, [2], 0)], [0]), (copy_of(1, status="kept"), [(None, [2], 0)], [0, 2])],
     ids=["dropped", "flagged"],
 )
 def test_a_duplicate_that_also_leaks_is_shown_beside_the_right_image(copy, duplicates, leaks):
@@ -196,7 +253,8 @@ def test_an_evaluation_duplicate_is_not_judged_by_its_score_for_train():
 def test_a_dropped_copy_is_not_offered_for_relabelling():
     flags = {"flags": ["mislabeled", "outlier"]}
     samples = sample_table([flags, copy_of(0) | flags, copy_of(0, status="leak") | flags])
-    assert shown(findings.suspect_labels(samples, None)) == shown(findings.outliers(samples)) == [(0, [], 0)]
+    assert shown(findings.suspect_labels(samples, None)) == shown(findings.most_suspect(samples, "outlier"))
+    assert shown(findings.most_suspect(samples, "outlier")) == [(0, [], 0)]
 
 
 def test_the_map_leaves_out_data_to_avoid():
@@ -228,7 +286,9 @@ def test_findings_that_are_only_flagged_are_counted_by_split():
 
 def test_suspects_that_a_reviewer_settled_come_last():
     rows = [{"flags": ["outlier"], "outlier_score": score} for score in (0.9, 0.6)]
-    assert shown(findings.outliers(sample_table([rows[0] | {"decision": "keep"}, rows[1]]))) == [
+    assert shown(
+        findings.most_suspect(sample_table([rows[0] | {"decision": "keep"}, rows[1]]), "outlier")
+    ) == [
         (1, [], 0),
         (0, [], 0),
     ]
