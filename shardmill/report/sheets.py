@@ -49,7 +49,7 @@ def contact_sheet(tiles: Sequence[Tile], *, columns: int, side: int) -> Image.Im
 
 
 def duplicates_sheet(samples: pa.Table, previews: Previews) -> bytes | None:
-    """A JPEG of a few duplicates and leaks, each beside its match, or None when there are none."""
+    """A WebP of a few duplicates and leaks, each beside its match, or None when there are none."""
     kinds = {"copy": findings.duplicates(samples).groups, "leak": findings.leaks(samples).groups}
     pairs = [
         (place, kind, group.rows[:2])
@@ -67,12 +67,12 @@ def duplicates_sheet(samples: pa.Table, previews: Previews) -> bytes | None:
         picture = Image.open(io.BytesIO(preview)) if preview else None
         tiles.append(Tile(picture, [f"{role}, {table['split'][place]}"]))
     data = io.BytesIO()
-    contact_sheet(tiles, columns=6, side=96).save(data, "JPEG", quality=75, optimize=True)
+    contact_sheet(tiles, columns=6, side=96).save(data, "WEBP", quality=65)
     return data.getvalue()
 
 
 def class_chart(samples: pa.Table, classes: list[str]) -> bytes:
-    """A PNG of the classes before and after. Of many classes it shows some, from largest to smallest."""
+    """A WebP of the classes before and after. Of many classes it shows some, from largest to smallest."""
     counts = class_counts(samples, classes)
     shown = np.linspace(0, len(classes) - 1, min(len(classes), _CHART_CLASSES)).astype(int)
     font = ImageFont.load_default(13)
@@ -90,7 +90,7 @@ def class_chart(samples: pa.Table, classes: list[str]) -> bytes:
                 draw.rectangle((150, y + inset, 150 + count * scale, y + 16 - inset), colour)
         draw.text((632, y), f"{after:,} of {before:,}", _INK, font, anchor="ra")
     data = io.BytesIO()
-    chart.save(data, "PNG")
+    chart.save(data, "WEBP", lossless=True)
     return data.getvalue()
 
 
