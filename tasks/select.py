@@ -45,7 +45,7 @@ def _select(state: RunState, executor: Executor) -> RunState:
     def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with ExitStack() as stack:
             features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
-            nearest = stack.enter_context(mapped_neighbors(graphs.graph)).indices if graphs else None
+            nearest = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
             selection = selecting.select(table, features, classes, options, undecided, nearest)
         return {COLUMNS: selection.samples.select(changed)}, {"notes": [*notes, *selection.notes]}
 

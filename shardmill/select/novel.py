@@ -1,19 +1,24 @@
 """What to label next: each pick is the farthest from the labelled samples and from the picks before it.
 
-Distance alone favours odd single pictures. So it counts for more in a neighbourhood with few labelled
-samples, which is what a class that nobody has labelled looks like.
+Distance alone favours junk, so it is weighted. A class that nobody has labelled is a neighbourhood with
+few labelled samples, whose pictures are neither outliers nor all alike.
 """
 
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
+from shardmill.knn import Neighbors
 from shardmill.samples.blocks import blocks, copy_rows, in_threads, row_blocks
+from shardmill.samples.codes import numbers
 from shardmill.select.pool import Pool, VectorsOf
 
-_NEIGHBORS = 10
 # Among as many labelled samples as is usual, a distance counts for 1 / (1 + this).
-_FAMILIARITY = 3
+_FAMILIARITY = 2
+# Between these outlier scores a sample loses its weight. The audit flags only the surer ones above.
+_ODD = (0.15, 0.35)
+_LEAST_WEIGHT = 0.01
 _SHORTLIST, _SHORTLIST_A_PICK = 100_000, 8
 # So many contenders are followed pick by pick. The others catch up in one product.
 _CONTENDERS = 512
@@ -36,11 +41,11 @@ class Novelty:
 
 
 def novelty(
-    image: np.ndarray, rows: np.ndarray, labelled: np.ndarray, vectors_of: VectorsOf, graph: np.ndarray | None
+    samples: pa.Table, rows: np.ndarray, labelled: np.ndarray, vectors_of: VectorsOf, graph: Neighbors | None
 ) -> Novelty:
-    """Of `rows`, beside the rows in `labelled`. `image` numbers each row in the graph, and is −1 for none."""
-    labelled = labelled[image[labelled] >= 0]
-    distance, weight = np.zeros(len(image), np.float32), np.ones(len(image), np.float32)
+    """Of the table's `rows`, beside its rows in `labelled`."""
+    image = numbers(samples["image"])
+    labelled, distance = labelled[image[labelled] >= 0], np.zeros(len(image), np.float32)
 
     def measure(part: slice) -> None:
         vectors, nearest = vectors_of(rows[part]), np.full(len(rows[part]), -1, np.float32)
@@ -49,19 +54,33 @@ def novelty(
         distance[rows[part]] = 1 - nearest
 
     in_threads(measure, blocks(len(rows), 4096))
-    if len(labelled) and graph is not None and graph.shape[1]:
-        known = np.zeros(len(graph), np.float32)
-        known[image[labelled]] = 1
-        usual = known.sum() / len(np.unique(image[np.concatenate([rows, labelled])]))
-        # Twice, since one labelled neighbour more or less is mostly chance.
-        share = _among_neighbors(_among_neighbors(known, graph), graph)
-        weight[rows] = 1 / (1 + _FAMILIARITY * share[image[rows]] / usual)
-    return Novelty(distance, weight * (image >= 0))
+    weight = np.interp(numbers(samples["outlier_score"], 0), _ODD, [1, _LEAST_WEIGHT]) * (image >= 0)
+    if graph is not None and graph.indices.shape[1]:
+        weight[rows] *= _variety(graph)[image[rows]]
+        if len(labelled):
+            weight[rows] *= _unfamiliarity(graph, image[labelled], image[rows])
+    return Novelty(distance, weight.astype(np.float32))
 
 
-def _among_neighbors(values: np.ndarray, graph: np.ndarray) -> np.ndarray:
-    parts = row_blocks(*graph.shape)
-    return np.concatenate([values[copy_rows(graph, part)[:, :_NEIGHBORS]].mean(1) for part in parts])
+def _unfamiliarity(graph: Neighbors, labelled: np.ndarray, images: np.ndarray) -> np.ndarray:
+    known = np.zeros(len(graph.indices), np.float32)
+    known[labelled] = 1
+    # Twice, since one labelled neighbour more or less is mostly chance.
+    share = _mean_of_nearest(_mean_of_nearest(known, graph.indices, 20), graph.indices, 20)
+    return 1 / (1 + _FAMILIARITY * share[images] * len(np.union1d(labelled, images)) / known.sum())
+
+
+def _variety(graph: Neighbors) -> np.ndarray:
+    """Under 1 where images lie closer together than is usual, as noise, blanks and error pages do."""
+    parts = row_blocks(*graph.distances.shape)
+    apart = np.concatenate([copy_rows(graph.distances, part)[:, :5].mean(1) for part in parts])
+    apart = _mean_of_nearest(apart, graph.indices, 10)
+    return np.clip(apart / (np.median(apart) or 1), _LEAST_WEIGHT, 1)
+
+
+def _mean_of_nearest(values: np.ndarray, indices: np.ndarray, count: int) -> np.ndarray:
+    parts = row_blocks(*indices.shape)
+    return np.concatenate([values[copy_rows(indices, part)[:, :count]].mean(1) for part in parts])
 
 
 def farthest_first(vectors: np.ndarray, distance: np.ndarray, weight: np.ndarray, count: int) -> list[int]:

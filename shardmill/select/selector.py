@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
+from shardmill.knn import Neighbors
 from shardmill.recipe.select import Select
 from shardmill.samples.codes import Column, encode, equals, numbers, places, replace, some
 from shardmill.samples.schema import AVOID, COLUMNS, TRAIN, conform, with_columns
@@ -20,7 +21,7 @@ VERSION = 5
 # It also reads the columns that its options name.
 INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "status", "reason", "flags", "decision"),
-    *("width", "height", "sharpness", "contrast", "image"),
+    *("width", "height", "sharpness", "contrast", "outlier_score", "image"),
 ]
 
 
@@ -35,7 +36,7 @@ def select(
     classes: list[str],
     options: Select,
     undecided: pa.Table | None = None,
-    graph: np.ndarray | None = None,
+    graph: Neighbors | None = None,
 ) -> Selection:
     """Set the status, reason, repeat count and cluster of the samples that are still kept.
 
@@ -53,7 +54,7 @@ def select(
     if options.strategy == "novel" and apply_to == [TRAIN]:
         # The pool is where the unlabelled samples are, whatever its split is called.
         apply_to = encode(split.filter(kept & ~labelled & ~held_out))[1].to_pylist() or apply_to
-    applies = places(split, apply_to) >= 0
+    applies = places(split, [*options.apply_to, *apply_to]) >= 0
     reviewed = np.asarray(samples["decision"].is_valid())
     status, reason = samples["status"], samples["reason"]
     # The rows that each setting left out.

@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
+from shardmill.knn import Neighbors
 from shardmill.recipe.select import Select
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.codes import equals, numbers, places, whole
@@ -23,7 +24,7 @@ from shardmill.select.novel import novelty
 from shardmill.select.pool import Pool, Strategy, VectorsOf, by_priority, random_priorities
 
 # On a fixed camera's pictures all are look-alikes, which says nothing against any.
-_FAULTS = ["duplicate", "leak", "mislabeled", "outlier"]
+_FAULTS = ["duplicate", "leak", "mislabeled", "miscaptioned", "outlier"]
 _MOST_CLUSTERS = 64
 
 
@@ -36,7 +37,7 @@ class Features(NamedTuple):
     """Each image's vector and neighbours, and the rows that `novel` keeps away from."""
 
     vectors: np.ndarray | None
-    graph: np.ndarray | None
+    graph: Neighbors | None
     labelled: np.ndarray
 
 
@@ -113,8 +114,7 @@ def choose_in_split(
     elif options.strategy in ("representative", "novel"):
         choose: Strategy = representative.choose
         if options.strategy == "novel":
-            image = numbers(now.samples["image"])
-            choose = novelty(image, now.rows, features.labelled, vectors, features.graph)
+            choose = novelty(now.samples, now.rows, features.labelled, vectors, features.graph)
         earlier = replace(_pool(undecided, vectors, options.seed), weight=weight)
         picked = np.zeros(len(now.samples), np.int32)
         picked[earlier.rows] = balance(earlier, earlier_strata, options, choose)

@@ -23,7 +23,7 @@ def picks(total=10, split=None, labelled=LABELLED, **options):
         flags=[["outlier"] * (kind == "stray") for kind in KIND.tolist()],
     )
     every = np.arange(len(KIND))
-    graph = nearest(features, every, every, 20, True).indices
+    graph = nearest(features, every, every, 20, True)
     found = select(samples, features, [], Select(strategy="novel", total=total, **options), None, graph)
     return found.samples["repeat"].to_numpy() > 0
 
@@ -49,6 +49,19 @@ def test_evaluation_labels_shape_nothing():
 def test_without_any_labels_it_covers_every_kind():
     kinds = {kind[-3:] for kind in np.char.rstrip(KIND[picks(3, labelled=False)], "s")}
     assert kinds == {"cat", "dog", "owl"}
+
+
+def test_a_heap_of_like_junk_and_near_outliers_are_passed_over():
+    kind = np.repeat(["cat", "owl", "noise", "odd"], [120, 40, 40, 3])
+    spread = np.where(kind == "noise", 0.05, 0.1)[:, None]
+    features = np.eye(32)[np.r_[np.repeat([0, 1, 2], [120, 40, 40]), 3:6]]
+    features += np.random.default_rng(0).normal(0, spread, features.shape)
+    every = np.arange(len(kind))
+    samples = table(len(kind), label=np.where(every < 60, kind, None), outlier_score=0.4 * (kind == "odd"))
+    graph = nearest(features, every, every, 20, True)
+    found = select(samples, features, [], Select(strategy="novel", total=41), None, graph).samples
+    picked = kind[60:][found["repeat"].to_numpy()[60:] > 0].tolist()
+    assert (picked.count("owl"), picked.count("noise")) == (40, 1)
 
 
 def test_junk_comes_last():
