@@ -149,31 +149,14 @@ class Routine(ir.IRBuilder):
         self.position_at_end(after)
         state[:] = phis
 
-    @contextmanager
-    def repeat(self, carried: list[Any]) -> Iterator[Callable[[Any], None]]:
-        """Like `loop`, but it runs at least once. The body ends by calling `again` with a condition."""
-        before, body, after = self.block, self.append_basic_block(), self.append_basic_block()
-        self.branch(body)
-        self.position_at_end(body)
-        phis = [self.phi(value.type) for value in carried]
-        self._feed(phis, carried, before)
-        carried[:] = phis
-
-        def again(condition: Any) -> None:
-            self._feed(phis, carried, self.block)
-            self.cbranch(condition, body, after)
-
-        yield again
-        self.position_at_end(after)
-
     @staticmethod
     def _feed(phis: Sequence[Any], values: Sequence[Any], block: Any) -> None:
         for phi, value in zip(phis, values, strict=True):
             phi.add_incoming(value, block)
 
-    def callable(self, result: Any = None) -> Callable[..., float]:
+    def callable(self) -> Callable[..., float]:
         """End the function and compile it. The call takes addresses and integers, and releases the GIL."""
-        self.ret(F64(0) if result is None else self.sitofp(result, F64))
+        self.ret(F64(0))
         return ctypes.CFUNCTYPE(ctypes.c_double, *[ctypes.c_int64] * len(self.function.args))(self.compile())
 
     def compile(self) -> int:
