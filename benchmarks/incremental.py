@@ -1,40 +1,77 @@
-"""A rerun after adding 1% to 10,000 photos, against the first run. Default model at 112 px."""
+"""A rerun under `append` after adding 1% to 10,000 photos, against the first run. Default model at 112 px.
 
+With --weed, SeaweedFS's program, the store is on S3. Bytes are the growth of the whole store.
+"""
+
+import contextlib
+import os
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import collages
 import common
 
 from shardmill import flows
+from shardmill.store.walking import objects_under
+
+
+def stored_bytes(store: str) -> Counter[str]:
+    """By kind. A file with several hard links counts once."""
+    sizes: Counter[str] = Counter()
+    for path, info in {info.inode or path: (path, info) for path, info in objects_under(store)}.values():
+        top, *_, name = path.split("/") * 2
+        if top != "datasets":
+            sizes["cache and records"] += info.size
+        else:
+            sizes[
+                "output" if "/webdataset/" in path else name if name == "neighbors.h5" else "tables, report"
+            ] += info.size
+    return sizes
 
 
 def main() -> None:
     parser = common.parser(__doc__)
     parser.add_argument("--images", type=int, default=10_000)
+    parser.add_argument("--weed")
     options = parser.parse_args()
     photos, count = collages.flowers(options.data), options.images
-    with tempfile.TemporaryDirectory() as work:
-        source = Path(work, "photos")
-        runs = {}
-        for name, numbers in {
-            "first": range(count),
-            "1% added": range(count, count + count // 100),
-            "nothing new": range(0),
-        }.items():
+    nights = {"first": range(count), "1% added": range(count, count + count // 100), "nothing new": range(0)}
+    overrides = ["embed.size=112", "outputs.0.append=true"]
+    with tempfile.TemporaryDirectory() as work, contextlib.ExitStack() as stack:
+        source, store = Path(work, "photos"), f"{work}/store"
+        if options.weed:
+            from loader import seaweedfs, upload
+
+            stack.enter_context(seaweedfs(os.path.abspath(options.weed), Path(work)))
+            upload(source)  # makes the bucket
+            store = "s3://bench/store"
+        runs, growth = {}, {}
+        for name, numbers in nights.items():
             collages.write_collages(photos, numbers, (400, 300), source)
-            runs[name] = flows.run(source, store=Path(work, "store"), overrides=["embed.size=112"]).stages
-    totals = {name: sum(stage["seconds"] for stage in stages.values()) for name, stages in runs.items()}
+            os.sync()
+            before = stored_bytes(store)
+            runs[name] = flows.run(source, store=store, overrides=overrides)
+            growth[name] = stored_bytes(store)
+            growth[name].subtract(before)
+
+    seconds = {name: [stage["seconds"] for stage in run.stages.values()] for name, run in runs.items()}
     rows = [
-        [
-            name,
-            *(stage["seconds"] for stage in stages.values()),
-            totals[name],
-            f"{totals[name] / totals['first']:.1%}",
-        ]
-        for name, stages in runs.items()
+        [name, *own, sum(own), f"{sum(own) / sum(seconds['first']):.1%}"] for name, own in seconds.items()
     ]
-    common.show(f"Seconds for {count:,} photos", ["run", *runs["first"], "all", "share"], rows)
+    common.show(f"Seconds for {count:,} photos", ["run", *runs["first"].stages, "all", "share"], rows)
+    kinds, rows = sorted(growth["first"]), []
+    for name, own in growth.items():
+        run = runs[name]
+        sizes = [
+            *(own[kind] for kind in kinds),
+            own.total(),
+            run.bytes_added or 0,
+            run.bytes_freed,
+            run.bytes_shared,
+        ]
+        rows.append([name, *(size / 1e6 for size in sizes), f"{own.total() / growth['first'].total():.1%}"])
+    common.show("MB", ["run", *kinds, "growth", "added", "freed", "linked or copied", "share"], rows)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,10 @@ class RunResult:
     published: bool = False
     bytes_to_write: int | None = None
     table: str | None = None
+    # What the run added to the store, linked or copied from the last version, and freed of the cache.
+    bytes_added: int | None = None
+    bytes_shared: int = 0
+    bytes_freed: int = 0
 
 
 def _empty_tally() -> Tally:
@@ -82,6 +86,20 @@ def facts_of(result: RunResult) -> list[tuple[str, str]]:
         ("Left out", dropped),
         ("Neighbours", "" if agreement is None else f"{agreement:.0%} share their image's label"),
         ("Stages", stages),
+        ("Store", _growth(result)),
         ("Dataset", result.uri) if result.uri else ("Table", str(result.table)),
     ]
     return [(title, value) for title, value in facts if value]
+
+
+def _growth(result: RunResult) -> str:
+    from rich.filesize import decimal
+
+    if result.bytes_added is None:
+        return ""
+    parts = [f"{decimal(result.bytes_added) if result.bytes_added else 'nothing'} added"]
+    if result.bytes_shared:
+        parts.append(f"{decimal(result.bytes_shared)} linked or copied from the last version")
+    if result.bytes_freed:
+        parts.append(f"{decimal(result.bytes_freed)} of outdated cache freed")
+    return ", ".join(parts)

@@ -1,6 +1,8 @@
 """The publish stage: the table, the graph, the report, the manifest, and last the `latest` pointer."""
 
 import json
+import time
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +13,15 @@ from shardmill.outcome import RunResult, facts_of
 from shardmill.samples.codes import tally
 from shardmill.samples.schema import STATUSES
 from shardmill.store import files
+from shardmill.store.carrying import files_of, keeping_stamps
+from shardmill.store.growth import bytes_added
 from shardmill.store.history import History, Record
 from shardmill.store.keys import table_key
-from shardmill.store.publishing import Entries, describes_version
+from shardmill.store.publishing import describes_version
 from shardmill.store.results import save_result
 from shardmill.store.retention import apply_retention
-from shardmill.store.versions import FORMAT_VERSION, MANIFEST, SAMPLES, Version
+from shardmill.store.tidying import tidy_after
+from shardmill.store.versions import FORMAT_VERSION, MANIFEST, SAMPLES, Entries, Version
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.progress import log
 from shardmill.tasks.execution.session import end_session
@@ -30,7 +35,6 @@ from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import RunState, Written
 from shardmill.tasks.support.table import kept
-from shardmill.tasks.write import ENTRIES
 
 # What ingest found for the whole dataset. The next run starts from it, so that it does not drift.
 _STEADY = ("levels", "mask_colors")
@@ -43,13 +47,19 @@ def publish(samples: Samples) -> RunResult:
     if state.run.dry:
         return preview(state)
     run, written = state.run, _written(state)
-    version = History(run.store, run.recipe.name).open(written.version)
+    recipe, history, start = run.recipe, History(run.store, run.recipe.name), time.perf_counter()
+    version, donor = history.open(written.version), written.target.donor
     assert version
+    worked = any(stage["computed"] for stage in state.ledger.totals().values())
+    added = bytes_added(history, version, state.listed_at) if worked else 0
+    shared = donor.bytes_shared(version.files) if donor else 0
     end_session(run)
-    recipe = run.recipe
-    freed = apply_retention(
-        run.store, recipe.name, recipe.keep_last, recipe.keep_days, recipe.keep_downloads_days
-    )
+    with keeping_stamps(history, version.version) if recipe.keep_last else nullcontext():
+        freed = apply_retention(
+            run.store, recipe.name, recipe.keep_last, recipe.keep_days, recipe.keep_downloads_days
+        )
+    outdated = tidy_after(history, version) if state.moved_latest else 0
+    state.ledger.count("publish", seconds=time.perf_counter() - start)
     result = RunResult(
         name=run.recipe.name,
         version=written.version,
@@ -61,6 +71,9 @@ def publish(samples: Samples) -> RunResult:
         notes=[*state.ledger.notes, *freed],
         published=state.moved_latest,
         table=version.file_uri(SAMPLES),
+        bytes_added=added,
+        bytes_shared=shared,
+        bytes_freed=outdated,
     )
     return _summarised(result)
 
@@ -125,7 +138,7 @@ def _complete(state: RunState, written: Written, history: History) -> Version:
         story = {"previous": previous if previous != written.version else None, "notes": state.ledger.notes}
         table, entries = describe(state, written, story)
         for output in written.outputs:
-            entries.update(json.loads(output.read(ENTRIES)))
+            entries.update(files_of(output))
         if target.repairs is not None or not target.has(entries, target.sizes()):
             raise DamagedError(store.url, f"lost files of {target.folder} before it was published")
         return _commit(history, written, _manifest(state, written, table, entries) | story)

@@ -1,4 +1,4 @@
-"""The write stage: for each output, plan its parts, write them, and finish it."""
+"""The write stage: for each output, plan its parts, take over or write each of them, and finish it."""
 
 import json
 from collections.abc import Iterator
@@ -8,21 +8,28 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from shardmill import ingest
 from shardmill.cores import core_count
 from shardmill.errors import DamagedError
 from shardmill.formats import writer_class
-from shardmill.formats.base import Dataset, Rows, Writer
+from shardmill.formats.base import Dataset, Part, Rows, Writer
+from shardmill.formats.general import GeneralWriter
+from shardmill.formats.reuse import earlier_layout, layout_key, part_inputs, part_key
 from shardmill.guard import check_failures, check_something_is_left
 from shardmill.knn import search
 from shardmill.preflight.needs import carried_specs, output_specs
-from shardmill.recipe.outputs import Output
+from shardmill.recipe.outputs import ImageOutput, Output
+from shardmill.samples.codes import some
 from shardmill.samples.objects import objects_by_rows
 from shardmill.samples.pixels import read_images, read_masks
 from shardmill.samples.schema import with_columns
+from shardmill.store.carrying import FINISH, WrittenPart, read_parts, save_parts, save_stamps
 from shardmill.store.history import History
+from shardmill.store.objects import Store
 from shardmill.store.publishing import Target
 from shardmill.store.results import MARKER, Result, find_result, save_result
 from shardmill.store.segments import read_matrix
+from shardmill.store.tables import from_parquet
 from shardmill.store.versions import OBJECTS, SAMPLES
 from shardmill.tasks.embed import get_vectors
 from shardmill.tasks.execution.executor import Executor
@@ -39,20 +46,20 @@ from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import Run, RunState, Written
 from shardmill.tasks.support.table import VECTORS, kept, vector_rows
+from shardmill.threads import thread_map
 
-ENTRIES = "entries.json"
+_CARRIED = "carried"
 _WRITTEN = "written.parquet"
 _DETAILS = "details.json"
 
 
 @dataclass(frozen=True)
 class ShardPart:
-    """`inputs` is what a task needs to write the part. It is None when an earlier run wrote it."""
+    """`folder` is where its task says what it wrote."""
 
     name: str
     folder: str
     size: int
-    inputs: Result | None
 
     def __str__(self) -> str:
         return self.name
@@ -64,8 +71,8 @@ def _writer(run: Run, output: Output, listing: Result) -> Writer[Any]:
     return writer_class(output.format)(output, dataset)
 
 
-def _cache_folder(run: Run, written: Written, output: Output) -> str:
-    return f"{History(run.store, run.recipe.name).parts_folder(written.version)}/{output.format}"
+def _history(run: Run) -> History:
+    return History(run.store, run.recipe.name)
 
 
 @stage_task("write")
@@ -81,18 +88,34 @@ def _write(state: RunState, executor: Executor) -> RunState:
     table, objects = final_table(state, carried)
     check_failures(table, state.listing.summary["sources"], state.run.recipe)
     check_something_is_left(table)
-    written = name_version(state, carried, table, objects)
+    samples = kept(table).combine_chunks()
+    plans = _appended_plans(state, samples)
+    written = name_version(
+        state, carried, table, objects, [layout_key(own, samples) for own in plans.values()]
+    )
     executor.ledger.remember([], check_losses(state, table, objects, written.version))
-    repairs, outputs = written.target.repairs, []
+    target, outputs, stamps = written.target, [], {}
+    # None: all of its files are to be written.
+    repairs = None if target.refresh else target.repairs
     if state.run.dry:
         executor.ledger.count("write", **{"reused" if repairs == {} else "computed": written.kept})
         return replace(state, written=written)
-    table = kept(table).combine_chunks()
     for output in state.run.recipe.outputs:
         if repairs is None or any(path.startswith(f"{output.format}/") for path in repairs):
-            outputs.append(_write_output(executor, state, written, output, table, objects))
+            plan = plans.get(output.format)
+            parts, own = _write_output(executor, state, written, output, plan, (samples, objects))
+            outputs.append(parts)
+            stamps |= own
         else:
             executor.take(Outcome(None, cached=True, reused=written.kept))
+    if repairs is None:
+        save_stamps(_history(state.run), written.version, stamps)
+    if target.donor and (damaged := target.donor.damaged()):
+        note = (
+            f"Version {target.donor.version} has lost or changed files, so this one took them from the "
+            f"sources: {some(damaged, 3)}."
+        )
+        executor.ledger.remember([], [note])
     return replace(state, written=replace(written, outputs=outputs))
 
 
@@ -115,44 +138,107 @@ def _carried_vectors(state: RunState, executor: Executor) -> Carried:
     return carried
 
 
+def _appended_plans(state: RunState, table: pa.Table) -> dict[str, list[Part]]:
+    """The parts of each output that appends, by format. They follow from the latest version's."""
+    run, plans = state.run, {}
+    for output in run.recipe.outputs:
+        if isinstance(output, ImageOutput) and output.append:
+            writer = _writer(run, output, state.listing)
+            assert isinstance(writer, GeneralWriter)
+            plans[output.format] = writer.plan(table, earlier_layout(_history(run), output))
+    return plans
+
+
 def _write_output(
-    executor: Executor, state: RunState, written: Written, output: Output, table: pa.Table, objects: pa.Table
-) -> Result:
-    run, listing = executor.run, state.listing
-    parts = _plan(run, listing, written, output, table, objects)
-    unwritten = [part for part in parts if part.inputs]
-    executor.take(Outcome(None, reused=sum(part.size for part in parts if not part.inputs)))
-    shared: dict[str, Any] = {"listing": listing, "target": written.target, "output": output}
-    shared["colors"] = state.table.base.summary.get("mask_colors", [])
-    executor.map(
-        write_part,
-        [shared | {"part": part, "inputs": part.inputs} for part in unwritten],
-        run.recipe.compute.workers or min(core_count(), 16),
-        Work(f"write {output.format}", sum(part.size for part in unwritten)),
-    )
-    return _finish(run, listing, written, output, parts)
-
-
-def _plan(
-    run: Run, listing: Result, written: Written, output: Output, table: pa.Table, objects: pa.Table
-) -> list[ShardPart]:
+    executor: Executor,
+    state: RunState,
+    written: Written,
+    output: Output,
+    plan: list[Part] | None,
+    tables: tuple[pa.Table, pa.Table],
+) -> tuple[Result, dict[str, str]]:
+    """Returns the output's parts, and the stamps of the files that it wrote or checked."""
+    run, target, (table, objects) = executor.run, written.target, tables
+    writer, colors = _writer(run, output, state.listing), state.table.base.summary.get("mask_colors", [])
     for name, spec in output_specs(run.recipe, output).items():
         vectors = dict(written.carried)[spec].table(VECTORS)
         vectors = vectors.take(vector_rows(table, vectors)).combine_chunks()
         table = with_columns(table, {f"{column}.{name}": vectors[column] for column in ("segment", "vector")})
-    sizes, parts, objects_of = written.target.sizes(), [], objects_by_rows(objects, table)
-    for number, part in enumerate(_writer(run, output, listing).plan(table)):
-        folder, inputs = f"{_cache_folder(run, written, output)}/{number:06d}", None
-        earlier = find_result(run.store, folder)
-        if not (earlier and written.target.has(earlier.summary["files"], sizes)):
-            contents = {
-                SAMPLES: table.take(part.rows),
-                OBJECTS: objects_of(part.rows),
-                _DETAILS: json.dumps(part.details).encode(),
-            }
-            inputs = save_result(run.store, f"{folder}-inputs", contents)
-        parts.append(ShardPart(part.name, folder, len(part.rows), inputs))
-    return parts
+    inputs, objects_of = part_inputs(table), objects_by_rows(objects, table)
+    parts = {
+        part_key(writer, part, inputs.take(part.rows), objects_of(part.rows), colors, ingest.VERSION): part
+        for part in plan or writer.plan(table)
+    }
+    folder = f"{_history(run).parts_folder(written.version)}/{output.format}"
+    folders = {key: f"{folder}/{number:06d}" for number, key in enumerate(parts)}
+    done = {} if target.refresh else _resumed(target, folder, folders)
+    taken = _taken_over(run, written, output, parts.keys() - done.keys())
+    stamps = target.stamps({name for part in taken.values() for name in part.files})
+    done |= taken
+    executor.take(Outcome(None, reused=sum(len(parts[key].rows) for key in done)))
+
+    missing, tasks = [key for key in parts if key not in done], []
+    for key in missing:
+        rows, details = parts[key].rows, json.dumps(parts[key].details).encode()
+        contents = {SAMPLES: table.take(rows), OBJECTS: objects_of(rows), _DETAILS: details}
+        stored = save_result(run.store, f"{folders[key]}-inputs", contents)
+        tasks.append({"part": ShardPart(parts[key].name, folders[key], len(rows)), "inputs": stored})
+    shared = {"listing": state.listing, "target": target, "output": output, "colors": colors}
+    executor.map(
+        write_part,
+        [shared | task for task in tasks],
+        run.recipe.compute.workers or min(core_count(), 16),
+        Work(f"write {output.format}", sum(len(parts[key].rows) for key in missing)),
+    )
+    made = _stored_parts(run.store, {key: folders[key] for key in missing})
+    if lost := [key for key in missing if key not in made]:
+        raise DamagedError(run.store.uri(f"{folders[lost[0]]}/{MARKER}"), "is missing")
+    done |= made
+    with run.store.scratch() as scratch:
+        writer.finish([from_parquet(done[key].table) for key in parts], scratch)
+        made[FINISH] = WrittenPart(target.add(scratch, f"{output.format}/"), b"")
+    stamps |= target.stamps({name for part in made.values() for name in part.files})
+    every = {key: done[key] for key in parts} | made
+    return save_parts(_history(run), written.version, output.format, every), stamps
+
+
+def _stored_parts(store: Store, folders: dict[str, str]) -> dict[str, WrittenPart]:
+    """Those of these parts that a task has written, by key."""
+
+    def read(folder: str) -> WrittenPart | None:
+        result = find_result(store, folder)
+        return result and WrittenPart(result.summary["files"], result.read(_WRITTEN))
+
+    found = thread_map(read, folders.values(), 1 if store.is_local else 16)
+    return {key: part for key, part in zip(folders, found, strict=True) if part}
+
+
+def _resumed(target: Target, folder: str, folders: dict[str, str]) -> dict[str, WrittenPart]:
+    """The parts that an earlier run wrote of this same version."""
+    cached = target.store.list(folder)
+    parts = _stored_parts(
+        target.store, {key: own for key, own in folders.items() if f"{own}/{MARKER}" in cached}
+    )
+    found = target.found() if parts else {}
+    return {key: part for key, part in parts.items() if target.still_has(part.files, found)}
+
+
+def _taken_over(run: Run, written: Written, output: Output, keys: set[str]) -> dict[str, WrittenPart]:
+    """Those of these parts that the latest version has too. Their files are linked or copied from there."""
+    target, history = written.target, _history(run)
+    if target.refresh or not (target.donor or target.repairs):
+        return {}
+    # A version that is being repaired still has most of its own.
+    known = read_parts(history, target.donor.version if target.donor else written.version, output.format)
+    parts = {key: part for key, part in known.items() if key in keys}
+    entries = {name: entry for part in parts.values() for name, entry in part.files.items()}
+    if not (target.donor and entries):
+        return {key: part for key, part in parts.items() if target.has(part.files, {})}
+    # First, so that gc and `forget` know whose the files are if the run is killed.
+    folder = f"{history.parts_folder(written.version)}/{output.format}/{_CARRIED}"
+    save_result(run.store, folder, {}, {"files": sorted(entries)})
+    in_place = target.carry(entries)
+    return {key: part for key, part in parts.items() if in_place >= part.files.keys()}
 
 
 @part_task("write {output.format}: {part}")
@@ -192,17 +278,3 @@ def write_part(
         entries = target.add(scratch, f"{output.format}/")
     save_result(run.store, part.folder, {_WRITTEN: written}, {"files": entries})
     return Outcome(None, computed=part.size)
-
-
-def _finish(run: Run, listing: Result, written: Written, output: Output, parts: list[ShardPart]) -> Result:
-    entries, tables = {}, []
-    for part in parts:
-        if (result := find_result(run.store, part.folder)) is None:
-            raise DamagedError(run.store.uri(f"{part.folder}/{MARKER}"), "is missing")
-        entries.update(result.summary["files"])
-        tables.append(result.table(_WRITTEN))
-    with run.store.scratch() as scratch:
-        _writer(run, output, listing).finish(tables, scratch)
-        entries.update(written.target.add(scratch, f"{output.format}/"))
-    folder = _cache_folder(run, written, output)
-    return save_result(run.store, f"{folder}/all", {ENTRIES: json.dumps(entries).encode()})

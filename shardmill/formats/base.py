@@ -1,7 +1,7 @@
 """What a format's writer is given, and what it hands back."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -80,6 +80,10 @@ class Writer(Generic[OptionsT]):
     def plan(self, samples: pa.Table) -> list[Part]:
         """Cut the kept samples, given in table order, into parts. Reads no image."""
         raise NotImplementedError
+
+    def dataset_facts(self, samples: pa.Table, objects: pa.Table) -> Any:
+        """As JSON, what a part with these rows takes from `dataset`. A change has it written again."""
+        return asdict(self.dataset)
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
         """Write one part's files into an empty folder, and return what `finish` needs to know of them."""

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
 from shardmill.formats.base import Rows
 from shardmill.formats.general import GeneralWriter, Places, Sample, write_mask_file
@@ -49,6 +50,11 @@ class FolderWriter(GeneralWriter[FolderOutput]):
             (image, Place.of(vector.tobytes(), npy.name, start + row * vector.nbytes), masks[row])
             for row, (image, vector) in enumerate(zip(images, matrix, strict=True))
         ]
+
+    def dataset_facts(self, samples: pa.Table, objects: pa.Table) -> Any:
+        # A new class whose name differs only in case may rename an old one's folder.
+        folders, own = safe_names(self.dataset.classes), samples["label"].unique().to_pylist()
+        return [super().dataset_facts(samples, objects), list(map(folders.get, own))]
 
     def describe(self, info: dict[str, Any], folder: Path) -> None:
         super().describe(info | {"folders": self._class_folders()}, folder)

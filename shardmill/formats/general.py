@@ -82,6 +82,8 @@ class GeneralWriter(Writer[OptionsT]):
     suffix: str
     # What a sample adds to a shard beside its image.
     overhead = 256
+    # Whether each shard names all the classes, and not only those of its samples.
+    lists_classes = False
 
     @staticmethod
     def features(options: OptionsT, main: FeatureSpec) -> Mapping[str, FeatureSpec]:
@@ -93,7 +95,8 @@ class GeneralWriter(Writer[OptionsT]):
         """Write the shard at `path`, and say where each sample went."""
         raise NotImplementedError
 
-    def plan(self, samples: pa.Table) -> list[Part]:
+    def plan(self, samples: pa.Table, earlier: pa.Table | None = None) -> list[Part]:
+        """Samples stay in the shards that an `earlier` index has them in."""
         if not len(samples):
             return []
         shapes = stored_shapes(samples, self.options)
@@ -103,7 +106,7 @@ class GeneralWriter(Writer[OptionsT]):
             "layout": record_layout(samples, self.dataset.has_objects),
         }
         size = getattr(self.options, "shard_size", _UNSHARDED_PART_BYTES)
-        shards = list(cut_shards(samples, shapes["bytes"].to_numpy() + self.overhead, size))
+        shards = list(cut_shards(samples, shapes["bytes"].to_numpy() + self.overhead, size, earlier))
         stems = safe_names((split for split, *_ in shards), words_only=True)
         labelled = _labelled_splits(samples)
         parts = []
@@ -112,6 +115,11 @@ class GeneralWriter(Writer[OptionsT]):
             own = {"name": name, "stem": stems[split], "copies": copies.tolist() if copies.any() else None}
             parts.append(Part(name, rows, shared | own | {"split_labelled": split in labelled}))
         return parts
+
+    def dataset_facts(self, samples: pa.Table, objects: pa.Table) -> Any:
+        own = {label for table in (samples, objects) for label in table["label"].unique().to_pylist()}
+        classes = [pair for pair in enumerate(self.dataset.classes) if self.lists_classes or pair[1] in own]
+        return [classes, bool(self.dataset.categories)]
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
         ids = rows.samples["id"].to_pylist()

@@ -21,6 +21,7 @@ _ELEMENT = np.dtype([("length", "<u4"), ("heap", "<u8"), ("number", "<u4")])
 
 class Hdf5Writer(GeneralWriter[Hdf5Output]):
     suffix = ".h5"
+    lists_classes = True
 
     def store(
         self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path

@@ -35,6 +35,7 @@ _GROUP_ROWS = 1000
 
 class HuggingFaceWriter(GeneralWriter[HuggingFaceOutput]):
     suffix = ".parquet"
+    lists_classes = True
 
     def store(
         self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path

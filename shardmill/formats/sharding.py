@@ -1,4 +1,4 @@
-"""Which sample goes into which shard: a pure function of ids, splits and sizes."""
+"""Which sample goes into which shard: a pure function of ids, splits, sizes and any earlier shards."""
 
 from collections.abc import Iterator
 
@@ -6,8 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from shardmill.samples import codes
 from shardmill.samples.hashing import scramble
 from shardmill.samples.schema import TRAIN
+from shardmill.store.tiers import to_merge
 
 _ID_BYTES = 24
 
@@ -26,21 +28,66 @@ def copy_numbers(repeats: np.ndarray) -> np.ndarray:
 
 
 def cut_shards(
-    samples: pa.Table, sizes: np.ndarray, shard_size: int
+    samples: pa.Table, sizes: np.ndarray, shard_size: int, earlier: pa.Table | None = None
 ) -> Iterator[tuple[str, int, np.ndarray, np.ndarray]]:
     """Yield each shard's split, its number in the split, its rows, and which copy of its sample each is.
 
     Hashes of the id set the order, which mixes the classes and spreads an oversampled image's copies.
+    Samples stay in the shards that an `earlier` index has them in. With no change, all shards stay.
     """
     repeats = samples["repeat"].to_numpy()
     rows, copies = np.repeat(np.arange(len(samples)), repeats), copy_numbers(repeats)
+    numbers = np.full(len(rows), -1) if earlier is None else _earlier_numbers(samples, earlier)
     mixed = np.argsort(scramble(hash_ids(samples["id"])[rows] + copies.astype(np.uint64)), kind="stable")
-    rows, copies = rows[mixed], copies[mixed]
+    rows, copies, numbers = rows[mixed], copies[mixed], numbers[mixed]
     for split in sorted(samples["split"].unique().to_pylist(), key=lambda name: (name != TRAIN, name)):
         members = np.flatnonzero(pc.equal(samples["split"], split).to_numpy()[rows])
-        ends = np.cumsum(sizes[rows[members]])
-        count = min(len(members), int(np.ceil(ends[-1] / shard_size)))
-        # Even shards, so that none is a small remainder.
-        cuts = np.searchsorted(ends, ends[-1] * np.arange(1, count) / count, side="right")
-        for number, shard in enumerate(np.split(members, np.unique(cuts[cuts > 0]))):
-            yield split, number, rows[shard], copies[shard]
+        own = _shard_numbers(numbers[members], sizes[rows[members]], shard_size)
+        for number, shard in enumerate(codes.members(own, own.max() + 1)):
+            yield split, number, rows[members[shard]], copies[members[shard]]
+
+
+def _earlier_numbers(samples: pa.Table, earlier: pa.Table) -> np.ndarray:
+    """For each copy of each sample in turn, the number of its shard, or −1 if it is new to its split."""
+    repeats, rows = samples["repeat"].to_numpy(), codes.places(earlier["id"], samples["id"])
+    earlier, rows = earlier.filter(rows >= 0), rows[rows >= 0]
+    copies = _number_in(earlier["key"], r"-(?P<n>[0-9]+)$")
+    stays = (copies < repeats[rows]) & pc.equal(earlier["split"], samples["split"].take(rows)).to_numpy()
+    shards, names = codes.encode(earlier["shard"])
+    numbers = np.full(repeats.sum(), -1)
+    places = (np.cumsum(repeats) - repeats)[rows] + copies
+    numbers[places[stays]] = _number_in(names, r"^[^-]*-(?P<n>[0-9]{6,9})")[shards[stays]]
+    return numbers
+
+
+def _number_in(names: codes.Column, pattern: str) -> np.ndarray:
+    return np.asarray(pc.struct_field(pc.extract_regex(names, pattern), "n").cast(pa.int64()).fill_null(0))
+
+
+def _shard_numbers(numbers: np.ndarray, sizes: np.ndarray, shard_size: int) -> np.ndarray:
+    """Give one split's new samples new shards, which small ones join once there are many."""
+    loose = numbers < 0
+    if loose.any():
+        old, places = np.unique(numbers, return_inverse=True)
+        totals = np.bincount(places, sizes)
+        small = totals < shard_size / 2
+        loose |= np.isin(numbers, old[small][to_merge(totals[small])])
+    staying, places = np.unique(numbers[~loose], return_inverse=True)
+    cut = _even_shards(sizes[loose], shard_size)
+    # Readers name shards by a range of numbers, so the last ones fill any gaps.
+    count = len(staying) + cut.max(initial=-1) + 1
+    free, moving = np.setdiff1d(np.arange(count), staying), staying >= count
+    staying[moving] = free[: moving.sum()]
+    numbers = np.empty_like(numbers)
+    numbers[~loose], numbers[loose] = staying[places], free[moving.sum() :][cut]
+    return numbers
+
+
+def _even_shards(sizes: np.ndarray, shard_size: int) -> np.ndarray:
+    """Each sample's shard, from 0. They are even, so that none is a small remainder."""
+    if not len(sizes):
+        return np.zeros(0, np.int64)
+    ends = np.cumsum(sizes)
+    count = min(len(sizes), int(np.ceil(ends[-1] / shard_size)))
+    cuts = np.searchsorted(ends, ends[-1] * np.arange(1, count) / count, side="right")
+    return np.searchsorted(np.unique(cuts[cuts > 0]), np.arange(len(sizes)), side="right")

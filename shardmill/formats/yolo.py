@@ -22,13 +22,13 @@ DESCRIPTION = "data.yaml"
 class YoloWriter(LooseImagesWriter[YoloOutput]):
     version = 1
 
-    def plan(self, samples: pa.Table) -> list[Part]:
+    def plan(self, samples: pa.Table, earlier: pa.Table | None = None) -> list[Part]:
         if len(samples) and not self.dataset.has_objects:
             raise InputError(
                 "The yolo output needs boxes or polygons, and no source has any; for classes of whole "
                 "images, use format: folder."
             )
-        return super().plan(samples)
+        return super().plan(samples, earlier)
 
     def store(
         self, details: dict[str, Any], rows: Rows, samples: Iterator[Sample], path: Path

@@ -23,6 +23,8 @@ class ImageOutput(Options):
     """Remove EXIF, GPS, XMP and comments."""
     features: bool = False
     """Carry each image's vector."""
+    append: bool = False
+    """Leave samples in the latest version's shards, and put new ones into new shards."""
 
 
 class ShardedOutput(ImageOutput):

@@ -1,6 +1,6 @@
 """The options of the outputs that other code bases defined."""
 
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -14,7 +14,19 @@ ICGAN_MODEL = "timm/resnet50.tv_in1k"
 CAPTIONING_MODEL = "timm/resnet101.tv_in1k"
 
 
-class IcganOutput(Options):
+class WholeOutput(Options):
+    @model_validator(mode="before")
+    @classmethod
+    def _has_no_shards(cls, given: Any) -> Any:
+        if isinstance(given, dict) and "append" in given:
+            raise ValueError(
+                f"{given.get('format')} numbers all of its samples in a few files, so it has no shards to "
+                "append to; take `append` out of this output"
+            )
+        return given
+
+
+class IcganOutput(WholeOutput):
     """IC-GAN's images, features and neighbours files."""
 
     format: Literal["icgan"] = "icgan"
@@ -48,7 +60,7 @@ class IcganOutput(Options):
         return self
 
 
-class CaptioningOutput(Options):
+class CaptioningOutput(WholeOutput):
     """ImageCaptioning.pytorch's vocabulary, labels and feature stores."""
 
     format: Literal["captioning"] = "captioning"
@@ -66,7 +78,7 @@ class CaptioningOutput(Options):
     """How the features are stored. With none, no model runs: bring your own stores."""
 
 
-class CifarBinOutput(Options):
+class CifarBinOutput(WholeOutput):
     """CIFAR-10's binary layout, as ExecuTorch's example reads it."""
 
     format: Literal["cifar_bin"] = "cifar_bin"

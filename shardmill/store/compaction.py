@@ -150,13 +150,9 @@ def rewrite(store: Store, name: str, index: pa.Table) -> None:
     """Replace a segment by one with just these rows, whose spans point into its pack."""
     if len(index):
         new, (starts, ends) = next_name(name), _ranges(index)
-        sizes = ends - starts
-        if size := int(sizes.sum()):
-            _copy_ranges(store, name + PACK, new + PACK, starts, ends)
-        shifts = starts - (np.cumsum(sizes) - sizes)
-        for column in _span_columns(index):
-            moved = _shifted(index[column].combine_chunks(), starts, shifts)
-            index = index.set_column(index.column_names.index(column), column, moved)
+        if size := int((ends - starts).sum()):
+            _copy_ranges(store, {name + PACK: (starts, ends)}, new + PACK)
+        index = _packed(index, starts, ends, 0)
         try:
             store.flush(*([new + PACK] if size else []))
             index = index.replace_schema_metadata({"pack_bytes": str(size)})
@@ -167,6 +163,32 @@ def rewrite(store: Store, name: str, index: pa.Table) -> None:
             raise
     store.delete(name + INDEX)
     store.delete(name + PACK)
+
+
+def merge(store: Store, indexes: Mapping[str, pa.Table]) -> str:
+    """Write one segment with these rows of several that have one schema. It takes the newest one's place.
+
+    The caller deletes the others. Until then they only repeat its rows.
+    """
+    new, parts, size = next_name(max(indexes)), [], 0
+    ranges = {name: _ranges(index) for name, index in indexes.items()}
+    for name, index in indexes.items():
+        parts.append(_packed(index, *ranges[name], size))
+        size += used_bytes(index)
+    if size:
+        _copy_ranges(store, {name + PACK: own for name, own in ranges.items()}, new + PACK)
+    merged = pa.concat_tables(parts).replace_schema_metadata({"pack_bytes": str(size)})
+    store.write(new + INDEX, to_parquet(merged))
+    return new
+
+
+def _packed(index: pa.Table, starts: np.ndarray, ends: np.ndarray, first: int) -> pa.Table:
+    """The rows as they are once these ranges of their pack lie end to end, from the offset `first` on."""
+    shifts = starts - (first + np.cumsum(ends - starts) - (ends - starts))
+    for column in _span_columns(index):
+        moved = _shifted(index[column].combine_chunks(), starts, shifts)
+        index = index.set_column(index.column_names.index(column), column, moved)
+    return index
 
 
 def repair_records(store: Store, *folders: str) -> None:
@@ -216,9 +238,10 @@ def _shifted(spans: pa.StructArray, starts: np.ndarray, shifts: np.ndarray) -> p
     )
 
 
-def _copy_ranges(store: Store, source: str, target: str, starts: np.ndarray, ends: np.ndarray) -> None:
+def _copy_ranges(store: Store, ranges: Mapping[str, tuple[np.ndarray, np.ndarray]], target: str) -> None:
     pieces = [
         Locator(store.uri(source), at, min(_COPIED_AT_ONCE, end - at))
+        for source, (starts, ends) in ranges.items()
         for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
         for at in range(start, end, _COPIED_AT_ONCE)
     ]

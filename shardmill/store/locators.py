@@ -11,6 +11,10 @@ from typing import NamedTuple
 
 from shardmill.store import s3
 from shardmill.store.files import is_local, local_path, read_remote
+from shardmill.store.spool import BLOCK_BYTES, Spool, current_spool
+
+# A start, an end, and a place in the window.
+_Span = tuple[int, int, int]
 
 _WINDOW_BYTES = 128 << 20
 _LOCAL_WINDOW_BYTES = 32 << 20
@@ -20,10 +24,9 @@ _SLOW_READ_SECONDS = 6e-5
 _GUESSED_FILE_BYTES = 512 << 10
 # What a locator and its request weigh, however short the range.
 _LEAST_BYTES = 2 << 10
-# Fetching a gap this long costs less than another request.
-_BRIDGED_GAP = 1 << 20
+# Longer gaps would be quicker to fetch than to skip, but every part of a stage would fetch them again.
+_BRIDGED_GAP = 16 << 10
 _REQUEST_BYTES = 32 << 20
-_CONNECTIONS = 32
 _OPEN_PACKS = 8
 _LONGEST_HINT = 64 << 20
 # S3's refusals that are about one object. The others, such as an expired token, are about them all.
@@ -129,9 +132,11 @@ class _Request:
     start: int
     end: int | None  # None: the whole file
     slots: list[int]
+    # It is one block of the spool, and a slot may go on in the next.
+    spooled: bool = False
 
 
-def _plan_requests(window: list[Locator]) -> list[_Request]:
+def _plan_requests(window: list[Locator], spool: Spool | None) -> list[_Request]:
     requests = []
     ranges = defaultdict(list)
     for slot, (uri, offset, length) in enumerate(window):
@@ -140,8 +145,12 @@ def _plan_requests(window: list[Locator]) -> list[_Request]:
         elif length:
             ranges[uri].append((offset, offset + length, slot))
     for uri, spans in ranges.items():
+        spans.sort()
+        if spool and (spool.has(uri) or _is_scattered(spans)):
+            blocks, spans = _in_blocks(spool, uri, spans)
+            requests += blocks
         first = last = -_BRIDGED_GAP - 1
-        for start, end, slot in sorted(spans):
+        for start, end, slot in spans:
             if start - last > _BRIDGED_GAP or end - first > _REQUEST_BYTES:
                 first, last = start, end
                 requests.append(_Request(uri, start, end, []))
@@ -150,24 +159,55 @@ def _plan_requests(window: list[Locator]) -> list[_Request]:
     return requests
 
 
-def _read_remote(window: list[Locator]) -> list[bytes | OSError]:
-    found: list[bytes | OSError] = [b""] * len(window)
+def _is_scattered(spans: list[_Span]) -> bool:
+    """Whether these are one part's share of a pack: close together, with what other parts want in between."""
+    stretch = spans[-1][1] - spans[0][0]
+    wanted = sum(end - start for start, end, _ in spans)
+    return len(spans) > 1 and wanted < 0.9 * stretch and stretch <= len(spans) * BLOCK_BYTES
 
-    def fetch(request: _Request) -> None:
+
+def _in_blocks(spool: Spool, uri: str, spans: list[_Span]) -> tuple[list[_Request], list[_Span]]:
+    """A request for each block that the spool has room for, and the spans that it has none for."""
+    slots, others = defaultdict(list), []
+    for start, end, slot in spans:
+        numbers = range(start // BLOCK_BYTES, (end - 1) // BLOCK_BYTES + 1)
+        if spool.admit(uri, numbers):
+            for number in numbers:
+                slots[number].append(slot)
+        else:
+            others.append((start, end, slot))
+    blocks = [
+        _Request(uri, number * BLOCK_BYTES, (number + 1) * BLOCK_BYTES, own, spooled=True)
+        for number, own in sorted(slots.items())
+    ]
+    return blocks, others
+
+
+def _read_remote(window: list[Locator]) -> list[bytes | OSError]:
+    spool = current_spool() if any(locator.offset is not None for locator in window) else None
+
+    def fetch(request: _Request) -> list[bytes] | OSError:
+        starts = [(window[slot].offset or 0) - request.start for slot in request.slots]
+        spans = [
+            (max(start, 0), start + (window[slot].length or 0))
+            for start, slot in zip(starts, request.slots, strict=True)
+        ]
         try:
+            if spool and request.spooled:
+                return spool.read(request.uri, request.start // BLOCK_BYTES, spans)
             data = read_remote(request.uri, request.start, request.end)
         except (FileNotFoundError, PermissionError) as error:
             own_fault = request.end is None and s3.error_code(error) in _REFUSED_OBJECT
             if isinstance(error, PermissionError) and not own_fault:
                 raise
-            for slot in request.slots:
-                found[slot] = error
-            return
-        for slot in request.slots:
-            _, offset, length = window[slot]
-            skip = (offset or 0) - request.start
-            found[slot] = data if offset is None else data[skip : skip + (length or 0)]
+            return error
+        return [data] if request.end is None else [data[start:end] for start, end in spans]
 
-    with ThreadPoolExecutor(_CONNECTIONS) as pool:
-        list(pool.map(fetch, _plan_requests(window)))
+    found: list[bytes | OSError] = [b""] * len(window)
+    requests = _plan_requests(window, spool)
+    with ThreadPoolExecutor(s3.CONNECTIONS) as pool:
+        for request, pieces in zip(requests, pool.map(fetch, requests), strict=True):
+            for place, slot in enumerate(request.slots):
+                if isinstance(so_far := found[slot], bytes):
+                    found[slot] = pieces if isinstance(pieces, OSError) else so_far + pieces[place]
     return found

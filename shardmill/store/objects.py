@@ -100,6 +100,43 @@ class Store:
             raise
         return True
 
+    def copy(self, source: str, path: str, seen: ObjectInfo) -> bool:
+        """Give an object a second, free path: a disk makes a hard link, and S3 copies within itself.
+
+        False if the source is no longer as it was `seen` in a listing, or if a disk finds the path taken.
+        """
+        if self.is_local:
+            return self._link(Path(self.uri(source)), path, seen)
+        fs, root = files.filesystem(self.url)
+        if not s3.is_s3(self.url):
+            fs.cp_file(f"{root}/{source}", f"{root}/{path}")
+            return True
+        try:
+            s3.copy(fs, f"{root}/{source}", f"{root}/{path}", seen.size, seen.etag)
+        except OSError as error:
+            if s3.error_code(error) not in ("PreconditionFailed", "NotImplemented"):
+                raise
+            return False
+        return True
+
+    def _link(self, source: Path, path: str, seen: ObjectInfo) -> bool:
+        def is_as_seen() -> bool:
+            return ((now := source.stat()).st_size, now.st_mtime) == (seen.size, seen.modified)
+
+        if not is_as_seen():
+            return False
+        if not (target := Path(self.uri(path))).parent.is_dir():
+            target.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(source, target)
+        except FileExistsError:
+            return False
+        except OSError:  # exFAT and SMB have no hard links, and other disks only so many a file
+            with self.scratch() as scratch:
+                shutil.copyfile(source, scratch / "copy")
+                return is_as_seen() and self.create(path, scratch / "copy")
+        return True
+
     def swap(self, path: str, expected: bytes | None, content: bytes) -> bool:
         """Compare and swap: store `content` only if the object still holds `expected`."""
         if not self.is_local:

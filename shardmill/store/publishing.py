@@ -1,6 +1,7 @@
 """Putting files into a version's folder, and putting back the ones that a published version lost."""
 
-from collections.abc import Mapping
+import itertools
+from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,21 +10,29 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import DamagedError, ShardmillError
+from shardmill.store import disk, files
+from shardmill.store.carrying import Donor, stamp_of
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.tables import from_parquet
-from shardmill.store.versions import MANIFEST, parse_manifest
-from shardmill.store.walking import objects_under
+from shardmill.store.versions import MANIFEST, Entries, parse_manifest
+from shardmill.store.walking import ObjectInfo, objects_under
+from shardmill.threads import thread_map
 
-Entries = dict[str, dict[str, Any]]
+_CARRIED_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
 class Target:
-    """A version's folder. Once it is published, `repairs` has the recorded hash of each file it lost."""
+    """A version's folder. Once it is published, `repairs` has the recorded hash of each file it lost.
+
+    A file that the `donor` has is linked or copied from there. `refresh` replaces even intact files.
+    """
 
     store: Store
     folder: str
     repairs: dict[str, str] | None
+    donor: Donor | None = None
+    refresh: bool = False
 
     def add(self, scratch: Path, prefix: str = "") -> Entries:
         """Store a scratch folder's files where they are absent, and return the manifest's entries.
@@ -39,14 +48,46 @@ class Target:
             )
             return {prefix + name: entry for (name, _), entry in zip(made, entries, strict=True)}
 
+    def carry(self, entries: Entries) -> set[str]:
+        """Take files over from the donor without making them. Returns those that are in place now."""
+        if not (entries and (donor := self.donor)):
+            return set()
+        present, stamped = self.found(), donor.stamped()
+
+        def take(name: str) -> bool:
+            path = f"{self.folder}/{name}"
+            if name in present:  # from a run that was stopped
+                return self.store.measure(path) == entries[name]
+            return donor.give(name, entries[name], path)
+
+        # Linking takes less than handing it to a thread.
+        quick = entries.keys() & stamped - present.keys() if self.store.is_local else set()
+        slow = [name for name in entries if name not in quick]
+        return {*filter(take, quick), *itertools.compress(slow, thread_map(take, slow, _CARRIED_AT_ONCE))}
+
     def has(self, entries: Entries, sizes: Mapping[str, int]) -> bool:
         """Whether these files need no writing, given the sizes of what the folder holds."""
         if self.repairs is not None:
             return self.repairs.keys().isdisjoint(entries)
         return all(sizes.get(name) == entry["bytes"] for name, entry in entries.items())
 
+    def still_has(self, entries: Entries, found: Mapping[str, ObjectInfo]) -> bool:
+        """Like `has`, for an earlier run's files. A linked one may have been edited under its other name."""
+        own = {name: found[name] for name in entries if name in found}
+        linked = [name for name, info in own.items() if info.links > 1 and self.repairs is None]
+        return self.has(entries, {name: info.size for name, info in own.items()}) and all(
+            self.store.measure(f"{self.folder}/{name}") == entries[name] for name in linked
+        )
+
     def sizes(self) -> dict[str, int]:
-        return {path: info.size for path, info in objects_under(self.store.uri(self.folder))}
+        return {path: info.size for path, info in self.found().items()}
+
+    def found(self) -> dict[str, ObjectInfo]:
+        return dict(objects_under(self.store.uri(self.folder)))
+
+    def stamps(self, names: Collection[str]) -> dict[str, str]:
+        """For files that were just written or checked."""
+        return {name: stamp_of(info) for name, info in self.found().items() if name in names} if names else {}
 
     def _add(self, name: str, made: Path, size: int) -> dict[str, Any]:
         path = f"{self.folder}/{name}"
@@ -60,13 +101,26 @@ class Target:
                     )
                 self.store.write(path, made)
                 self.store.flush(path)
-        elif not self.store.create(path, made) and (stored := self.store.measure(path)) != entry:
+            elif self.refresh and not describes_version(name) and self.store.measure(path) == entry:
+                # First, so that no power cut takes a good file.
+                disk.flush([str(made)])
+                self.store.write(path, made)
+        elif not (self._takes_over(name, entry) or self.store.create(path, made)):
+            if (stored := self.store.measure(path)) == entry and not self.refresh:
+                return entry
             if describes_version(name) and self._is_complete(path, stored["bytes"], entry["bytes"]):
                 return stored
-            if self._is_published():
+            if stored != entry and self._is_published():
                 raise DamagedError(self.store.url, f"got {self.folder} from another run meanwhile")
             self.store.write(path, made)
         return entry
+
+    def _takes_over(self, name: str, entry: dict[str, Any]) -> bool:
+        if not (self.donor and self.donor.has(entry)):
+            return False
+        path = f"{self.folder}/{name}"
+        # A copy on S3 would replace what another run has put there.
+        return not files.exists(self.store.uri(path)) and self.donor.give(name, entry, path)
 
     def _is_complete(self, path: str, size: int, our_size: int) -> bool:
         if path.endswith(".html"):

@@ -17,6 +17,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError
+from shardmill.store.bundles import read_bundle
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.objects import Store
 from shardmill.store.tables import from_parquet, to_parquet
@@ -66,7 +67,10 @@ def read_index(store: Store, name: str, pack_bytes: int, schema: pa.Schema | Non
 
     `schema` picks and types the columns. One that an earlier release did not write is null.
     """
-    data = store.read(name + INDEX)
+    return _parse_index(store.read(name + INDEX), pack_bytes, schema)
+
+
+def _parse_index(data: bytes | None, pack_bytes: int, schema: pa.Schema | None) -> pa.Table | None:
     try:
         index = from_parquet(data or b"", schema.names if schema else None)
         if int((index.schema.metadata or {})[b"pack_bytes"]) == pack_bytes and "key" in index.column_names:
@@ -133,18 +137,23 @@ class Segments:
 
     def _read_indexes(self) -> tuple[pa.Table, pa.Array, pa.Array]:
         """All rows, the segments' names, and each row's place among those."""
-        sizes = {path: info.size for path, info in self.store.list(self.folder).items()}
-        names = sorted((path.removesuffix(INDEX) for path in sizes if path.endswith(INDEX)), reverse=True)
+        objects = self.store.list(self.folder)
+        names = sorted((path.removesuffix(INDEX) for path in objects if path.endswith(INDEX)), reverse=True)
+        bundled = read_bundle(self.store, self.folder, objects)
+
+        def read(name: str) -> pa.Table:
+            """A corrupt segment is empty, so its rows are computed again."""
+            size = objects[name + PACK].size if name + PACK in objects else 0
+            index = _parse_index(
+                bundled.get(name + INDEX) or self.store.read(name + INDEX), size, self.schema
+            )
+            return self.schema.empty_table() if index is None else index
+
         with ThreadPoolExecutor(1 if self.store.is_local else 16) as pool:
-            indexes = list(pool.map(lambda name: self._read_index(name, sizes.get(name + PACK, 0)), names))
+            indexes = list(pool.map(read, names))
         known = pa.concat_tables([self.schema.empty_table(), *indexes])
         owners = pa.array(np.repeat(np.arange(len(names)), list(map(len, indexes))))
         return known, pa.array(names, pa.string()), owners
-
-    def _read_index(self, name: str, pack_bytes: int) -> pa.Table:
-        """A corrupt segment is empty, so its rows are computed again."""
-        index = read_index(self.store, name, pack_bytes, self.schema)
-        return self.schema.empty_table() if index is None else index
 
 
 def read_records(store: Store, segments: pa.ChunkedArray, spans: pa.ChunkedArray) -> Iterator[bytes]:

@@ -19,6 +19,9 @@ OBJECTS = "objects.parquet"
 NEIGHBORS = "neighbors.h5"
 REPORT = "report.html"
 
+# The `sha256` and `bytes` of files, by their paths in a version's folder.
+Entries = dict[str, dict[str, Any]]
+
 
 @dataclass(frozen=True)
 class Version:

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from datetime import datetime
 from typing import NamedTuple
 
@@ -14,6 +15,10 @@ class ObjectInfo(NamedTuple):
     size: int
     modified: float
     etag: str | None = None
+    # Only on a disk. The hard links of one file share its `inode`, and `changed` is its ctime.
+    links: int = 1
+    inode: int = 0
+    changed: int = 0
 
 
 def objects_under(uri: str) -> Iterator[tuple[str, ObjectInfo]]:
@@ -30,6 +35,16 @@ def objects_under(uri: str) -> Iterator[tuple[str, ObjectInfo]]:
     for key, record in found:
         if key and not key.endswith("/"):  # consoles make an empty object for each folder
             yield key, object_info(record)
+
+
+def freed_bytes(objects: Mapping[str, ObjectInfo]) -> dict[str, int]:
+    """What deleting all of these frees. A file with hard links counts once, and only if they all go."""
+    gone: Counter[int] = Counter()
+    sizes = {}
+    for path, info in objects.items():
+        gone[info.inode] += info.links > 1
+        sizes[path] = info.size if info.links <= 1 or gone[info.inode] == info.links else 0
+    return sizes
 
 
 def object_info(record: dict) -> ObjectInfo:
@@ -53,5 +68,10 @@ def _on_disk(folder: str, prefix: str) -> Iterator[tuple[str, ObjectInfo]]:
             yield from _on_disk(item.path, f"{prefix}{item.name}/")
         elif item.is_file(follow_symlinks=False):
             with contextlib.suppress(FileNotFoundError):
-                status = item.stat()
-                yield prefix + item.name, ObjectInfo(status.st_size, status.st_mtime)
+                found = item.stat()
+                yield (
+                    prefix + item.name,
+                    ObjectInfo(
+                        found.st_size, found.st_mtime, None, found.st_nlink, found.st_ino, found.st_ctime_ns
+                    ),
+                )

@@ -25,7 +25,9 @@ def cached_results(store: Store, clean: Iterable[Entry], holding: Iterable[Entry
     found: dict[str, ObjectInfo] = {}
     for unit, objects in owned_units(store, "cache").items():
         is_segment = any(map(parse_segment, objects))
-        if not (is_segment or unit in spared or list(objects) == [f"{unit}/{MARKER}"]):
+        # A record names a version's written parts by their folder.
+        is_spared = unit in spared or "/".join(unit.split("/")[:3]) in spared
+        if not (is_segment or is_spared or list(objects) == [f"{unit}/{MARKER}"]):
             found |= objects
     return found
 

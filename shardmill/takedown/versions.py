@@ -2,8 +2,6 @@
 
 import functools
 import json
-import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,8 +11,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from pydantic import TypeAdapter
 
+from shardmill.errors import DamagedError
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset
+from shardmill.formats.index import INDEX
 from shardmill.formats.removal import Removal, checked_file
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
@@ -22,13 +22,13 @@ from shardmill.report import ReportInputs, render_report
 from shardmill.samples.codes import equals, numbers, places, tally
 from shardmill.samples.schema import OBJECTS as OBJECTS_SCHEMA
 from shardmill.samples.schema import STATUSES, from_published, with_columns
-from shardmill.store import files
+from shardmill.store.carrying import Donor, read_parts, save_parts, save_stamps
 from shardmill.store.history import History
 from shardmill.store.keys import key_of
-from shardmill.store.publishing import Entries, Target
+from shardmill.store.publishing import Target
 from shardmill.store.tables import to_parquet
 from shardmill.store.tombstones import FORGOTTEN
-from shardmill.store.versions import MANIFEST, NEIGHBORS, OBJECTS, REPORT, SAMPLES, Version
+from shardmill.store.versions import MANIFEST, NEIGHBORS, OBJECTS, REPORT, SAMPLES, Entries, Version
 from shardmill.takedown.graph import read_graph, remove_images
 from shardmill.takedown.pictures import previews
 from shardmill.threads import thread_map
@@ -51,8 +51,10 @@ def write_without(history: History, old: Version, ids: list[str]) -> Version:
     gone = places(before["id"], ids) >= 0
     objects = old.table(OBJECTS) if OBJECTS in old.files else OBJECTS_SCHEMA.empty_table()
     entries: Entries = {}
+    intact = Donor(history, old.version).stamped()
     for format in old.outputs:
         entries |= _write_output(target, old, format, from_published(before), objects, gone)
+    _hand_on_parts(history, old, target, entries, intact)
 
     samples, notes = _blanked(before, gone), [*old.manifest.get("notes", []), _note(old, len(ids))]
     with history.store.scratch() as scratch:
@@ -123,8 +125,7 @@ def _write_output(
     same = [
         path for name in removal.names if name not in dropped and (path := f"{format}/{name}") not in entries
     ]
-    for _ in thread_map(functools.partial(_copy, old, target), same, _COPIES_AT_ONCE):
-        pass
+    _copy(History(target.store, old.name), old, target, same)
     return entries | {path: old.manifest["files"][path] for path in same}
 
 
@@ -132,18 +133,37 @@ def _neighbors(matrix: np.ndarray, k: int, metric: str) -> tuple[np.ndarray, np.
     return search(matrix, k, metric=metric)
 
 
-def _copy(old: Version, target: Target, path: str) -> None:
-    """No bytes pass through here: a disk makes a hard link, and S3 copies within itself."""
-    store, (fs, source) = target.store, files.filesystem(old.file_uri(path))
-    if not store.is_local:
-        fs.cp_file(source, files.filesystem(store.uri(f"{target.folder}/{path}"))[1])
-        return
-    with store.scratch() as scratch:
-        try:
-            os.link(source, scratch / "copy")
-        except OSError:  # exFAT and SMB have no hard links
-            shutil.copyfile(source, scratch / "copy")
-        store.write(f"{target.folder}/{path}", scratch / "copy")
+def _copy(history: History, old: Version, target: Target, paths: list[str]) -> None:
+    """Unchecked, since damage elsewhere must not hold a takedown up. The next run and `verify` find it."""
+    store, folder = history.store, history.folder(old.version)
+    found, present = store.list(folder), target.found()
+    store.delete(*(f"{target.folder}/{path}" for path in paths if path in present))
+
+    def copy(path: str) -> None:
+        source = f"{folder}/{path}"
+        if source not in found or not store.copy(source, f"{target.folder}/{path}", found[source]):
+            raise DamagedError(store.uri(source), "is missing or is being changed; run the recipe again.")
+
+    for _ in thread_map(copy, paths, _COPIES_AT_ONCE):
+        pass
+
+
+def _hand_on_parts(
+    history: History, old: Version, target: Target, entries: Entries, intact: set[str]
+) -> None:
+    """Spare the next run the parts that stayed as they were, which hold nothing of the images."""
+    name, before = target.folder.rpartition("/")[2], old.files
+    same = {path for path, entry in entries.items() if before.get(path) == entry}
+    # Where there is an index, a part that loses a sample also loses or changes a file.
+    for format in (format for format in old.outputs if f"{format}/{INDEX}" in before):
+        parts = read_parts(history, old.version, format)
+        save_parts(
+            history,
+            name,
+            format,
+            {key: part for key, part in parts.items() if part.files and same >= part.files.keys()},
+        )
+    save_stamps(history, name, target.stamps(same & intact))
 
 
 def _report(

@@ -9,6 +9,7 @@ from uuid import UUID
 from prefect.context import FlowRunContext
 
 from shardmill.store.leases import announce_run
+from shardmill.store.spool import spooling
 from shardmill.tasks.execution.cluster import Cluster
 from shardmill.tasks.execution.progress import say
 from shardmill.tasks.support.state import Run
@@ -36,7 +37,7 @@ _lock = threading.RLock()
 def session_for(run: Run) -> Iterator[Session]:
     """It lasts until the flow run ends. Where that is out of sight, on a worker, it lasts for the block."""
     if (key := _key(run)) is None:
-        with contextlib.closing(Session(run)) as session:
+        with contextlib.closing(Session(run)) as session, spooling():
             yield session
         return
     with _lock:
@@ -46,7 +47,8 @@ def session_for(run: Run) -> Iterator[Session]:
         session = _open[key]
         session.stages_running += 1
     try:
-        yield session
+        with spooling():
+            yield session
     finally:
         with _lock:
             session.stages_running -= 1

@@ -12,9 +12,8 @@ from shardmill.samples.blocks import copy_rows, row_blocks
 from shardmill.samples.pixels import read_previews
 from shardmill.samples.schema import published_table
 from shardmill.store.history import History
-from shardmill.store.publishing import Entries
 from shardmill.store.tables import to_parquet
-from shardmill.store.versions import NEIGHBORS, OBJECTS, REPORT, SAMPLES
+from shardmill.store.versions import NEIGHBORS, OBJECTS, REPORT, SAMPLES, Entries
 from shardmill.tasks.support.arrays import mapped, mapped_neighbors
 from shardmill.tasks.support.naming import final_table
 from shardmill.tasks.support.state import Run, RunState, Written

@@ -11,6 +11,7 @@ from shardmill.preflight.needs import needs_main_features
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.objects import displayed_objects
 from shardmill.samples.schema import AVOID, USER_PREFIX, with_columns, with_whole_labels
+from shardmill.store.carrying import Donor
 from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.keys import key_of, table_key
@@ -41,7 +42,10 @@ def final_table(state: RunState, carried: Carried) -> tuple[pa.Table, pa.Table]:
     return table, displayed_objects(state.listing.table(OBJECTS), table)
 
 
-def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa.Table) -> Written:
+def name_version(
+    state: RunState, carried: Carried, table: pa.Table, objects: pa.Table, layouts: list[str]
+) -> Written:
+    """`layouts` are the keys of the outputs that append: the same samples may lie in other shards."""
     run = state.run
     theirs = [name for name in table.column_names if name.startswith(USER_PREFIX)]
     own_vectors = state.vectors if run.recipe.embedding.features else None
@@ -59,11 +63,14 @@ def name_version(state: RunState, carried: Carried, table: pa.Table, objects: pa
         own_vectors and own_vectors.summary["content"],
         *_pixel_keys(state, table),
         *(skipped if needs_main_features(run.recipe) else ()),
+        *layouts,
     )[:16]
     history = History(run.store, run.recipe.name)
-    target = Target(run.store, history.folder(version), None)
+    latest, refresh = history.latest(), "write" in run.refresh
+    donor = Donor(history, latest) if latest and latest != version and not refresh else None
+    target = Target(run.store, history.folder(version), None, donor, refresh)
     if published := history.open(version):
-        target = Target(run.store, target.folder, _lost_files(run, published, target.sizes()))
+        target = Target(run.store, target.folder, _lost_files(run, published, target.sizes()), None, refresh)
     return Written(version, target, pc.sum(pc.equal(table["status"], "kept")).as_py(), carried)
 
 

@@ -41,8 +41,6 @@ class Written:
     kept: int
     carried: list[tuple[FeatureSpec, Result]]
     outputs: list[Result] = field(default_factory=list)
-    # The bytes of the outputs that were linked or copied from the latest version.
-    shared_bytes: int = 0
 
 
 @dataclass(frozen=True)

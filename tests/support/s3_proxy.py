@@ -23,6 +23,8 @@ class Proxy(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.upstream, self.closing = endpoint.removeprefix("http://"), threading.Event()
         self.fault = lambda request: None
+        # Each request's method and path, and the bytes of its body and of the reply's.
+        self.seen = []
 
     def handle_error(self, request, client_address):
         """A client that timed out has hung up."""
@@ -48,6 +50,7 @@ class _Handler(BaseHTTPRequestHandler):
                 upstream.request(self.command, self.path, body, dict(self.headers))
                 reply = upstream.getresponse()
                 status, headers, data = reply.status, reply.getheaders(), reply.read()
+        self.server.seen.append((self.command, self.path, len(body), len(data)))
         self.send_response_only(status)
         for name, value in headers:
             if name.lower() == "transfer-encoding":

@@ -21,6 +21,7 @@ from shardmill.store.leases import announce
 from shardmill.store.objects import SCRATCH, Store
 from shardmill.store.ownership import delete_units
 from shardmill.store.segments import INDEX, PACK
+from shardmill.store.walking import freed_bytes
 
 _LAST_PRINTABLE_TIME = 2**37
 
@@ -64,7 +65,7 @@ def collect(store: Store, policy: Policy, *, delete: bool) -> Garbage:
     with announce(store, "gc") as lease:
         running = sorted(set(lease.others("run")))
         plan = _plan(store, policy, running)
-        sizes = {path: info.size for path, info in (plan.files | plan.records).items()} | plan.savings
+        sizes = freed_bytes(plan.files | plan.records) | plan.savings
         garbage = Garbage(plan.versions, running, sizes, plan.held_bytes, plan.held_until)
         if delete:
             _free(store, plan, garbage)
