@@ -7,7 +7,21 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 import shardmill
-from shardmill.cli import cifar, datasets, demo, deploy, forget, gc, icgan, init, knn, run, serve, similar
+from shardmill.cli import (
+    cifar,
+    datasets,
+    demo,
+    deploy,
+    forget,
+    gc,
+    icgan,
+    init,
+    knn,
+    run,
+    serve,
+    similar,
+    view,
+)
 from shardmill.errors import InputError, ShardmillError
 
 app = App(
@@ -26,6 +40,7 @@ for command in (
     init.init,
     demo.demo,
     datasets.inspect,
+    view.view,
     similar.similar,
     datasets.diff,
     datasets.verify,

@@ -25,6 +25,7 @@ CHANGED_COLUMNS = [
     "flags",
     "label_score",
     "suggested_label",
+    "suggested_confidence",
     "decision",
 ]
 READ_COLUMNS = ["id", "source", "key", "split", "duplicate_of", *CHANGED_COLUMNS]
@@ -41,7 +42,7 @@ class Reviewed(NamedTuple):
 def apply_decisions(samples: pa.Table, decisions: Decisions, classes: list[str]) -> Reviewed:
     """Set the decision, status, reason and label that a reviewer chose. A sample's last line holds."""
     samples = conform(samples, pa.schema(map(COLUMNS.field, READ_COLUMNS)))
-    matches = _find_samples(samples, decisions)
+    matches = find_samples(samples, decisions)
     decided = {row: line for line in decisions.lines for row in matches[line.sample]}
     # The audit filters only placeholders. What a condition or a task of the user's filtered stays out.
     flags, placeholder = whole(samples["flags"]), np.zeros(len(samples), bool)
@@ -52,7 +53,7 @@ def apply_decisions(samples: pa.Table, decisions: Decisions, classes: list[str])
     barred |= equals(samples["status"], "failed") | equals(samples["split"], AVOID)
     stuck = [line.sample for row, line in decided.items() if barred[row] and line.decision != "drop"]
     decided = {row: line for row, line in sorted(decided.items()) if not barred[row]}
-    labels = _class_names(sorted(set(decided.values())), classes, decisions.uri)
+    labels = class_names(sorted(set(decided.values())), classes, decisions.uri)
 
     notes = []
     if missing := [name for name, rows in matches.items() if not rows]:
@@ -85,7 +86,7 @@ def _decide(samples: pa.Table, decided: dict[int, Decision], labels: dict[str, s
         elif line.label:
             label = labels[line.label]
             reason = f"Kept by a reviewer as '{label}'."
-            record.update(label=label, label_score=None, suggested_label=None)
+            record.update(label=label, label_score=None, suggested_label=None, suggested_confidence=None)
             record["labels"] = None if record["labels"] is None else [label]
             record["flags"] = record["flags"] and [flag for flag in record["flags"] if flag != "mislabeled"]
         record.update(decision=line.decision, status=status, reason=line.reason or reason)
@@ -93,7 +94,7 @@ def _decide(samples: pa.Table, decided: dict[int, Decision], labels: dict[str, s
     return with_columns(samples, {name: replace(samples[name], rows, new[name]) for name in CHANGED_COLUMNS})
 
 
-def _find_samples(samples: pa.Table, decisions: Decisions) -> dict[str, list[int]]:
+def find_samples(samples: pa.Table, decisions: Decisions) -> dict[str, list[int]]:
     """The rows that each name stands for: by id, else by the best kind of match with a path."""
     lines = {line.sample: line for line in decisions.lines}
     ids = [name.lstrip("'").lower() for name in lines]
@@ -156,7 +157,7 @@ def _file_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def _class_names(lines: list[Decision], classes: list[str], uri: str) -> dict[str, str]:
+def class_names(lines: list[Decision], classes: list[str], uri: str) -> dict[str, str]:
     """The class that each new label names. One that matches no class, however it is spelt, is a new class."""
     known, names = set(classes), {}
     by_spelling = defaultdict(list)

@@ -1,0 +1,1 @@
+"""`shardmill view`: a version in the browser, to look at every sample and decide."""
