@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import InputError, ShardmillError
-from shardmill.flows.server import credentials
+from shardmill.flows.server import credentials, own_runs
 from shardmill.flows.server.reports import ROUTE, STORES_VARIABLE
 
 _START_SECONDS = 600
@@ -114,6 +114,7 @@ class Server:
     """
 
     def __init__(self, *, full: bool, port: int = 0, stores: Sequence[str] = ()) -> None:
+        own_runs.runs_to_keep()  # A bad value is the user's to fix, and no failure of the server.
         try:
             # Held from here on, so that no other program can take the port and be sent the password.
             listener = socket.create_server(("127.0.0.1", port))
@@ -131,17 +132,14 @@ class Server:
                 self.password = credentials.stored_password(_home())
                 self.password_file = _home() / credentials.PASSWORD_FILE
             self.password = environment[_PASSWORD_VARIABLE] = self.password or credentials.new_password()
-            app, self.variables_for_runs = "prefect.server.api.server:create_app", {}
+            self.variables_for_runs = {own_runs.EMBEDDED_VARIABLE: self.api_url}
             if stores:
-                app, self.variables_for_runs = (
-                    "shardmill.flows.server.reports:create_app",
-                    self._report_variables(),
-                )
+                self.variables_for_runs |= self._report_variables()
                 environment |= self.variables_for_runs | {STORES_VARIABLE: json.dumps(list(stores))}
             self._is_ready = False
             self._log = self.log.open("w+b") if self.log else tempfile.TemporaryFile()  # noqa: SIM115
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardmill.flows.server.process", app, str(listener.fileno())],
+                [sys.executable, "-P", "-m", "shardmill.flows.server.process", str(listener.fileno())],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=self._log,
