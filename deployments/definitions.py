@@ -34,7 +34,12 @@ def connected() -> Iterator[SyncPrefectClient]:
 
 def dataset_deployment(client: SyncPrefectClient, recipe: Recipe) -> RunnerDeployment:
     deployment = _deployment(client, build, recipe.name)
-    deployment.description = f"Builds the dataset `{recipe.name}`. Custom run changes the recipe for one run."
+    deployment.description = (
+        f"Builds the dataset `{recipe.name}`. Custom run changes the recipe for one run, "
+        "which moves `latest` unless you choose **Try without publishing**."
+    )
+    # Prefect would put it below the whole recipe.
+    deployment._parameter_openapi_schema.properties["until"] |= {"title": "Publish or try", "position": -1}
     deployment.parameters = {"recipe": recipe.model_dump(mode="json")}
     deployment.concurrency_limit = 1
     return deployment

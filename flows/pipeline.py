@@ -7,7 +7,7 @@ from pydantic import Field
 from shardmill import tasks
 from shardmill.flows.decorator import shardmill_flow
 from shardmill.flows.states import skip_missed_runs
-from shardmill.flows.ui.form import AsForm
+from shardmill.flows.ui.form import PUBLISH_OR_TRY, AsForm
 from shardmill.outcome import RunResult, Stage, Stop
 from shardmill.recipe import Recipe
 from shardmill.tasks.publish import unpublished
@@ -23,7 +23,15 @@ def build(
     accept_loss: Annotated[
         bool, Field(description="Publish although the sources lost much of the latest version.")
     ] = False,
-    until: Annotated[Stop | None, Field(description="Stop after this stage, and publish nothing.")] = None,
+    until: Annotated[
+        Stop | None,
+        PUBLISH_OR_TRY,
+        Field(
+            description="Publishing moves the dataset's latest version, which may start training. "
+            "A try stops after select, and its summary says what would be kept. "
+            "The other tabs stop after their stage, and publish nothing either."
+        ),
+    ] = None,
 ) -> RunResult:
     """Turn raw images into a curated, balanced, versioned dataset."""
     skip_missed_runs()

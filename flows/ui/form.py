@@ -1,9 +1,10 @@
 """The recipe's schema, reshaped for the way that Prefect's UI draws a form."""
 
-from typing import Any
+from typing import Any, get_args
 
-from pydantic import GetJsonSchemaHandler
+from pydantic import GetJsonSchemaHandler, WithJsonSchema
 
+from shardmill.outcome import Stop
 from shardmill.recipe.secrets import PREFIX, SCHEME
 from shardmill.store.files import HAS_SECRET
 
@@ -17,6 +18,21 @@ _NO_SECRET = {
     "items": {"$dynamicRef": "#no-secret"},
     "additionalProperties": {"$dynamicRef": "#no-secret"},
 }
+
+# For `until`. A tab with a list to choose from would stay null, and so publish, until a stage is chosen.
+PUBLISH_OR_TRY = WithJsonSchema(
+    {
+        "anyOf": [
+            {"title": "Publish", "type": "null"},
+            {"title": "Try without publishing", "type": "string", "const": "select"},
+            *(
+                {"title": stop, "type": "string", "const": stop}
+                for stop in get_args(Stop)
+                if stop != "select"
+            ),
+        ]
+    }
+)
 
 
 class AsForm:

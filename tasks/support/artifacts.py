@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from prefect import get_client
-from prefect.artifacts import create_image_artifact, create_link_artifact, create_markdown_artifact
+from prefect.artifacts import create_link_artifact, create_markdown_artifact
 from prefect.events import Event, Resource
 from prefect.events.clients import get_events_client
 from prefect.events.related import related_resources_from_run_context
@@ -74,18 +74,20 @@ def show_pictures(state: RunState) -> None:
     run = state.run
     table, name = state.table.load(), run.recipe.name
     if classes := state.listing.summary["classes"]:
-        chart = _data_url(class_chart(table, classes), "png")
-        create_image_artifact(chart, _key(name, "classes"), "Classes, listed and kept")
+        _show_picture(class_chart(table, classes), _key(name, "classes"), "Classes, listed and kept")
     if sheet := duplicates_sheet(table, lambda rows: read_previews(run.store, rows)):
-        create_image_artifact(_data_url(sheet, "jpeg"), _key(name, "duplicates"), "Sample duplicates")
+        _show_picture(sheet, _key(name, "duplicates"), "Sample duplicates")
 
 
 def _key(name: str, what: str) -> str:
     return f"{re.sub('[^a-z0-9]+', '-', name.lower())}-{what}"
 
 
-def _data_url(data: bytes, kind: str) -> str:
-    return f"data:image/{kind};base64,{base64.b64encode(data).decode()}"
+def _show_picture(webp: bytes, key: str, title: str) -> None:
+    """As Markdown, because the UI prints the whole URL under an image artifact."""
+    create_markdown_artifact(
+        f"![{title}](data:image/webp;base64,{base64.b64encode(webp).decode()})", key, title
+    )
 
 
 def _as_text(text: str) -> str:

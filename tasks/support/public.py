@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
 from prefect import Task
+from prefect.context import TaskRunContext
 from prefect.transactions import Transaction, get_transaction
 
 from shardmill.errors import InputError
@@ -41,4 +42,7 @@ def advance(name: str, samples: Samples) -> RunState:
     # Prefect calls a task Cached if its transaction is committed by the time that it returns.
     if cached and isinstance(transaction := get_transaction(), Transaction) and transaction.key is None:
         transaction.commit()
+        # The UI's timeline shows a task's name, and colours Cached as it does Completed.
+        if (context := TaskRunContext.get()) and isinstance(context.task, _StageTask):
+            context.task_run.name += " (cached)"
     return state

@@ -6,6 +6,7 @@ import jsonschema
 import pytest
 
 from shardmill.flows.pipeline import build
+from shardmill.outcome import Stop
 from shardmill.recipe import Recipe
 from shardmill.recipe.outputs import Output
 from shardmill.recipe.sources import Source
@@ -27,6 +28,12 @@ def test_each_source_and_output_is_valid_and_opens_its_own_tab(field, key, model
     opened = max(tabs, key=lambda tab: len(tab["properties"].keys() & value.keys()))  # as the UI does
     assert opened["properties"].keys() == value.keys()
     assert value[key] in opened["properties"][key]["enum"]
+
+
+def test_every_tab_of_until_but_publish_sets_a_stage_by_itself():
+    publish, *others = SCHEMA["properties"]["until"]["anyOf"]
+    assert publish["type"] == "null"
+    assert sorted(tab["const"] for tab in others) == sorted(get_args(Stop))
 
 
 def test_fields_have_titles_and_keep_their_order_in_any_database():

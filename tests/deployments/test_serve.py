@@ -107,11 +107,10 @@ def documented_automation(api):
 
 
 def submit(page):
-    """The new run's id, unless SQLite was busy: the UI leaves it to its user to press again."""
     with page.expect_response("**/create_flow_run") as waited:
         page.get_by_role("button", name="Submit").click()
-    assert waited.value.status in (201, 503), waited.value.text()
-    return waited.value.ok and waited.value.json()["id"]
+    assert waited.value.status == 201, waited.value.text()
+    return waited.value.json()["id"]
 
 
 def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, page):
@@ -138,11 +137,13 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, 
     page.get_by_role("option").first.wait_for()
     assert page.get_by_role("option").all_inner_texts() == ["drop", "flag", "ignore"]
     page.get_by_role("option", name="drop").click()
-    first = eventually(lambda: submit(page), "the form to be taken")
+    store = served.folder / "another-store"
+    page.locator("textarea", has_text=str(served.folder / "store")).fill(str(store))
+    first = submit(page)
     page.goto("about:blank")
 
     recipe = deployment["parameters"]["recipe"]
-    recipe |= {"split_seed": 7, "audit": recipe["audit"] | {"duplicates": "drop"}}
+    recipe |= {"store": str(store), "split_seed": 7, "audit": recipe["audit"] | {"duplicates": "drop"}}
     assert api.run(first)["parameters"]["recipe"] == recipe
     eventually(lambda: api.run(first)["state_type"] != "SCHEDULED", "the run to be taken")
     second = api.start("photos", parameters={"recipe": recipe})
@@ -153,13 +154,16 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, 
     assert api.tasks(first["id"])["audit"] == "Completed"
     assert api.tasks(second["id"])["audit"] == "Cached"
 
-    version = open_version(str(served.folder / "store" / "datasets" / "photos"))
+    version = open_version(str(store / "datasets" / "photos"))
     assert "sharpness" in version.table().column_names
     artifacts = {each["description"]: each for each in api.artifacts(first["id"])}
     assert artifacts.keys() >= {"Summary", "Report", "Classes, listed and kept", "Sample duplicates"}
     assert artifacts["ingest"]["data"] == 100
     page.goto(f"{served.ui}/v2/artifacts/artifact/{artifacts['Summary']['id']}")
     page.get_by_role("cell", name=f"{version.version} (published)").wait_for()
+    page.goto(f"{served.ui}/v2/artifacts/artifact/{artifacts['Sample duplicates']['id']}")
+    page.wait_for_function("document.querySelector('img[alt=\"Sample duplicates\"]')?.naturalWidth")
+    assert "base64" not in page.inner_text("body")
     link = re.search(r"\]\((.*)\)", artifacts["Report"]["data"])[1]
     page.goto(link)
     assert "photos" in page.title()
@@ -172,8 +176,15 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, 
             f"{api.url}/admin/version",
         ):
             assert stranger.get(other).status_code == 401
+        # The password opens only the stores of the recipes that are served.
+        assert stranger.get(bare, auth=auth).status_code == 404
+        served_copy = shutil.copytree(store, served.folder / "store", dirs_exist_ok=True)
+        bare = bare.replace(store.name, served_copy.name)
         assert stranger.get(bare, auth=auth).status_code == 200
         assert stranger.get(f"{bare}%2F..%2F{version.version}", auth=auth).status_code == 404
+        (report := Path(version.uri, "report.html")).unlink()
+        report.symlink_to(served.folder / "photos.json")
+        assert stranger.get(link).status_code == 404
 
     events = [event for event in api.events(PUBLISHED) if event["payload"]["name"] == "photos"]
     assert [event["payload"]["uri"] for event in events] == [version.uri]
@@ -181,14 +192,33 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, 
     assert [run["parameters"] for run in trainings] == [{"dataset": version.uri}]
 
 
+def test_a_try_with_bad_input_shows_its_sentence_without_a_reload_or_a_traceback(served, page):
+    page.goto(f"{served.ui}/v2/deployments/deployment/{served.api.deployment('photos')['id']}/run")
+    page.get_by_role("tab", name="Try without publishing").click()
+    page.get_by_label("URI").first.fill(str(missing := served.folder / "gone"))
+    run = submit(page)
+    assert served.api.run(run)["parameters"]["until"] == "select"
+    page.goto(f"{served.ui}/v2/runs/flow-run/{run}?tab=Logs")
+    page.get_by_text(f"{missing} does not exist; check the path.", exact=True).first.wait_for()
+    page.goto("about:blank")
+    said = (served.folder / "log").read_text
+    eventually(lambda: f"Finished in state Failed('{missing}" in said(), "the run's last line")
+    logs = served.api.ask("POST", "/logs/filter", {"logs": {"flow_run_id": {"any_": [run]}}})
+    assert "Engine execution exited" not in said() + str(logs)
+
+
 def test_cancel_stops_a_run_that_blocks_no_other_dataset_and_retry_resumes_it(served):
     api, site = served.api, served.site
     run = api.start("web")
     eventually(lambda: "/slow.jpg" in site.asked(), "the download to start")
 
-    missing = served.folder / "gone"
-    failing = api.start("photos", parameters={"recipe": recipe_for(missing, served.folder / "store")})
-    assert api.ended(failing)["state"]["message"] == f"{missing} does not exist; check the path."
+    recipe = recipe_for(
+        served.folder / "photos", served.folder / "store", select={"total": 2, "per_class": 1}
+    )
+    failing = api.ended(api.start("photos", parameters={"recipe": recipe}))
+    assert (
+        failing["state"]["message"] == "The recipe: select: give only one of per_class, total and fraction."
+    )
     done = eventually(lambda: finished_parts(api, run), "the folder's part")
     assert len(done) == 1
 

@@ -56,7 +56,7 @@ def _task_states_of_the_last_run():
         runs = client.read_flow_runs(sort=FlowRunSort.START_TIME_DESC, limit=1)
         tasks = client.read_task_runs(flow_run_filter=FlowRunFilter(id={"any_": [run.id for run in runs]}))
     states = {task.name: task.state_name for task in tasks}
-    return states if states.get("publish") in ("Cached", "Completed") else None
+    return states if states.get("publish (cached)") == "Cached" else None
 
 
 def test_a_second_run_computes_nothing_and_shows_every_stage_as_cached(photos, store, model):
@@ -68,7 +68,7 @@ def test_a_second_run_computes_nothing_and_shows_every_stage_as_cached(photos, s
     assert second.stages["ingest"]["reused"] == second.stages["embed"]["reused"] == 24
     assert (second.version, first.published, second.published) == (first.version, True, False)
     states = wait_until(_task_states_of_the_last_run, "the task runs")
-    assert states == dict.fromkeys(STAGES, "Cached")
+    assert states == {f"{stage} (cached)": "Cached" for stage in STAGES}
 
 
 def test_only_what_changed_is_read_and_embedded(photos, store, model, tmp_path):

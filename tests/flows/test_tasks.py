@@ -77,7 +77,7 @@ def test_submitted_tasks_give_the_version_of_run_all_cached_with_edges_that_foll
     edges = {
         run.name: [runs[each.id].name for each in run.task_inputs.get("samples", ())] for run in runs.values()
     }
-    names = list(result.stages)
+    names = [f"{stage} (cached)" for stage in result.stages]
     assert edges == {name: names[place - 1 : place] if place else [] for place, name in enumerate(names)}
 
 

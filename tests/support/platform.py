@@ -74,9 +74,9 @@ class Api:
         self.ask("POST", f"/flow_runs/{run_id}/set_state", {"state": state})
 
     def tasks(self, run_id):
-        """The state of each of a run's tasks, by name."""
+        """The state of each of a run's tasks, by name, without the name's remark that it was cached."""
         found = self.ask("POST", "/task_runs/filter", {"flow_runs": {"id": {"any_": [run_id]}}})
-        return {task["name"]: task["state_name"] for task in found}
+        return {task["name"].removesuffix(" (cached)"): task["state_name"] for task in found}
 
     def artifacts(self, run_id):
         return self.ask("POST", "/artifacts/filter", {"flow_runs": {"id": {"any_": [run_id]}}})
