@@ -60,3 +60,13 @@ def rows_of_images(samples: pa.Table) -> np.ndarray:
         last_first = np.flatnonzero(chosen)[::-1]
         rows[images[last_first]] = last_first
     return rows
+
+
+def rows_with_ids(samples: pa.Table, ids: pa.ChunkedArray) -> np.ndarray:
+    """The row of each id, or −1. It hashes the ids asked for, which are far fewer than the table's."""
+    if not len(ids):
+        return np.empty(0, np.int64)
+    asked = places(samples["id"], ids)
+    rows = np.full(len(ids), -1)
+    rows[asked[asked >= 0]] = np.flatnonzero(asked >= 0)
+    return rows[places(ids, ids)]

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import examples, found, pick, rows_of_images, spread
+from shardmill.report.columns import examples, found, pick, rows_of_images, rows_with_ids, spread
 from shardmill.report.wording import SCORES
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.changes import compare
-from shardmill.samples.codes import encode, equals, numbers, places
+from shardmill.samples.codes import encode, equals, numbers
 from shardmill.samples.schema import AVOID, COLUMNS, TRAIN, conform, from_published
 
 _GROUPS = 60
@@ -184,7 +184,7 @@ def changes(
     for kind, table in compare(from_published(old), samples, objects)._asdict().items():
         named = conform(table.select(["label"]), pa.schema(map(COLUMNS.field, ("label", "labels"))))
         first = pick(table, examples(named, np.arange(len(table)), _CHANGES))
-        rows = _rows_with_ids(samples, first["id"]).tolist()
+        rows = rows_with_ids(samples, first["id"]).tolist()
         shown = [
             example | {"row": row if row >= 0 else None}
             for example, row in zip(first.to_pylist(), rows, strict=True)
@@ -198,14 +198,4 @@ def _dropped_as_copy(samples: pa.Table) -> np.ndarray:
 
 
 def _matches(samples: pa.Table, rows: np.ndarray) -> np.ndarray:
-    return _rows_with_ids(samples, pick(samples.select(["duplicate_of"]), rows)["duplicate_of"])
-
-
-def _rows_with_ids(samples: pa.Table, ids: pa.ChunkedArray) -> np.ndarray:
-    """The row of each id, or −1. It hashes the ids asked for, which are far fewer than the table's."""
-    if not len(ids):
-        return np.empty(0, np.int64)
-    asked = places(samples["id"], ids)
-    rows = np.full(len(ids), -1)
-    rows[asked[asked >= 0]] = np.flatnonzero(asked >= 0)
-    return rows[places(ids, ids)]
+    return rows_with_ids(samples, pick(samples.select(["duplicate_of"]), rows)["duplicate_of"])
