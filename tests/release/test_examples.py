@@ -23,7 +23,7 @@ from support.servers import program
 BLOCKS = [block for page in PAGES for block in blocks_of(page)]
 SMALLEST = {"name": "a", "sources": [{"kind": "folder", "uri": "photos"}]}
 # They wait for ever, need a server of the user's, or are run by .ci/installs.
-ONLY_PARSED = {"serve", "deploy", "demo"}
+ONLY_PARSED = {"serve", "deploy", "demo", "view"}
 # Checked for the shell's syntax, and for the project's paths that they name.
 OTHER_PROGRAMS = {"aws", "cd", "docker", "echo", "export", "for", "git", "kubectl", "source"}
 
