@@ -1,4 +1,4 @@
-"""`shardmill knn`: exact nearest neighbours for a file of vectors."""
+"""`shardmill knn`: nearest neighbours for a file of vectors."""
 
 from pathlib import Path
 from typing import Literal
@@ -13,10 +13,11 @@ def knn(
     queries: Path | None = None,
     dataset: str | None = None,
     device: str = "auto",
+    exact: Literal["true", "false", "auto"] = "true",
     out: Path | None = None,
     json: bool = False,
 ) -> None:
-    """Find the exact nearest neighbours of every vector in a .npy or HDF5 file.
+    """Find the nearest neighbours of every vector in a .npy or HDF5 file.
 
     Parameters
     ----------
@@ -32,6 +33,9 @@ def knn(
         The matrix to use, in an HDF5 file that holds several.
     device
         auto, cpu, cuda (every GPU) or cuda:N.
+    exact
+        false takes near-linear time, for a measured recall of at least 0.95. auto is exact up to a
+        million rows.
     out
         The HDF5 file to write, with `indices` and `distances`. By default FEATURES with the suffix
         .neighbors.h5.
@@ -56,11 +60,13 @@ def knn(
             queries=queries,
             dataset=dataset,
             device=device,
+            exact="auto" if exact == "auto" else exact == "true",
             out=out,
             progress=lambda fraction: bars.update(bar, completed=fraction),
         )
+    recall = "" if done.recall is None else f", with a measured recall of {done.recall:.3f}"
     summary = (
         f"Found the {done.k} nearest of {done.rows:,} rows for {done.queries:,} queries "
-        f"in {done.seconds:.1f} s: {done.out}"
+        f"in {done.seconds:.1f} s{recall}: {done.out}"
     )
     print(dumps(asdict(done)) if json else summary)

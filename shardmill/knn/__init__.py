@@ -1,4 +1,4 @@
-"""Exact k-nearest-neighbour search."""
+"""k-nearest-neighbour search: exact, or in near-linear time."""
 
 from shardmill.knn.graph import search
 from shardmill.knn.job import Neighbors

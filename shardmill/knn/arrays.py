@@ -1,10 +1,12 @@
 """Turns whatever holds the vectors into a NumPy matrix whose rows can be read in any order."""
 
+import math
 import sys
 import tempfile
 from typing import Any
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from shardmill.errors import InputError
 from shardmill.samples.blocks import row_blocks
@@ -23,14 +25,18 @@ def as_matrix(x: Any, name: str) -> np.ndarray:
     dtype = np.dtype(np.float64) if x.dtype.itemsize > 8 else x.dtype.newbyteorder("=")
     if isinstance(x, np.ndarray) and x.dtype == dtype and x.strides[1] == dtype.itemsize:
         return np.asarray(x)
-    if x.shape[0] * x.shape[1] * dtype.itemsize <= COPY_BYTES:
-        copy = np.empty(x.shape, dtype)
-    else:
-        with tempfile.TemporaryFile() as file:
-            copy = np.asarray(np.memmap(file, dtype, "w+", shape=x.shape))
+    copy = spilling(x.shape, dtype, COPY_BYTES)
     for block in row_blocks(*x.shape):
         copy[block] = x[block]
     return copy
+
+
+def spilling(shape: tuple[int, ...], dtype: DTypeLike, most_bytes: int) -> np.ndarray:
+    """An empty array: in memory up to `most_bytes`, and beyond that in a temporary file."""
+    if math.prod(shape) * np.dtype(dtype).itemsize <= most_bytes:
+        return np.empty(shape, dtype)
+    with tempfile.TemporaryFile() as file:
+        return np.asarray(np.memmap(file, dtype, "w+", shape=shape))
 
 
 def _as_array(x: Any, name: str) -> Any:

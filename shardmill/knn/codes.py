@@ -129,7 +129,7 @@ def _signs(width: int) -> np.ndarray:
 
 
 @kernel
-def _frame_row(loaded: np.ndarray, center: np.ndarray, scale: float, out: np.ndarray) -> None:
+def frame_row(loaded: np.ndarray, center: np.ndarray, scale: float, out: np.ndarray) -> None:
     for j in range(len(center)):
         out[j] = min(max((loaded[j] - center[j]) * scale, -_CLIP), _CLIP)
     for j in range(len(center), len(out)):
@@ -156,7 +156,7 @@ def _encode_floats(
 ) -> None:
     for i in range(len(rows)):
         load_row(points, rows[i], rows[min(i + 1, len(rows) - 1)], loaded)
-        _frame_row(loaded, center, scale, codes.values[i])
+        frame_row(loaded, center, scale, codes.values[i])
         norm = _squared_norm(codes.values[i])
         codes.norms[i] = norm * kept_share
         codes.errors[i] = _EPSILON * math.sqrt(norm) + _ERROR_FLOOR
@@ -183,7 +183,7 @@ def _encode_int8(
     gain = math.sqrt(2.0**passes)
     for i in range(len(rows)):
         load_row(points, rows[i], rows[min(i + 1, len(rows) - 1)], loaded)
-        _frame_row(loaded, center, scale, work[0])
+        frame_row(loaded, center, scale, work[0])
         _rotate(work, signs, passes)
         rotated = work[passes % 2]
         unit = max(_unit(rotated, packing), np.float32(codes.scales[i] * gain))

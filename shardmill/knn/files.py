@@ -11,15 +11,18 @@ import numpy as np
 
 from shardmill.errors import InputError
 from shardmill.knn.arrays import as_matrix
-from shardmill.knn.graph import search_named
-from shardmill.knn.job import Neighbors, Progress
+from shardmill.knn.graph import Exact, search_named
+from shardmill.knn.job import Graph, Progress
 from shardmill.store.files import writing
 from shardmill.store.hdf5 import open_hdf5
 
 
 @dataclass(frozen=True)
 class FileSearch:
-    """What `search_file` did. `queries` counts the answers, and `rows` the vectors that were searched."""
+    """What `search_file` did. `queries` counts the answers, and `rows` the vectors that were searched.
+
+    `recall` is the measured one of an approximate search, and None for an exact one.
+    """
 
     out: str
     rows: int
@@ -28,6 +31,7 @@ class FileSearch:
     k: int
     metric: str
     seconds: float
+    recall: float | None
 
 
 def search_file(
@@ -38,6 +42,7 @@ def search_file(
     queries: Path | str | None = None,
     dataset: str | None = None,
     device: str = "auto",
+    exact: Exact = True,
     out: Path | str | None = None,
     progress: Progress | None = None,
 ) -> FileSearch:
@@ -52,10 +57,11 @@ def search_file(
         raise InputError(f"{out} is also an input; choose another file to write to.")
     with writing(str(out)) as path, path.open("w+b") as file:
         start = time.perf_counter()
-        found = search_named(x, str(features), asked, str(queries), k, metric, device, progress)
+        graph = search_named(x, str(features), asked, str(queries), k, metric, device, exact, progress)
         seconds = time.perf_counter() - start
-        _write_neighbors(file, found, metric)
-    return FileSearch(str(out), len(x), x.shape[1], len(found.indices), k, metric, round(seconds, 3))
+        _write_neighbors(file, graph, metric)
+    answers = len(graph.found.indices)
+    return FileSearch(str(out), len(x), x.shape[1], answers, k, metric, round(seconds, 3), graph.recall)
 
 
 def open_features(path: Path | str, dataset: str | None = None) -> np.ndarray:
@@ -76,10 +82,12 @@ def open_features(path: Path | str, dataset: str | None = None) -> np.ndarray:
     return as_matrix(array, str(path))
 
 
-def _write_neighbors(stream: BinaryIO, found: Neighbors, metric: str) -> None:
+def _write_neighbors(stream: BinaryIO, graph: Graph, metric: str) -> None:
     with open_hdf5(stream, "w") as file:
         file.attrs["metric"] = metric
-        for name, values in found._asdict().items():
+        if graph.recall is not None:
+            file.attrs["recall"] = graph.recall
+        for name, values in graph.found._asdict().items():
             file.create_dataset(name, data=values, track_times=False)
 
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardmill.knn.job import Neighbors
+from shardmill.knn.job import Cells, Neighbors
 from shardmill.samples.blocks import row_blocks
 
 
@@ -13,13 +13,16 @@ class Earlier(NamedTuple):
     """The answer of an earlier search of the same kind and metric, and how it relates to today's rows.
 
     `rows[i]` is the number that today's row i had then, or −1 if it is new or its vector changed. `queries`
-    and `base` are that search's two sides, in its own numbers; a self-search has neither.
+    and `base` are that search's two sides, in its own numbers; a self-search has neither. An approximate
+    answer has its `cells` and `spare` neighbours.
     """
 
     found: Neighbors
     rows: np.ndarray
     queries: np.ndarray | None = None
     base: np.ndarray | None = None
+    cells: Cells | None = None
+    spare: Neighbors | None = None
 
 
 class Carried(NamedTuple):
@@ -32,14 +35,10 @@ class Carried(NamedTuple):
 
 def resumed(earlier: Earlier, query_rows: np.ndarray, base_rows: np.ndarray, k: int) -> Carried | None:
     """What is left of an earlier answer, unless searching afresh is no more work."""
-    # A shorter list, or a rounded distance, proves nothing.
-    if earlier.found.indices.shape[1] < k or earlier.found.distances.dtype != np.float64:
+    # An approximate or shorter list, or a rounded distance, proves nothing.
+    if earlier.cells or earlier.found.indices.shape[1] < k or earlier.found.distances.dtype != np.float64:
         return None
-    numbers = _claimed_once(earlier.rows)
-    answers, base_numbers = numbers[query_rows], numbers[base_rows]
-    if earlier.queries is not None and earlier.base is not None:
-        answers = _places(answers, earlier.queries)
-        base_numbers[_places(base_numbers, earlier.base) < 0] = -1
+    answers, base_numbers = matched(earlier, query_rows, base_rows)
     if (answers < 0).all() or (base_numbers < 0).all():
         return None
     carried = _carry_over(earlier.found, answers, base_numbers, base_rows, k)
@@ -48,12 +47,22 @@ def resumed(earlier: Earlier, query_rows: np.ndarray, base_rows: np.ndarray, k: 
     return carried if carried.stale.mean() + carried.arrived.mean() < most else None
 
 
+def matched(earlier: Earlier, query_rows: np.ndarray, base_rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Each query's row of the earlier answer, and each base row's number in the earlier base, or −1."""
+    numbers = _claimed_once(earlier.rows)
+    answers, base_numbers = numbers[query_rows], numbers[base_rows]
+    if earlier.queries is not None and earlier.base is not None:
+        answers = places_in(answers, earlier.queries)
+        base_numbers[places_in(base_numbers, earlier.base) < 0] = -1
+    return answers, base_numbers
+
+
 def _claimed_once(numbers: np.ndarray) -> np.ndarray:
     """Where several rows claim to be one earlier row, all but one of them are new."""
-    return np.where(_places(numbers, numbers) == np.arange(len(numbers)), numbers, -1)
+    return np.where(places_in(numbers, numbers) == np.arange(len(numbers)), numbers, -1)
 
 
-def _places(numbers: np.ndarray, among: np.ndarray) -> np.ndarray:
+def places_in(numbers: np.ndarray, among: np.ndarray) -> np.ndarray:
     """Where each number stands in `among`, or −1. So is the place of −1 itself."""
     # The spare last entry stands for −1, and for every number beyond the last.
     places = np.full(among.max(initial=-1) + 2, -1)
@@ -75,7 +84,7 @@ def _carry_over(
     arrived = ~known
     arrived[known] = ~_longest_rise(base_numbers[known])
     reordered = (arrived & known).any()
-    place_of = _places(np.arange(base_numbers.max() + 2), base_numbers)
+    place_of = places_in(np.arange(base_numbers.max() + 2), base_numbers)
 
     found = Neighbors(np.empty((len(answers), k), np.int64), np.empty((len(answers), k)))
     stale = answers < 0

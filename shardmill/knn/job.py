@@ -9,6 +9,8 @@ import numpy as np
 from shardmill.knn.points import Points
 
 Progress = Callable[[float], None]
+# The recall of an approximate search is the share that it finds of so many nearest rows.
+RECALL_AT = 10
 _FRAME_SAMPLE = 255
 
 
@@ -79,3 +81,27 @@ class Frame:
         typical = np.median(peaks[peaks > 0]) if peaks.any() else 1.0
         # The cap keeps distances that have lost digits to underflow below the screens' error floors.
         return cls(center, 2.0 ** min(-int(np.frexp(typical)[1]), 100 if points.cosine else 900))
+
+
+@dataclass(frozen=True)
+class Cells:
+    """The plan of an approximate search: centres in a frame, each row's own cell, and how many to probe.
+
+    `changed` counts the base rows that have come or gone since the centres were made.
+    """
+
+    centres: np.ndarray
+    frame: Frame
+    base_homes: np.ndarray
+    query_homes: np.ndarray
+    probes: int
+    changed: int
+
+
+class Graph(NamedTuple):
+    """An answer. If it is approximate, it has its measured recall, and what an update of it needs."""
+
+    found: Neighbors
+    recall: float | None = None
+    cells: Cells | None = None
+    spare: Neighbors | None = None

@@ -117,24 +117,63 @@ def product(isa: InstructionSet) -> Routine:
             rows = code.at(code.at(left, left_panel, panel_bytes), chunk, chunk_bytes)
             iteration = code.add(code.mul(left_panel, I64(groups)), group)
             code.prefetch(code.at(code.at(columns, chunk_bytes), iteration, ahead), ahead)
-            sums = _chunk_sums(code, isa, code.at(rows, group, 4 * isa.rows), columns, steps)
+            starts = [
+                code.at(code.at(rows, group, 4 * isa.rows), isa.panel + row, 4) for row in range(isa.rows)
+            ]
+            sums = _chunk_sums(code, isa, starts, 4 * isa.panel, columns, steps)
             corner = code.at(
                 code.at(out, panel, 4 * isa.panel), code.mul(iteration, I64(isa.rows)), out_stride
             )
-            lines = [code.at(corner, row, out_stride) for row in range(isa.rows)]
-            places = [code.at(line, vector, 4 * isa.lanes) for line in lines for vector in range(isa.vectors)]
-            with code.if_else(code.icmp_signed("==", chunk, I64(0))) as (first, later):
-                with first:
-                    for total, place in zip(sums, places, strict=True):
-                        code.write(total, place)
-                with later:
-                    for total, place in zip(sums, places, strict=True):
-                        code.write(code.add(total, code.read(total.type, place)), place)
+            _add_sums(code, isa, sums, chunk, corner, out_stride)
     code.ret(F64(0))
     return code
 
 
-def _chunk_sums(code: Routine, isa: InstructionSet, rows: Any, columns: Any, steps: Any) -> list[Any]:
+@cache
+def compiled_gathering_product(isa: InstructionSet) -> int:
+    return gathering_product(isa).compile()
+
+
+def gathering_product(isa: InstructionSet) -> Routine:
+    """`product` for left rows that lie anywhere, unpacked: (their addresses, their count, right panels, …).
+
+    It reads addresses, and writes rows, up to the next multiple of `isa.rows`.
+    """
+    code = Routine(POINTER, I64, POINTER, I64, I64, I64, POINTER, I64)
+    left, count, right, panels, chunks, steps, out, out_stride = code.function.args
+    chunk_bytes = code.mul(code.add(steps, I64(1)), I64(4 * isa.panel))
+    groups = code.udiv(code.add(count, I64(isa.rows - 1)), I64(isa.rows))
+    ahead = isa.chunk_width * isa.panel * isa.rows // STRIP
+    with code.loop(panels) as panel, code.loop(chunks) as chunk, code.loop(groups) as group:
+        columns = code.at(right, code.add(code.mul(panel, chunks), chunk), chunk_bytes)
+        code.prefetch(code.at(code.at(columns, chunk_bytes), group, ahead), ahead)
+        rows = [code.at(code.at(left, group, 8 * isa.rows), row, 8) for row in range(isa.rows)]
+        starts = [code.at(code.read(POINTER, row), code.mul(chunk, steps), 4) for row in rows]
+        sums = _chunk_sums(code, isa, starts, 4, columns, steps)
+        corner = code.at(code.at(out, panel, 4 * isa.panel), code.mul(group, I64(isa.rows)), out_stride)
+        _add_sums(code, isa, sums, chunk, corner, out_stride)
+    code.ret(F64(0))
+    return code
+
+
+def _add_sums(
+    code: Routine, isa: InstructionSet, sums: list[Any], chunk: Any, corner: Any, out_stride: Any
+) -> None:
+    lines = [code.at(corner, row, out_stride) for row in range(isa.rows)]
+    places = [code.at(line, vector, 4 * isa.lanes) for line in lines for vector in range(isa.vectors)]
+    with code.if_else(code.icmp_signed("==", chunk, I64(0))) as (first, later):
+        with first:
+            for total, place in zip(sums, places, strict=True):
+                code.write(total, place)
+        with later:
+            for total, place in zip(sums, places, strict=True):
+                code.write(code.add(total, code.read(total.type, place)), place)
+
+
+def _chunk_sums(
+    code: Routine, isa: InstructionSet, starts: list[Any], stride: int, columns: Any, steps: Any
+) -> list[Any]:
+    """`starts` has each left row's first step, and its next is `stride` bytes on."""
     words = ir.VectorType(I32, isa.lanes)
     accumulator = ir.VectorType(I16, 2 * isa.lanes) if isa.narrow else words
     step_bytes = 4 * isa.panel
@@ -144,11 +183,12 @@ def _chunk_sums(code: Routine, isa: InstructionSet, rows: Any, columns: Any, ste
 
     sums = vectors(accumulator, columns) * isa.rows
     with code.loop(code.udiv(steps, I64(UNROLL)), sums) as iteration:
-        left, right = (code.at(pointer, iteration, UNROLL * step_bytes) for pointer in (rows, columns))
-        for step in range(1, UNROLL + 1):
-            loaded = vectors(words, code.at(right, step, step_bytes))
-            for row in range(isa.rows):
-                word = splat(code, code.read(I32, code.at(left, step * step_bytes + 4 * row)), isa.lanes)
+        lefts = [code.at(start, iteration, UNROLL * stride) for start in starts]
+        right = code.at(columns, iteration, UNROLL * step_bytes)
+        for step in range(UNROLL):
+            loaded = vectors(words, code.at(right, step + 1, step_bytes))
+            for row, left in enumerate(lefts):
+                word = splat(code, code.read(I32, code.at(left, step, stride)), isa.lanes)
                 for place, vector in enumerate(loaded, row * isa.vectors):
                     sums[place] = isa.step(code, sums[place], word, vector)
     if isa.narrow:

@@ -1,6 +1,6 @@
 """The options of download, embed and neighbors."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
@@ -66,9 +66,16 @@ class Embed(Options):
 
 
 class Neighbors(Options):
-    """The exact nearest-neighbour graph."""
+    """The nearest-neighbour graph."""
 
     k: int = Field(50, ge=1)
     """Neighbours of each image."""
     metric: Literal["cosine", "l2"] = "cosine"
     """The distance between two vectors."""
+    exact: Literal["auto"] | bool = "auto"
+    """false takes near-linear time, for a recall of 0.95 or more. auto is exact up to a million images."""
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """For the names of versions, which stay as they are while `exact` is left out."""
+        return self.model_dump(exclude={"exact"} if self.exact == "auto" else None)

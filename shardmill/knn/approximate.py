@@ -1,0 +1,197 @@
+"""The near-linear search: each query probes its nearest cells, as many as the wanted recall takes.
+
+The number of cells is tuned on one sample of the queries, and the recall is then measured on another. Both
+are searched exactly. Where cells would save nothing, these functions say so, and the exact search is used.
+"""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+import numpy as np
+
+from shardmill.knn import engine, renewal, workers
+from shardmill.knn.arrays import spilling
+from shardmill.knn.cells import CELL_ROWS, MEMORY_BYTES, CellCodes, Hardware, Router, k_means
+from shardmill.knn.codes import WIDEST_INT8
+from shardmill.knn.incremental import Earlier, matched, places_in
+from shardmill.knn.job import RECALL_AT, Cells, Frame, Graph, Neighbors, Progress, SearchJob, no_neighbors
+from shardmill.knn.probing import CellSearch
+from shardmill.samples.blocks import row_blocks
+
+SAMPLE_ROWS = 1000
+# A near copy's cell is among the very first, however easy the other neighbours are to find.
+FEWEST_PROBES = 16
+# Scanning more of the base than this is no quicker than the exact search.
+MOST_SCANNED = 0.35
+# Tuning allows this share of the misses, so that the other sample rarely falls short by chance.
+_TUNING_MISSES = 0.75
+# Cells are made anew once this share of the rows has come or gone.
+_MOST_CHANGED = 0.5
+# Seen from a new row, the lists that want it lie in more cells than its own neighbours do.
+_OFFER_PROBES = 4
+_PAIRS_A_QUERY = 10_000
+
+
+class Approximation:
+    """The search of one job for a `recall`. Its lists have `spare` places beyond k, for later updates."""
+
+    def __init__(self, job: SearchJob, device: str, recall: float, spare: int = 0) -> None:
+        self.k, self.device, self.recall = job.k, device, recall
+        self.job = replace(job, found=no_neighbors(0, min(job.k + spare, len(job.base_rows) - job.skip_self)))
+        work = len(job.slots) * _PAIRS_A_QUERY * job.base.width
+        self.on = Hardware.choose(job.base.width, len(job.base_rows), engine.gpus_for(device, work))
+        self._truths: dict[int, SearchJob] = {}
+
+    def search(self, progress: Progress, earlier: Earlier | None = None) -> Graph | None:
+        if earlier and (graph := self._update(earlier, progress)):
+            return graph
+        if not self.plan():
+            return None
+        progress(0.3)
+        job = self._with_lists()
+        self._search.improve(
+            job, self.cells.query_homes, self.cells.probes, lambda done: progress(0.3 + 0.7 * done)
+        )
+        return self._checked(job, progress)
+
+    def plan(self) -> Cells | None:
+        """Make the cells, and find how many of them a query must probe."""
+        job = self.job
+        if job.base.width > WIDEST_INT8:
+            return None
+        frame = Frame.around(job.base, job.base_rows)
+        centres = k_means(job.base, job.base_rows, frame, CELL_ROWS, self.on)
+        router = Router(centres, self.on)
+        base_homes = router.homes(job.base, job.base_rows, frame)
+        query_homes = base_homes if job.skip_self else router.homes(job.queries, job.query_rows, frame)
+        self.adopt(Cells(centres, frame, base_homes, query_homes, 0, 0), router)
+        self._find_truths(0, 1)
+        self.cells = replace(self.cells, probes=self._tuned_probes())
+        return self.cells if self.cells.probes else None
+
+    def adopt(self, cells: Cells, router: Router | None = None) -> None:
+        """Use cells that were planned before, on any machine."""
+        self.cells = cells
+        self._search = CellSearch(self.job, cells, router or Router(cells.centres, self.on), self.device)
+
+    def search_part(self, slots: np.ndarray, progress: Progress) -> Neighbors:
+        job = replace(
+            self.job.asking(slots), found=_empty_lists(len(slots), self.job.k), slots=np.arange(len(slots))
+        )
+        self._search.improve(job, self.cells.query_homes[slots], self.cells.probes, progress)
+        return job.found
+
+    def assemble(self, parts: Iterable[tuple[np.ndarray, Neighbors]], progress: Progress) -> Graph | None:
+        """The graph from the `search_part` of each query."""
+        job = self._with_lists()
+        for slots, found in parts:
+            job.found.indices[slots], job.found.distances[slots] = found
+        return self._checked(job, progress)
+
+    def _with_lists(self) -> SearchJob:
+        return replace(self.job, found=_empty_lists(len(self.job.slots), self.job.k))
+
+    def _tuned_probes(self) -> int:
+        """Nearly the fewest that are enough, or 0."""
+        truth = self._truths[0]
+
+        def enough(probes: int) -> bool:
+            trial = replace(truth, found=no_neighbors(len(truth.slots), truth.k))
+            self._search.improve(trial, np.zeros_like(trial.slots), probes, lambda _: None)
+            return 1 - _recall(trial.found.distances, truth) <= _TUNING_MISSES * (1 - self.recall)
+
+        low = high = max(FEWEST_PROBES, 4 * self.job.k // CELL_ROWS)
+        while (worthwhile := self._worthwhile(high)) and not enough(high):
+            low, high = high, high + (high + 1) // 2
+        while worthwhile and high - low > max(1, high // 12):
+            middle = (low + high) // 2
+            low, high = (low, middle) if enough(middle) else (middle, high)
+        return high if worthwhile else 0
+
+    def _worthwhile(self, probes: int) -> bool:
+        few = self.job.asking(slice(0, None, len(self.job.slots) // 256 + 1))
+        most = MOST_SCANNED * len(self.job.base_rows)
+        return probes < len(self.cells.centres) and self._search.rows_scanned(few, probes) <= most
+
+    def _checked(self, job: SearchJob, progress: Progress) -> Graph | None:
+        """Probe more cells until the recall is reached. Each try is judged on a sample of its own."""
+        seed = 1
+        while (recall := self._measured(job, seed)) < self.recall:
+            self.cells, seed = replace(self.cells, probes=2 * self.cells.probes), seed + 1
+            if not self._worthwhile(self.cells.probes):
+                return None
+            self._search.improve(job, self.cells.query_homes, self.cells.probes, lambda _: progress(1))
+        return self._graph(job, recall)
+
+    def _graph(self, job: SearchJob, recall: float) -> Graph:
+        found, spare = (Neighbors(*(a[:, part] for a in job.found)) for part in np.s_[: self.k, self.k :])
+        return Graph(found, recall, self.cells, spare)
+
+    def _measured(self, job: SearchJob, seed: int) -> float:
+        if seed not in self._truths:
+            self._find_truths(seed)
+        return _recall(job.found.distances[self._sample(seed)], self._truths[seed])
+
+    def _sample(self, seed: int) -> np.ndarray:
+        count = len(self.job.slots)
+        return np.random.default_rng([seed, 2]).choice(count, min(count, SAMPLE_ROWS), replace=False)
+
+    def _find_truths(self, *seeds: int) -> None:
+        """Search the samples exactly, and together, since each search encodes the whole base."""
+        job = self.job.asking(np.concatenate([self._sample(seed) for seed in seeds]))
+        count = len(job.slots)
+        job = replace(job, found=no_neighbors(count, min(self.k, RECALL_AT)), slots=np.arange(count))
+        engine.improve(job, self.device)
+        for seed, own in zip(seeds, np.split(job.slots, len(seeds)), strict=True):
+            found = Neighbors(*(array[own] for array in job.found))
+            self._truths[seed] = replace(job.asking(own), found=found, slots=np.arange(len(own)))
+
+    def _update(self, earlier: Earlier, progress: Progress) -> Graph | None:
+        """The earlier graph for today's rows, unless much has changed or its recall has become too low."""
+        job, old = self.job, earlier.cells
+        if old is None or earlier.spare is None:
+            return None
+        answers, numbers = matched(earlier, job.query_rows, job.base_rows)
+        arrived = numbers < 0
+        changed = old.changed + len(old.base_homes) - len(numbers) + 2 * int(arrived.sum())
+        if changed > _MOST_CHANGED * len(numbers) or (answers < 0).mean() > _MOST_CHANGED:
+            return None
+
+        router, frame = Router(old.centres, self.on), old.frame
+        base_homes = old.base_homes[numbers if earlier.base is None else places_in(numbers, earlier.base)]
+        base_homes[arrived] = router.homes(job.base, job.base_rows[arrived], frame)
+        homes = base_homes
+        if not job.skip_self:
+            homes = old.query_homes[answers]
+            homes[answers < 0] = router.homes(job.queries, job.query_rows[answers < 0], frame)
+        self.adopt(replace(old, base_homes=base_homes, query_homes=homes, changed=changed), router)
+
+        job = self._with_lists()
+        rows_now = np.r_[job.base_rows, -1][places_in(np.arange(numbers.max() + 2), numbers)]
+        renewal.carry_over(job, [earlier.found, earlier.spare], answers, rows_now)
+        if arrived.any():
+            askers = self._search.base
+            if not job.skip_self:
+                askers = CellCodes(job.queries, job.query_rows, homes, router.count, frame, self.on)
+            renewal.offer(
+                job.among(arrived), base_homes[arrived], askers, router, frame, _OFFER_PROBES * old.probes
+            )
+        short = job.found.indices[:, self.k - 1] < 0
+        self._search.improve(job.asking(short), homes[short], old.probes, progress)
+        recall = self._measured(job, 1 + changed)
+        return self._graph(job, recall) if recall >= self.recall else None
+
+
+def _recall(distances: np.ndarray, truth: SearchJob) -> float:
+    """A row that ties with a true neighbour is as good as it."""
+    return float((distances[:, : truth.k] <= truth.found.distances[:, -1:]).mean())
+
+
+def _empty_lists(count: int, k: int) -> Neighbors:
+    found = Neighbors(*(spilling((count, k), dtype, MEMORY_BYTES) for dtype in (np.int64, np.float64)))
+
+    def fill(block: slice) -> None:
+        found.indices[block], found.distances[block] = -1, np.inf
+
+    workers.run_all(fill, row_blocks(count, k))
+    return found
