@@ -1,11 +1,11 @@
-"""The neighbors stage: the exact graph over distinct images, and evaluation splits against train."""
+"""The neighbors stage: the graph over distinct images, and evaluation splits against train."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 
 from shardmill.knn import Neighbors, graph
 from shardmill.knn.incremental import Earlier
+from shardmill.knn.job import RECALL_AT, Graph
 from shardmill.preflight.needs import needs_main_features
 from shardmill.samples.schema import TRAIN
 from shardmill.store.history import History
@@ -21,14 +22,23 @@ from shardmill.store.results import Result, find_result
 from shardmill.store.segments import read_matrix
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpu_pool import Request, if_stored, on_gpu_pool
+from shardmill.tasks.execution.gpus import gpu_task
 from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.execution.progress import Work
-from shardmill.tasks.execution.retries import part_task
 from shardmill.tasks.support.arrays import MATRIX, QUERIES, mapped, mapped_neighbors
 from shardmill.tasks.support.caching import (
     Contents,
     Outcome,
     reuse_or_compute,
+)
+from shardmill.tasks.support.graphs import (
+    BASE,
+    as_earlier,
+    load_cells,
+    save_arrays,
+    save_cells,
+    save_graph,
+    save_neighbors,
 )
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
@@ -36,9 +46,18 @@ from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import Graphs, Run, RunState
 from shardmill.tasks.support.table import VECTORS, StoredTable
 
+if TYPE_CHECKING:
+    from shardmill.knn.approximate import Approximation
+
 VERSION = 2
+# Of approximate searches alone.
+CELLS_VERSION = 1
 IDENTITIES = "identities.parquet"
-_BASE = "base.npy"
+# A missed leak spoils an evaluation. So that search stays exact while it takes no longer than the largest
+# exact graph of `auto`, and beyond that it must find more than the graph does.
+EXACT_PAIRS_TO_TRAIN = graph.AUTO_EXACT_ROWS**2 // 2
+RECALL_TO_TRAIN = 0.99
+_SLOTS = "slots.npy"
 _GATHERED_AT_ONCE = 16_384
 
 
@@ -66,16 +85,15 @@ def _neighbors(state: RunState, executor: Executor) -> RunState:
 
 
 def compute_graphs(executor: Executor, table: StoredTable, vectors: Result) -> Graphs:
-    run, cluster = executor.run, executor.cluster
+    run = executor.run
     matrix = executor.take(_gather_matrix(run, vectors))
     work = Work("neighbors", matrix.summary["count"])
-    blocks = _row_blocks(run, matrix, cluster.searchers()) if cluster else []
-    searches = [{"matrix": matrix, "start": block.start, "stop": block.stop} for block in blocks]
-    if found := executor.map(search_block, searches, 1, work, gpu=True):
-        graph = executor.take(build_graph.fn(run, matrix, found))
+    plan, parts = _search_apart(executor, matrix, work)
+    if parts and not plan:
+        built = executor.take(build_graph.fn(run, matrix, parts))
     else:
-        graph = executor.on_gpu(build_graph, work, matrix=matrix, blocks=[])
-    return Graphs(matrix, graph, executor.on_gpu(search_train, table=table, matrix=matrix))
+        built = executor.on_gpu(build_graph, work, matrix=matrix, parts=parts, plan=plan)
+    return Graphs(matrix, built, executor.on_gpu(search_train, table=table, matrix=matrix))
 
 
 def _gather_matrix(run: Run, vectors: Result) -> Outcome[Result]:
@@ -100,94 +118,186 @@ def _k(run: Run, matrix: Result) -> int:
     return int(min(run.recipe.neighbors.k, matrix.summary["count"] - 1))
 
 
-def _graph_key(run: Run, matrix: Result) -> str:
-    return key_of("graph", VERSION, matrix.key, run.recipe.neighbors.model_dump())
+def _exact_key(run: Run, matrix: Result) -> str:
+    return key_of("graph", VERSION, matrix.key, run.recipe.neighbors.model_dump(exclude={"exact"}))
 
 
-def _row_blocks(run: Run, matrix: Result, workers: int) -> list[range]:
-    """Rows for several machines to search apart, unless the graph is stored or needs only an update."""
-    count = matrix.summary["count"]
-    known = "neighbors" not in run.refresh and (
-        find_result(run.store, f"cache/neighbors/{_graph_key(run, matrix)}")
-        or _latest(run, matrix, "graph", _k(run, matrix))
-    )
-    # Each block reads the whole matrix and gains nothing from symmetry, so they are few and large.
-    size = max(run.recipe.compute.part_size * 16, -(-count // (2 * workers)))
-    return (
-        [] if known or count <= size else [range(at, min(at + size, count)) for at in range(0, count, size)]
-    )
+def _graph_key(run: Run, matrix: Result, recall: float | None) -> str:
+    return key_of(_exact_key(run, matrix), CELLS_VERSION, recall) if recall else _exact_key(run, matrix)
 
 
-@part_task("neighbors: rows {start} to {stop}")
+def _is_stored(run: Run, key: str) -> bool:
+    return "neighbors" not in run.refresh and find_result(run.store, f"cache/neighbors/{key}") is not None
+
+
+def _recall(run: Run, matrix: Result) -> float | None:
+    """What the graph must reach, or None if it is exact. `auto` takes an exact one that is in the store."""
+    exact = run.recipe.neighbors.exact
+    if graph.is_exact(exact, matrix.summary["count"]):
+        return None
+    return None if exact == "auto" and _is_stored(run, _exact_key(run, matrix)) else graph.RECALL
+
+
+def _search_apart(executor: Executor, matrix: Result, work: Work) -> tuple[Result | None, list[Result]]:
+    """Spread the graph over a cluster, unless it is stored or needs only an update.
+
+    Returns the cells and their parts, or no cells and exact blocks of rows.
+    """
+    run, count = executor.run, matrix.summary["count"]
+    if not executor.cluster:
+        return None, []
+    # Each part reads the whole matrix, so they are few and large.
+    size = max(run.recipe.compute.part_size * 16, -(-count // (2 * executor.cluster.searchers())))
+    recall = _recall(run, matrix)
+    if count <= size or _is_stored(run, _graph_key(run, matrix, recall)):
+        return None, []
+    latest = _latest(run, matrix, "graph", _k(run, matrix), recall)
+    spans = [{"matrix": matrix, "start": at, "stop": min(at + size, count)} for at in range(0, count, size)]
+    if recall and not (latest and "cells" in latest[0].summary):
+        plan = executor.on_gpu(plan_cells, matrix=matrix)
+        if "cells" in plan.summary:
+            return plan, executor.map(
+                search_cells, [span | {"plan": plan} for span in spans], 1, work, gpu=True
+            )
+    return None, [] if latest else executor.map(search_block, spans, 1, work, gpu=True)
+
+
+@gpu_task("neighbors: rows {start} to {stop}")
 def search_block(run: Run, matrix: Result, start: int, stop: int) -> Outcome[Result]:
     def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with mapped(matrix) as x:
-            found = graph.search_rows(x, range(start, stop), _k(run, matrix), *_metric_and_device(run))
-        return _saved(found, scratch), {}
+            found = graph.search_rows(x, range(start, stop), _k(run, matrix), _metric(run), _device(run))
+        return save_neighbors(found, scratch), {}
 
-    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), start, stop), 0, search)
+    return reuse_or_compute(run, "neighbors", key_of(_exact_key(run, matrix), start, stop), 0, search)
 
 
-@part_task("neighbors: graph")
-def build_graph(run: Run, matrix: Result, blocks: list[Result]) -> Outcome[Result]:
-    count, k = matrix.summary["count"], _k(run, matrix)
+@gpu_task("neighbors: cells")
+def plan_cells(run: Run, matrix: Result) -> Outcome[Result]:
+    def plan(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        with mapped(matrix) as x:
+            search = _approximation(run, matrix, x)
+            cells = search.plan() if search else None
+        return save_cells(cells, scratch) if cells else ({}, {})
+
+    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix, graph.RECALL), "cells"), 0, plan)
+
+
+@gpu_task("neighbors: rows {start} to {stop}, by cell")
+def search_cells(run: Run, matrix: Result, plan: Result, start: int, stop: int) -> Outcome[Result]:
+    def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
+        with mapped(matrix) as x:
+            search = _approximation(run, matrix, x, plan)
+            assert search
+            slots, found = search.search_part(start, stop, lambda _: None)
+        return save_neighbors(found, scratch) | save_arrays({_SLOTS: slots}, scratch), {}
+
+    key = key_of(plan.key, plan.hashes, plan.summary, start, stop)
+    return reuse_or_compute(run, "neighbors", key, 0, search)
+
+
+@gpu_task("neighbors: graph")
+def build_graph(run: Run, matrix: Result, parts: list[Result], plan: Result | None = None) -> Outcome[Result]:
+    count, k, recall = matrix.summary["count"], _k(run, matrix), _recall(run, matrix)
 
     def build(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        found = _concatenated(blocks) if blocks else _search(run, matrix, k)
+        built = (
+            Graph(_concatenated(parts)) if parts and not plan else _search(run, matrix, recall, plan, parts)
+        )
         asked = run.recipe.neighbors.k
         notes = [f"k is {k}, not {asked}: there are only {count} distinct images."] if k < asked else []
-        return _saved(found, scratch), _summary(run, matrix, "graph", k) | {"notes": notes}
+        notes += _recall_notes("The neighbour graph", built)
+        contents, summary = save_graph(built, scratch)
+        return contents, summary | _summary(run, matrix, "graph", built) | {"notes": notes}
 
-    return reuse_or_compute(run, "neighbors", _graph_key(run, matrix), count, build)
+    return reuse_or_compute(run, "neighbors", _graph_key(run, matrix, recall), count, build)
 
 
-def _search(run: Run, matrix: Result, k: int) -> Neighbors:
-    count, watcher = matrix.summary["count"], meter()
+def _search(
+    run: Run, matrix: Result, recall: float | None, plan: Result | None, parts: list[Result]
+) -> Graph:
+    count, k, watcher = matrix.summary["count"], _k(run, matrix), meter()
     if k == 0:
-        return _nobody(count)
+        return Graph(_nobody(count))
 
     def progress(share: float) -> None:
         watcher.set("graph", share * count)
 
-    with mapped(matrix) as x, _earlier(run, matrix, "graph", k) as earlier:
-        return graph.self_search(x, k, *_metric_and_device(run), progress, earlier)
+    with mapped(matrix) as x, _earlier(run, matrix, "graph", k, recall) as earlier:
+        search = _approximation(run, matrix, x, plan) if plan else None
+        if search and (assembled := search.assemble(_answers(parts), progress)):
+            return assembled
+        job = graph.self_job(x, k, _metric(run))
+        return graph.answer(
+            job, _device(run), progress, earlier, recall=None if plan else recall, updatable=True
+        )
 
 
-@part_task("neighbors: evaluation against train")
+def _approximation(
+    run: Run, matrix: Result, x: np.ndarray, plan: Result | None = None
+) -> "Approximation | None":
+    job = graph.self_job(x, _k(run, matrix), _metric(run))
+    search = graph.approximation(job, _device(run), graph.RECALL, updatable=True)
+    if search and plan:
+        search.adopt(load_cells(plan))
+    return search
+
+
+@gpu_task("neighbors: evaluation against train")
 def search_train(run: Run, table: StoredTable, matrix: Result) -> Outcome[Result]:
     samples = table.load("image", "split").drop_null()
     images, is_train = samples["image"].to_numpy(), pc.equal(samples["split"], TRAIN).to_numpy()
     train, evaluation = (np.flatnonzero(np.bincount(images[side])) for side in (is_train, ~is_train))
+    large = len(train) * len(evaluation) > EXACT_PAIRS_TO_TRAIN
+    recall = RECALL_TO_TRAIN if large and _recall(run, matrix) else None
 
     def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
-        k, found = min(run.recipe.neighbors.k, len(train)), _nobody(len(evaluation))
+        k, built = min(run.recipe.neighbors.k, len(train)), Graph(_nobody(len(evaluation)))
         if k and len(evaluation):
             progress = partial(meter().set, "train")
-            with mapped(matrix) as x, _earlier(run, matrix, "to train", k) as earlier:
-                found = graph.search_between(
-                    x, evaluation, train, k, *_metric_and_device(run), progress, earlier
-                )
-        np.save(scratch / QUERIES, evaluation)
-        np.save(scratch / _BASE, train)
-        contents = _saved(found, scratch) | {name: scratch / name for name in (QUERIES, _BASE)}
-        return contents, _summary(run, matrix, "to train", found.indices.shape[1])
+            with mapped(matrix) as x, _earlier(run, matrix, "to train", k, recall) as earlier:
+                job = graph.job_between(x, evaluation, train, k, _metric(run))
+                built = graph.answer(job, _device(run), progress, earlier, recall=recall, updatable=True)
+        contents, summary = save_graph(built, scratch)
+        contents |= save_arrays({QUERIES: evaluation, BASE: train}, scratch)
+        notes = _recall_notes("The search of evaluation images in train", built)
+        return contents, summary | _summary(run, matrix, "to train", built) | {"notes": notes}
 
     sides = [table_key(pa.table({"image": side})) for side in (train, evaluation)]
-    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix), sides), 0, search)
+    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix, recall), sides), 0, search)
 
 
-def _summary(run: Run, matrix: Result, kind: str, k: int) -> dict[str, Any]:
+def _recall_notes(what: str, built: Graph) -> list[str]:
+    if built.recall is None:
+        return []
+    nearest = min(RECALL_AT, built.found.indices.shape[1])
+    return [
+        f"{what} is approximate: on a sample, it found {built.recall:.1%} of each image's {nearest} nearest."
+    ]
+
+
+def _kind(run: Run, kind: str, *, approximate: bool) -> list[Any]:
+    return [kind, VERSION, _metric(run), *[CELLS_VERSION] * approximate]
+
+
+def _summary(run: Run, matrix: Result, kind: str, built: Graph) -> dict[str, Any]:
     """What a later run needs to know to update this search."""
-    return {"search": [kind, VERSION, run.recipe.neighbors.metric], "k": k, "matrix": matrix.folder}
+    search = _kind(run, kind, approximate=built.recall is not None)
+    return {"search": search, "k": built.found.indices.shape[1], "matrix": matrix.folder}
 
 
-def _latest(run: Run, matrix: Result, kind: str, k: int) -> tuple[Result, np.ndarray] | None:
+def _latest(
+    run: Run, matrix: Result, kind: str, k: int, recall: float | None
+) -> tuple[Result, np.ndarray] | None:
     """The latest version's search of a kind, and each row's number in it, if most rows are there."""
-    history, wanted = History(run.store, run.recipe.name), _summary(run, matrix, kind, k)["search"]
+    if "neighbors" in run.refresh:
+        return None
+    history = History(run.store, run.recipe.name)
+    wanted = [_kind(run, kind, approximate=approximate) for approximate in (False, recall is not None)]
     record = history.record(history.latest())
     for folder in record.uses if record else ():
         found = find_result(run.store, folder) if folder.startswith("cache/neighbors/") else None
-        if not found or found.summary.get("search") != wanted or found.summary["k"] < k:
+        if not found or found.summary.get("search") not in wanted or found.summary["k"] < k:
             continue
         if old := find_result(run.store, found.summary["matrix"]):
             rows = pc.index_in(
@@ -199,25 +309,29 @@ def _latest(run: Run, matrix: Result, kind: str, k: int) -> tuple[Result, np.nda
 
 
 @contextmanager
-def _earlier(run: Run, matrix: Result, kind: str, k: int) -> Iterator[Earlier | None]:
-    if "neighbors" in run.refresh or not (latest := _latest(run, matrix, kind, k)):
-        yield None
-        return
-    result, rows = latest
-    with ExitStack() as stack:
-        sides = [
-            stack.enter_context(mapped(result, name)) for name in (QUERIES, _BASE) if name in result.hashes
-        ]
-        yield Earlier(stack.enter_context(mapped_neighbors(result)), rows, *sides)
+def _earlier(run: Run, matrix: Result, kind: str, k: int, recall: float | None) -> Iterator[Earlier | None]:
+    latest = _latest(run, matrix, kind, k, recall)
+    with as_earlier(*latest) if latest else nullcontext() as earlier:
+        yield earlier
 
 
-def _metric_and_device(run: Run) -> tuple[str, str]:
+def _metric(run: Run) -> str:
+    return run.recipe.neighbors.metric
+
+
+def _device(run: Run) -> str:
     device = run.recipe.embedding.device
-    return run.recipe.neighbors.metric, "cpu" if device == "mps" else device
+    return "cpu" if device == "mps" else device
 
 
 def _nobody(count: int) -> Neighbors:
     return Neighbors(np.zeros((count, 0), np.int64), np.zeros((count, 0)))
+
+
+def _answers(parts: list[Result]) -> Iterator[tuple[np.ndarray, Neighbors]]:
+    for part in parts:
+        with mapped(part, _SLOTS) as slots, mapped_neighbors(part) as found:
+            yield slots, found
 
 
 def _concatenated(blocks: list[Result]) -> Neighbors:
@@ -226,10 +340,3 @@ def _concatenated(blocks: list[Result]) -> Neighbors:
         with mapped_neighbors(block) as found:
             pieces.append([np.array(values) for values in found])
     return Neighbors(*(np.concatenate(column) for column in zip(*pieces, strict=True)))
-
-
-def _saved(found: Neighbors, scratch: Path) -> dict[str, Path]:
-    paths = {f"{name}.npy": scratch / f"{name}.npy" for name in found._fields}
-    for path, values in zip(paths.values(), found, strict=True):
-        np.save(path, values)
-    return paths

@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.knn import engine, renewal, workers
 from shardmill.knn.arrays import spilling
-from shardmill.knn.cells import CELL_ROWS, MEMORY_BYTES, CellCodes, Hardware, Router, k_means
+from shardmill.knn.cells import CELL_ROWS, MEMORY_BYTES, CellCodes, Hardware, Router, by_home, k_means
 from shardmill.knn.codes import WIDEST_INT8
 from shardmill.knn.incremental import Earlier, matched, places_in
 from shardmill.knn.job import RECALL_AT, Cells, Frame, Graph, Neighbors, Progress, SearchJob, no_neighbors
@@ -74,12 +74,18 @@ class Approximation:
         self.cells = cells
         self._search = CellSearch(self.job, cells, router or Router(cells.centres, self.on), self.device)
 
-    def search_part(self, slots: np.ndarray, progress: Progress) -> Neighbors:
+    def search_part(self, start: int, stop: int, progress: Progress) -> tuple[np.ndarray, Neighbors]:
+        """The slots and answers of the cells that begin in this span of the queries, taken cell by cell."""
+        order = by_home(self.cells.query_homes)
+        homes = self.cells.query_homes[order]
+        begins = np.searchsorted(homes, homes)
+        own = (start <= begins) & (begins < stop)
+        slots = order[own]
         job = replace(
             self.job.asking(slots), found=_empty_lists(len(slots), self.job.k), slots=np.arange(len(slots))
         )
-        self._search.improve(job, self.cells.query_homes[slots], self.cells.probes, progress)
-        return job.found
+        self._search.improve(job, homes[own], self.cells.probes, progress)
+        return slots, job.found
 
     def assemble(self, parts: Iterable[tuple[np.ndarray, Neighbors]], progress: Progress) -> Graph | None:
         """The graph from the `search_part` of each query."""

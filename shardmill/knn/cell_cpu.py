@@ -1,4 +1,4 @@
-"""Scans cells on the CPU: each cell is multiplied by all the queries that probe it, while it is in the cache."""
+"""Scans cells on the CPU: each cell meets all the queries that probe it while it is in the cache."""
 
 from typing import Any, NamedTuple
 

@@ -1,4 +1,4 @@
-"""Rows sorted into cells around k-means centres. The centres are sorted into cells too, while they are many."""
+"""Rows sorted into cells around k-means centres. Where the centres are many, they get cells too."""
 
 import copy
 from collections.abc import Callable

@@ -61,7 +61,7 @@ class CellSearch:
         return replace(job, base_rows=np.sort(np.concatenate([job.base_rows[:0], *rows])))
 
     def _shortlist(self, job: SearchJob, probes: int, length: int, progress: Progress) -> np.ndarray:
-        """Take in each query's nearest `length` by the codes. Returns where those were too blurred to trust."""
+        """Take in each query's nearest `length` by the codes. Returns which lists are too blurred to trust."""
         count = len(job.slots)
         blurred, done = np.zeros(count, bool), [0]
 
@@ -90,7 +90,7 @@ class CellSearch:
 def _measure(
     inputs: tuple, outputs: tuple, rows: np.ndarray, squares: np.ndarray, scale: float, blurred: np.ndarray
 ) -> None:
-    """A list is blurred if a row beyond it could be in its nearer half, by twice the worst error within it."""
+    """A list is blurred if a row beyond it could be in its nearer half, by twice its worst error."""
     queries, query_rows, base, query = inputs
     all_indices, all_distances, slots, skip_self = outputs
     length = rows.shape[1]

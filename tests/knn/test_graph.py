@@ -9,11 +9,15 @@ from hypothesis import strategies as st
 
 from shardmill.errors import InputError
 from shardmill.knn import Neighbors, engine, search
-from shardmill.knn.graph import label_agreement, search_between, search_rows, self_search
+from shardmill.knn.graph import answer, job_between, label_agreement, search_rows, self_search
 from shardmill.knn.incremental import Earlier
 from support.knn import SCREENS, assert_same, clustered, forced
 
 SOME_WAYS = ["plain", SCREENS[0], "float32", "torch int8"]
+
+
+def search_between(x, asked, among, k, metric, device, earlier=None):
+    return answer(job_between(x, asked, among, k, metric), device, earlier=earlier).found
 
 
 def update(previous, previous_rows, x, k, metric, device):
