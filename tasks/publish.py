@@ -30,6 +30,7 @@ from shardmill.tasks.support.caching import Outcome
 from shardmill.tasks.support.describing import describe
 from shardmill.tasks.support.dry_runs import preview
 from shardmill.tasks.support.filters import require_filters
+from shardmill.tasks.support.graphs import recall_entry
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
@@ -174,6 +175,7 @@ def _manifest(state: RunState, written: Written, table: pa.Table, entries: Entri
         **{name: state.listing.summary[name] for name in ("classes", "categories", "sources")},
         **{name: ingested[name] for name in _STEADY if ingested.get(name)},
         **_counts_and_splits(table),
+        **recall_entry(state.graphs),
         "outputs": {output["format"]: output for output in recipe["outputs"]},
         "files": dict(sorted(entries.items())),
     }

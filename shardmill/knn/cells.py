@@ -53,12 +53,21 @@ class Hardware:
         """The GPUs, if each has room for the codes of so many rows."""
         matrix = Screen.int8_matrix(width)
         if gpus:
-            from shardmill.knn import cell_cuda, cuda
+            from shardmill.knn import cuda
 
             if rows * matrix.row_bytes <= min(map(cuda.room, gpus)):
-                return cls(matrix, partial(cell_cuda.TorchScanner, gpus), cell_cuda.PAGE)
-        screen = Screen.packed(width, isa) if (isa := best_instruction_set()) else matrix
+                return cls.on_torch(width, gpus)
+        return cls.on_cpu(Screen.packed(width, isa) if (isa := best_instruction_set()) else matrix)
+
+    @classmethod
+    def on_cpu(cls, screen: Screen) -> "Hardware":
         return cls(screen, partial(CpuScanner, screen), STRIP)
+
+    @classmethod
+    def on_torch(cls, width: int, devices: list[str]) -> "Hardware":
+        from shardmill.knn.cell_cuda import PAGE, TorchScanner
+
+        return cls(Screen.int8_matrix(width), partial(TorchScanner, devices), PAGE)
 
     def encode_queries(self, points: Points, rows: np.ndarray, frame: Frame) -> Codes:
         assert self.screen.packing

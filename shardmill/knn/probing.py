@@ -14,7 +14,7 @@ from shardmill.knn.rerank import insert
 from shardmill.knn.rows import distance_to, load_row, row_buffer, source
 
 _LONGER = 8
-_CROWDED = 8 * CELL_ROWS
+CROWDED = 8 * CELL_ROWS
 _ROWS_AHEAD = 3
 
 
@@ -25,7 +25,7 @@ class CellSearch:
         self.frame, self.router, self.device = cells.frame, router, device
         homes = cells.base_homes
         # Identical rows share a cell, whose cost grows as the square of their number.
-        crowded = np.bincount(homes)[homes] > _CROWDED
+        crowded = np.bincount(homes)[homes] > CROWDED
         kept = ~crowded
         kept[crowded] = np.isin(job.base_rows[crowded], without_surplus_copies(job.among(crowded)).base_rows)
         self.base = CellCodes(job.base, job.base_rows[kept], homes[kept], router.count, self.frame, router.on)
@@ -41,7 +41,7 @@ class CellSearch:
         ]
         # These are among hundreds of rows that the codes can't tell apart, so the exact search must.
         for family in np.split(blurred, np.flatnonzero(np.diff(homes[blurred])) + 1) if len(blurred) else ():
-            engine.improve(self._among_nearby(job.asking(family), probes // 2 + 1), self.device)
+            engine.improve(self._among_nearby(job.asking(family), probes), self.device)
             progress(1)
         engine.improve(job.asking(job.found.indices[job.slots, -1] < 0), self.device)
 
@@ -61,7 +61,7 @@ class CellSearch:
         return replace(job, base_rows=np.sort(np.concatenate([job.base_rows[:0], *rows])))
 
     def _shortlist(self, job: SearchJob, probes: int, length: int, progress: Progress) -> np.ndarray:
-        """Take in each query's nearest `length` by the codes. Returns which lists are too blurred to trust."""
+        """Take in each query's nearest `length` codes. Returns which lists are too blurred to trust."""
         count = len(job.slots)
         blurred, done = np.zeros(count, bool), [0]
 

@@ -89,7 +89,7 @@ def _options_that_matter(run: Run) -> list[Any]:
         (FORMAT_VERSION, ingest.VERSION, audit.VERSION, select.VERSION),
         recipe.name,
         spec_identity(recipe.embedding.spec) if runs_model else None,
-        recipe.neighbors.model_dump() if needs_main_features(recipe) else None,
+        recipe.neighbors.identity if needs_main_features(recipe) else None,
         # Defaults are left out, so that a release that adds an option renames no version.
         recipe.audit.model_dump(exclude={"decisions", "avoid"}, exclude_defaults=True),
         recipe.select.model_dump(exclude_defaults=True),
