@@ -18,9 +18,10 @@ from shardmill.errors import InputError
 _WHOLE, _SETTINGS = "tokenizer.json", ("tokenizer_config.json", "special_tokens_map.json")
 _VOCABULARIES = ("spiece.model", "tokenizer.model", "vocab.json", "merges.txt")
 # A language that a tokenizer never learnt falls into short pieces: this share of English's bytes a token.
-_SHORTEST_PIECES = 0.68
+_SHORTEST_PIECES = 0.5
 _MOST_UNKNOWN = 0.1
-_WORD = re.compile(r"[^\W\d_]+")
+# Words of one or two letters say nothing of a language.
+_WORD = re.compile(r"[^\W\d_]{3,}|[^\W\x00-\x7f]+")
 
 
 class Tokenizer:
@@ -63,7 +64,7 @@ class Tokenizer:
 
     @functools.cached_property
     def _english_piece(self) -> float:
-        text = " ".join(REFERENCE_CAPTIONS)
+        text = " ".join(_WORD.findall(" ".join(REFERENCE_CAPTIONS)))
         return len(text) / max(len(self.encode(text)), 1)
 
 
