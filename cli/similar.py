@@ -1,4 +1,4 @@
-"""`shardmill similar`: the samples that look most like a picture."""
+"""`shardmill similar`: the samples that look most like a picture, or fit a text best."""
 
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,9 +11,16 @@ _SHEET_SIDE = 192
 
 
 def similar(
-    dataset: str, query: str, /, *, count: int = 10, sheet: Path | None = None, json: bool = False
+    dataset: str,
+    query: str | None = None,
+    /,
+    *,
+    text: str | None = None,
+    count: int = 10,
+    sheet: Path | None = None,
+    json: bool = False,
 ) -> None:
-    """List the samples that are nearest to an image, or to one of the samples.
+    """List the samples that are nearest to an image, to one of the samples, or to a text.
 
     Parameters
     ----------
@@ -21,6 +28,8 @@ def similar(
         A version's folder, or a dataset's folder for its latest version.
     query
         An image file, or a sample's id.
+    text
+        Words to search by in place of an image, such as "a dog on a sofa".
     count
         How many samples to list.
     sheet
@@ -34,13 +43,21 @@ def similar(
     from shardmill.dataset import open_dataset
 
     opened = open_dataset(dataset)
-    matches = opened.similar(query, count)
+    matches = opened.similar(query, count, text=text)
     if sheet is not None:
-        missing = _write_sheet(opened, query, matches, sheet)
+        missing = _write_sheet(opened, query, text, matches, sheet)
         gaps = f", without {missing} that are neither in an output nor at their source" if missing else ""
         print(f"Drew the pictures in {sheet}{gaps}.", file=sys.stderr)
     if json:
-        print(dumps({"version": opened.version, "metric": opened.metric, "matches": matches}))
+        print(
+            dumps(
+                {
+                    "version": opened.version,
+                    "metric": opened.metric if text is None else "cosine",
+                    "matches": matches,
+                }
+            )
+        )
     else:
         _print_table(matches)
 
@@ -57,7 +74,9 @@ def _print_table(matches: list[dict[str, Any]]) -> None:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
-def _write_sheet(dataset: "Dataset", query: str, matches: list[dict[str, Any]], path: Path) -> int:
+def _write_sheet(
+    dataset: "Dataset", query: str | None, text: str | None, matches: list[dict[str, Any]], path: Path
+) -> int:
     """Draw the query and its matches, and return how many of their pictures could not be found."""
     from shardmill.dataset import read_query
     from shardmill.errors import InputError
@@ -77,12 +96,15 @@ def _write_sheet(dataset: "Dataset", query: str, matches: list[dict[str, Any]], 
         except InputError:
             return tile(None, lines)
 
-    own = dataset.samples.filter(equals(dataset.samples["id"], query)).to_pylist() if query.isascii() else []
-    tiles = [sample_tile(own[0], "query") if own else tile(read_query(query), ["query"])]
+    if query is None:
+        tiles = [tile(None, ["query", text or ""])]
+    else:
+        own = dataset.samples.filter(equals(dataset.samples["id"], query)) if query.isascii() else None
+        tiles = [sample_tile(own.to_pylist()[0], "query") if own else tile(read_query(query), ["query"])]
     tiles += [sample_tile(match, f"{match['distance']:.3f}") for match in matches]
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         contact_sheet(tiles, columns=_SHEET_COLUMNS, side=_SHEET_SIDE).save(path)
     except (OSError, ValueError) as error:
         raise InputError(f"{path} can't be written ({error}); name a .jpg or .png file.") from error
-    return sum(one.picture is None for one in tiles)
+    return sum(one.picture is None for one in tiles[query is None :])

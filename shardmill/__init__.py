@@ -6,12 +6,13 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from shardmill.dataset import open_dataset
     from shardmill.steps.marking import step
+    from shardmill.steps.models import Model
 
 __version__ = "0.1.0"
-__all__ = ["open_dataset", "step"]
+__all__ = ["Model", "open_dataset", "step"]
 
 _PUBLIC_MODULES = ("compat", "errors", "flows", "knn", "loaders", "recipe", "tasks")
-_HOMES = {"open_dataset": "dataset", "step": "steps.marking"}
+_HOMES = {"Model": "steps.models", "open_dataset": "dataset", "step": "steps.marking"}
 
 
 def __getattr__(name: str) -> Any:

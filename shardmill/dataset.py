@@ -23,7 +23,7 @@ from shardmill.samples.schema import AVOID
 from shardmill.similar import Vectors
 from shardmill.store import files
 from shardmill.store.locators import Locator, read_locators
-from shardmill.store.versions import Version, open_version
+from shardmill.store.versions import NEIGHBORS, TEXT_SEARCH, Version, open_version
 
 Query: TypeAlias = str | os.PathLike[str] | bytes | Image.Image
 
@@ -96,15 +96,47 @@ class Dataset:
         found = Neighbors(row_of[indices], distances)
         return Neighbors(found.indices[0], distances[0]) if isinstance(ids, str) else found
 
-    def similar(self, id_or_image: Query, count: int = 10) -> list[dict[str, Any]]:
+    @property
+    def searches_text(self) -> bool:
+        """Whether `similar(text=...)` can answer. It loads no model."""
+        try:
+            return self._text_vectors is not None
+        except InputError:
+            return False
+
+    def similar(
+        self, id_or_image: Query | None = None, count: int = 10, *, text: str | None = None
+    ) -> list[dict[str, Any]]:
         """The nearest samples, kept or not, each with its `distance`.
 
-        The query is a sample's id, an image's path or URI, its bytes, or a PIL image.
+        The query is a sample's id, an image's path or URI, its bytes, or a PIL image; or else a `text`.
         """
         if not isinstance(count, Integral) or count < 1:
             raise InputError(f"The count is {count!r}; ask for at least 1 match.")
+        if (id_or_image is None) == (text is None):
+            raise InputError("Search either by an image or a sample's id, or by a text, such as 'a dog'.")
+        candidates = (self._images >= 0) & ~equals(self.samples["split"], AVOID)
+        rows, distances = (
+            self._near_text(text, candidates, int(count))
+            if id_or_image is None
+            else self._near_image(id_or_image, candidates, int(count))
+        )
+        return [
+            self._describe(row) | {"distance": distance}
+            for row, distance in zip(rows.tolist(), distances.tolist(), strict=True)
+        ]
+
+    def _near_text(self, text: object, candidates: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        if not (isinstance(text, str) and text.strip()):
+            raise InputError(f"The text is {text!r}; give some words, such as 'a dog on a sofa'.")
+        rows = np.flatnonzero(candidates)
+        nearest, distances = self._text_vectors.nearest_to_text(text, self._images[rows], count)
+        return rows[nearest], distances
+
+    def _near_image(
+        self, id_or_image: Query, candidates: np.ndarray, count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
         vectors, images, row = self._vectors, self._images, self._find(id_or_image)
-        candidates = (images >= 0) & ~equals(self.samples["split"], AVOID)
         query: int | bytes
         if row >= 0:
             query, candidates[row] = int(images[row]), False
@@ -120,11 +152,20 @@ class Dataset:
             )
             query = data if known < 0 else known
         rows = np.flatnonzero(candidates)
-        nearest, distances = vectors.nearest(query, images[rows], int(count))
-        return [
-            self._describe(row) | {"distance": distance}
-            for row, distance in zip(rows[nearest].tolist(), distances.tolist(), strict=True)
-        ]
+        nearest, distances = vectors.nearest(query, images[rows], count)
+        return rows[nearest], distances
+
+    @cached_property
+    def _text_vectors(self) -> Vectors:
+        if TEXT_SEARCH in self._version.files:
+            return Vectors(self._version, TEXT_SEARCH)
+        if NEIGHBORS in self._version.files and self._vectors.reads_text:
+            return self._vectors
+        raise InputError(
+            f"{self.name} has no vectors that a text can be compared with; run its recipe with "
+            "--set embed.model=google/siglip-base-patch16-224 or, if it has captions, "
+            "--set audit.captions=flag."
+        )
 
     @cached_property
     def _vectors(self) -> Vectors:

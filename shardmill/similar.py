@@ -1,4 +1,4 @@
-"""A version's neighbors.h5: a vector for each distinct image, their graph, and searches among them."""
+"""A version's neighbors.h5 or text_search.h5: a vector for each distinct image, and searches among them."""
 
 import json
 import os
@@ -16,7 +16,9 @@ from shardmill.errors import DamagedError, InputError
 from shardmill.knn import Neighbors, search
 from shardmill.knn.files import open_features
 from shardmill.knn.job import no_neighbors
+from shardmill.samples.blocks import blocks, copy_rows, in_threads
 from shardmill.samples.features import FeatureSpec
+from shardmill.samples.vectors import unit_rows
 from shardmill.store import files
 from shardmill.store.objects import file_sha256
 from shardmill.store.versions import NEIGHBORS, Version
@@ -33,10 +35,10 @@ class Vectors:
     A remote file is downloaded once, and removed with this object.
     """
 
-    def __init__(self, version: Version) -> None:
-        if NEIGHBORS not in version.files:
+    def __init__(self, version: Version, name: str = NEIGHBORS) -> None:
+        if name not in version.files:
             raise InputError(f"{version.uri} has no features; name `embed` in its recipe and run it again.")
-        self._uri, self._sha256 = version.file_uri(NEIGHBORS), version.files[NEIGHBORS]["sha256"]
+        self._uri, self._sha256 = version.file_uri(name), version.files[name]["sha256"]
         self._verified = False
         copy, owner = ExitStack(), os.getpid()
         weakref.finalize(self, lambda: copy.close() if os.getpid() == owner else None)
@@ -46,7 +48,7 @@ class Vectors:
             raise DamagedError(self._uri, "is missing; run the recipe again to rebuild it.") from error
         with self._opened() as file:
             self.metric, self._attributes = str(file.attrs["metric"]), dict(file.attrs)
-            self._k = file["indices"].shape[1]
+            self._k = file["indices"].shape[1] if name == NEIGHBORS else 0
             self._features = open_features(self._path, "features")
 
     def __len__(self) -> int:
@@ -83,9 +85,32 @@ class Vectors:
             k = min(count + unwanted, len(self))
             found = search(self._features, k=k, queries=np.asarray(vector)[None], metric=self.metric)
             distances[found.indices[0]] = found.distances[0]
-        places = np.flatnonzero(np.isfinite(distances[images]))
-        places = places[np.argsort(distances[images[places]], kind="stable")[:count]]
-        return places, distances[images[places]]
+        return _closest(distances[images], count)
+
+    @property
+    def reads_text(self) -> bool:
+        """Whether the vectors are those of a CLIP or a SigLIP."""
+        from shardmill.embed.models.towers import reads_text
+        from shardmill.recipe.stages import DEFAULT_MODEL
+
+        model = json.loads(self._attributes.get("spec", "{}")).get("model", DEFAULT_MODEL)
+        return model != DEFAULT_MODEL and reads_text(model)
+
+    def nearest_to_text(self, text: str, images: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+        """Like `nearest`, and always by cosine."""
+        from shardmill.embed import Resolved
+        from shardmill.embed.text.encoding import embed_phrases
+
+        spec, resolved = (json.loads(self._attributes[name]) for name in ("spec", "resolved"))
+        (query,) = embed_phrases(FeatureSpec(**spec), Resolved(**resolved), "auto", [text])
+
+        def distances(rows: slice) -> np.ndarray:
+            vectors = copy_rows(self._features, rows).astype(np.float32)
+            return np.where(vectors.any(1), 1 - unit_rows(vectors) @ query, np.inf)
+
+        return _closest(
+            np.concatenate(in_threads(distances, blocks(len(self), _ROWS_AT_ONCE)))[images], count
+        )
 
     @cached_property
     def _model(self) -> "Embedder":
@@ -116,3 +141,9 @@ class Vectors:
         except (OSError, KeyError) as error:
             problem = f"can't be read ({error}); run the recipe again to rebuild it."
             raise DamagedError(self._uri, problem) from error
+
+
+def _closest(distances: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:
+    places = np.flatnonzero(np.isfinite(distances))
+    places = places[np.argsort(distances[places], kind="stable")[:count]]
+    return places, distances[places]

@@ -27,6 +27,7 @@ from shardmill.tasks.support.caching import (
     Contents,
     reuse_or_compute,
 )
+from shardmill.tasks.support.caption_audit import audit_captions
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
@@ -38,7 +39,7 @@ _VERDICT = ["status", "reason", "label"]
 
 @stage_task("audit")
 def audit(samples: Samples) -> Samples:
-    """Find duplicates, leaks, look-alikes, wrong labels and outliers, and drop or flag them."""
+    """Find duplicates, leaks, look-alikes, outliers, and wrong labels and captions, and drop or flag them."""
     return Samples(advance("audit", samples))
 
 
@@ -71,12 +72,13 @@ def _audit(state: RunState, executor: Executor) -> RunState:
         ),
         objects and table_key(objects),
         graphs and (graphs.graph.key, graphs.to_train.key),
-        options.model_dump(exclude={"decisions", "avoid"}),
+        options.model_dump(exclude={"decisions", "avoid", "captions", "caption_model"}),
         carved,
     )
     result = executor.take(reuse_or_compute(run, "audit", key, len(table), compute))
     auditing.check_losses(result.summary["losses"], run.recipe.max_dropped)
-    return replace(state, table=samples.under(result), label_agreement=result.summary["label_agreement"])
+    state = replace(state, table=samples.under(result), label_agreement=result.summary["label_agreement"])
+    return audit_captions(state, executor, table, carved)
 
 
 def _objects(state: RunState) -> pa.Table | None:

@@ -24,6 +24,7 @@ from shardmill.tasks.execution.progress import Work
 from shardmill.tasks.execution.streams import Stream, run_stream, streams_of
 from shardmill.tasks.support import vectors
 from shardmill.tasks.support.caching import Outcome, WouldComputeError, save_layer
+from shardmill.tasks.support.captions import compute_caption_vectors
 from shardmill.tasks.support.parts import Part, cut_into_parts, folders_of
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
@@ -80,6 +81,8 @@ def get_vectors(
 
 def compute_vectors(executor: Executor, table: StoredTable, spec: FeatureSpec, *, main: bool) -> Result:
     run = executor.run
+    if spec.preprocessing == "text":
+        return compute_caption_vectors(executor, table, spec)
     if main and (own := run.recipe.embedding.own_features):
         return executor.take(_match_own_vectors(run, table, own))
     # The plan may have to try the model, so it runs on the kind of worker that will embed.

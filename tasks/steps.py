@@ -1,5 +1,7 @@
 """The steps stage: each of the recipe's steps in order, on the samples that it has no result for."""
 
+import json
+import os
 from dataclasses import replace
 
 import numpy as np
@@ -7,16 +9,21 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.audit.decisions import apply_decisions, read_decisions
+from shardmill.embed import Resolved
+from shardmill.embed.models.towers import reads_text
+from shardmill.embed.text.tokenizer import tokenizer_identity
 from shardmill.errors import DamagedError, InputError
 from shardmill.guard import FAILURE_COLUMNS, check_failures
+from shardmill.preflight.needs import picture_spec, text_model
 from shardmill.recipe.steps import Step
-from shardmill.samples.codes import equals
+from shardmill.samples.codes import equals, sentence
 from shardmill.samples.pixels import IMAGE_COLUMNS
 from shardmill.samples.schema import AVOID, USER_PREFIX, with_columns
-from shardmill.steps.batch import ROW_COLUMNS, FeaturesNeededError
-from shardmill.steps.cache import StepCache, reads_features
+from shardmill.steps.batch import ROW_COLUMNS, FeaturesNeededError, StepModel, VectorsNeededError
+from shardmill.steps.cache import MODELS_KEY, StepCache, models_read, reads_features
 from shardmill.steps.loading import keep_key, load_step
 from shardmill.steps.running import run_step
+from shardmill.store.keys import key_of
 from shardmill.store.results import Result
 from shardmill.tasks.embed import get_vectors
 from shardmill.tasks.execution.executor import Executor
@@ -64,17 +71,25 @@ def add_step_columns(
     indexes = {} if "steps" in run.refresh else cache.indexes()
     if reads_features(indexes) and not vectors:
         raise FeaturesNeededError
-    table, live, samples = _inputs(run, stored, vectors)
-    found = cache.lookup(indexes, samples)
-    misses, failures = samples.filter(~found.hit), {}
-    executor.take(Outcome(None, cached=True, reused=len(samples) - len(misses)))
-    if len(misses):
-        executor.ledger.count("steps", computed=len(misses) if run.dry else 0)
+    table, live, plain = _inputs(run, stored, vectors)
+    # A model's folder may have moved since. The step then asks again, and finds the same vectors.
+    names = {name for name in models_read(indexes) if not os.path.isabs(name) or os.path.exists(name)}
+    failures: dict[str, str] = {}
+    while True:  # once more for each model that the step turns out to need
+        samples, models = _with_models(executor, stored, live, plain, names)
+        found = cache.lookup(indexes, samples)
+        misses = samples.filter(~found.hit)
         try:
-            failures = _run_parts(executor, step, cache.key, misses)
+            if len(misses):
+                executor.ledger.count("steps", computed=len(misses) if run.dry else 0)
+                failures = _run_parts(executor, step, cache.key, misses, models)
+                found = cache.lookup(cache.indexes(), samples)
+            break
+        except VectorsNeededError as needed:
+            names.add(needed.model)
         finally:
             keep_key(step, loaded)
-        found = cache.lookup(cache.indexes(), samples)
+    executor.take(Outcome(None, cached=True, reused=len(samples) - len(misses)))
     failed = pa.array(list(failures), pa.string())
     if not (found.hit | np.asarray(pc.is_in(samples["id"], failed))).all():
         raise DamagedError(run.store.url, f"lost results of the step {step.use} during the run")
@@ -109,27 +124,61 @@ def _inputs(run: Run, stored: StoredTable, vectors: Result | None) -> tuple[pa.T
     return table, live, samples.filter(live)
 
 
-def _run_parts(executor: Executor, step: Step, key: str, misses: pa.Table) -> dict[str, str]:
+def _with_models(
+    executor: Executor, stored: StoredTable, live: np.ndarray, samples: pa.Table, names: set[str]
+) -> tuple[pa.Table, dict[str, StepModel]]:
+    """The samples with these models' vectors. They are fetched for stored results too, so gc keeps them."""
+    if not (names and len(samples)):
+        return samples, {}
+    recipe, models, keys = executor.run.recipe, {}, []
+    # A step may run on a worker without the recipe's GPU.
+    device = "cpu" if recipe.embedding.device == "cpu" else "auto"
+    status = pa.table({"status": pc.if_else(live, "kept", "filtered")})
+    wanted = stored.under(executor.take(save_layer(executor.run, status)))
+    for name in sorted(names):
+        spec = picture_spec(recipe, name or text_model(recipe))
+        with executor.counting_as("embed"):
+            vectors, _ = get_vectors(executor, wanted, spec)
+        resolved = Resolved(**json.loads(vectors.summary["attributes"]["resolved"]))
+        models[name], index = StepModel(spec, resolved, device), vectors.table(VECTORS)
+        index = index.take(vector_rows(samples, index))
+        samples = with_columns(samples, {f"{each}.{name}": index[each] for each in ("segment", "vector")})
+        tokenizer = tokenizer_identity(spec.model, resolved.revision) if reads_text(spec.model) else None
+        keys += [key_of(resolved.revision, tokenizer), pc.struct_field(index["vector"], "crc").fill_null(0)]
+    return with_columns(samples, {MODELS_KEY: sentence(*keys)}), models
+
+
+def _run_parts(
+    executor: Executor, step: Step, key: str, misses: pa.Table, models: dict[str, StepModel]
+) -> dict[str, str]:
     parts = cut_into_parts(executor.run, misses)
     executor.ledger.remember(folders_of(parts), [])
-    arguments = [{"step": step, "key": key, "part": part} for part in parts]
+    arguments = [{"step": step, "key": key, "part": part, "models": models} for part in parts]
     # The user's code need not be safe for threads.
     at_once = executor.run.recipe.compute.workers or 1
     answers = executor.map(step_part, arguments, at_once, Work(f"step {step.use}", len(misses)))
     if None in answers:
         raise FeaturesNeededError
+    for answer in answers:
+        if isinstance(answer, str):
+            raise VectorsNeededError(answer)
     return {name: reason for failures in answers for name, reason in failures.items()}
 
 
 @part_task("step {step.use}: {part}")
-def step_part(run: Run, step: Step, key: str, part: Part) -> Outcome[dict[str, str] | None]:
-    """The failures by id, or None if the step needs vectors first."""
+def step_part(
+    run: Run, step: Step, key: str, part: Part, models: dict[str, StepModel]
+) -> Outcome[dict[str, str] | str | None]:
+    """The failures by id. Or the model whose vectors the step needs first: None is the recipe's."""
     if (loaded := load_step(step)).key != key and not loaded.in_notebook:
         raise InputError(
             f"The step {step.use} changed during the run, or a worker has other code for it; run again."
         )
     try:
-        failures = run_step(replace(loaded, key=key), part.table(), run.store, meter().counter(str(part)))
+        progress = meter().counter(str(part))
+        failures = run_step(replace(loaded, key=key), part.table(), run.store, models, progress)
         return Outcome(failures, computed=part.size)
     except FeaturesNeededError:
         return Outcome(None)
+    except VectorsNeededError as needed:
+        return Outcome(needed.model)

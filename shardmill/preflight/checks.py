@@ -5,10 +5,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardmill import embed
+from shardmill.embed.text.tokenizer import check_text_model
 from shardmill.errors import InputError
 from shardmill.extras import require_extra
 from shardmill.outcome import STAGES
-from shardmill.preflight.needs import models_of
+from shardmill.preflight.needs import models_of, text_model
 from shardmill.recipe import Recipe
 from shardmill.steps.loading import load_step
 from shardmill.store import files
@@ -39,6 +40,8 @@ def check_before_work(recipe: Recipe, *, writes: bool = True) -> None:
         embed.check_device(recipe.embedding.device)
     for model in sorted(models_of(recipe)):
         embed.check_model(model)
+    if recipe.audit.scores_captions:
+        check_text_model(text_model(recipe))
     if writes:
         check_writable(open_store(recipe.store))
 

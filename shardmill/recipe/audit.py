@@ -2,10 +2,12 @@
 
 from typing import Literal
 
-from shardmill.recipe.base import Location, Options
+from shardmill.recipe.base import Location, NameOrLocation, Options
 from shardmill.recipe.sources import Source
 
 Action = Literal["drop", "flag", "ignore"]
+DEFAULT_TEXT_MODEL = "google/siglip-base-patch16-224"
+NO_MODEL = "none"
 
 
 class Audit(Options):
@@ -24,6 +26,10 @@ class Audit(Options):
     """Labels that are probably wrong."""
     outliers: Action = "flag"
     """Images unlike all the others."""
+    captions: Action = "ignore"
+    """Captions that don't fit their picture, file names and boilerplate. It loads a large model."""
+    caption_model: NameOrLocation | None = None
+    """A CLIP or SigLIP, or `none`. By default `embed.model` if it is one, else SigLIP's base model."""
     apply_to: list[str] | None = None
     """The splits in which `drop` acts; elsewhere it flags. By default train and the splits carved from it."""
     avoid: list[Source] = []
@@ -34,6 +40,10 @@ class Audit(Options):
     @property
     def lookalike_action(self) -> Action:
         return self.lookalikes or ("ignore" if self.duplicates == self.leaks == "ignore" else "flag")
+
+    @property
+    def scores_captions(self) -> bool:
+        return self.captions != "ignore" and self.caption_model != NO_MODEL
 
     @property
     def compares_images(self) -> bool:

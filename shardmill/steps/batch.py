@@ -1,14 +1,20 @@
 """What a step is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
+from shardmill.embed import Resolved
+from shardmill.embed.models.towers import token_count
+from shardmill.embed.text.encoding import embed_phrases
+from shardmill.samples.features import FeatureSpec
 from shardmill.samples.pixels import read_images
 from shardmill.samples.schema import user_columns
+from shardmill.samples.vectors import unit_rows
 from shardmill.store.objects import Store
 from shardmill.store.segments import read_matrix
 from shardmill.threads import thread_map
@@ -32,6 +38,22 @@ class FeaturesNeededError(BaseException):
     """The step asked for vectors, and the run has none yet."""
 
 
+class VectorsNeededError(BaseException):
+    """The step asked for a model's vectors, which it was not given yet. "" is the recipe's CLIP or SigLIP."""
+
+    def __init__(self, model: str) -> None:
+        self.model = model
+
+
+@dataclass(frozen=True)
+class StepModel:
+    """A model that a step asked for. The samples have `segment.NAME` and `vector.NAME` for its vectors."""
+
+    spec: FeatureSpec
+    resolved: Resolved
+    device: str
+
+
 def rows_for_steps(samples: pa.Table) -> pa.Table:
     theirs = user_columns(samples)
     return samples.select([*ROW_COLUMNS, *theirs]).rename_columns([*ROW_COLUMNS, *theirs.values()])
@@ -40,8 +62,9 @@ def rows_for_steps(samples: pa.Table) -> pa.Table:
 class Batch:
     """Some samples. Each attribute is read when it is first asked for, in the same order as the others."""
 
-    def __init__(self, store: Store, samples: pa.Table) -> None:
+    def __init__(self, store: Store, samples: pa.Table, models: Mapping[str, StepModel]) -> None:
         self._store = store
+        self._models = models
         self._samples = samples
 
     def __len__(self) -> int:
@@ -64,7 +87,29 @@ class Batch:
         """The vectors of the recipe's `embed`, as float32."""
         if "vector" not in self._samples.column_names:
             raise FeaturesNeededError
-        segments, spans = self._samples["segment"], self._samples["vector"]
+        return self._matrix("")
+
+    def vectors(self, model: str | None = None) -> np.ndarray:
+        """Any image model's vectors, of length 1, from the store's cache. By default the CLIP or SigLIP's."""
+        self._model(model)
+        return unit_rows(self._matrix(f".{model or ''}"))
+
+    def text_vectors(self, texts: Iterable[str], model: str | None = None) -> np.ndarray:
+        """A vector of length 1 for each text, to compare with `vectors(model)`."""
+        if model and model not in self._models:
+            token_count(model)  # before all the images are embedded by a model that reads no text
+        found, texts = self._model(model), [texts] if isinstance(texts, str) else list(texts)
+        return embed_phrases(found.spec, found.resolved, found.device, texts)
+
+    def _model(self, model: str | None) -> StepModel:
+        if (name := str(model or "")) not in self._models:
+            raise VectorsNeededError(name)
+        return self._models[name]
+
+    def _matrix(self, suffix: str) -> np.ndarray:
+        segments, spans = self._samples[f"segment{suffix}"], self._samples[f"vector{suffix}"]
+        if spans.null_count:
+            raise ValueError("the model gave the image no vector, or one that is zero or not finite")
         return _read(lambda: read_matrix(self._store, segments, spans, np.float32))
 
 

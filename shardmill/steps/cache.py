@@ -16,7 +16,9 @@ from shardmill.threads import thread_map
 
 # Beside the image, a step may read the vector, the row or both.
 READS_FEATURES, READS_ROWS = 1, 2
-_OWN = ["key", "sha256", "reads"]
+# Where a step asked for models: the samples' column with a key for those vectors.
+MODELS_KEY = "models_key"
+_OWN = ["key", "sha256", "reads", "models"]
 _ROWS_AT_ONCE = 1 << 14
 
 
@@ -25,6 +27,8 @@ def result_keys(samples: pa.Table, reads: int) -> pa.ChunkedArray:
     if reads & READS_FEATURES:
         checksums = pc.struct_field(samples["vector"], "crc").cast(pa.string())
         keys = pc.binary_join_element_wise(keys, checksums, " ")
+    if MODELS_KEY in samples.column_names:
+        keys = pc.binary_join_element_wise(keys, samples[MODELS_KEY], "+")
     if reads & READS_ROWS:
         batches = rows_for_steps(samples).to_batches(_ROWS_AT_ONCE)
         rows = pa.chunked_array([list(map(_hashed, each.to_pylist())) for each in batches], pa.string())
@@ -62,7 +66,8 @@ class StepCache:
         paths = self.store.list(f"cache/steps/{self.key}")
         names = sorted((path.removesuffix(INDEX) for path in paths if path.endswith(INDEX)), reverse=True)
         read = thread_map(lambda name: read_index(self.store, name, 0), names, 16)
-        return {name: index for name, index in zip(names, read, strict=True) if index is not None}
+        found = zip(names, read, strict=True)
+        return {name: index for name, index in found if index and set(_OWN) <= set(index.column_names)}
 
     def lookup(self, indexes: dict[str, pa.Table], samples: pa.Table) -> Hits:
         rows = _newest_rows(list(indexes.values()), samples)
@@ -83,7 +88,7 @@ def _newest_rows(indexes: list[pa.Table], samples: pa.Table) -> np.ndarray:
     """Each sample's row among all the indexes, or −1."""
     rows = np.full(len(samples), -1)
     if indexes:
-        known = pa.concat_tables(index.select(_OWN) for index in indexes)
+        known = pa.concat_tables(index.select(["key", "reads"]) for index in indexes)
         for reads in sorted(pc.unique(known["reads"]).to_pylist()):
             if (missing := rows < 0).any():
                 keys = result_keys(samples.filter(missing), reads)
@@ -93,3 +98,8 @@ def _newest_rows(indexes: list[pa.Table], samples: pa.Table) -> np.ndarray:
 
 def reads_features(indexes: dict[str, pa.Table]) -> bool:
     return any((index["reads"].to_numpy() & READS_FEATURES).any() for index in indexes.values())
+
+
+def models_read(indexes: dict[str, pa.Table]) -> set[str]:
+    """The names under which the step has asked for models."""
+    return {name for index in indexes.values() for name in index["models"][0].as_py()}

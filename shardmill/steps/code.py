@@ -42,7 +42,7 @@ def project_files(module: str, file: Path) -> dict[str, Path]:
         for imported in _imports(path.read_bytes(), package) if path.suffix == ".py" else ():
             top = imported.partition(".")[0]
             # An upgrade of a library does not run every step again.
-            if top == steps[0] or not (top == "shardmill" or is_installed(file)):
+            if top != "shardmill" and (top == steps[0] or not is_installed(file)):
                 base = root.joinpath(*imported.split("."))
                 places = (base / "__init__.py", base.with_suffix(".py"))
                 waiting += [(imported, place) for place in places if place.is_file()]

@@ -11,10 +11,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from shardmill.embed import check_model
 from shardmill.errors import InputError
 from shardmill.recipe.steps import Step
 from shardmill.steps.code import code_digest, is_installed, module_files, project_files
 from shardmill.steps.marking import MARK
+from shardmill.steps.models import Model
 from shardmill.steps.notebooks import notebook_digest
 from shardmill.steps.options import typed_options
 from shardmill.store.keys import key_of
@@ -29,7 +31,7 @@ _earlier_keys: dict[str, str] = {}
 
 @dataclass(frozen=True)
 class LoadedStep:
-    """`key` changes with the code, the options and the files that they name."""
+    """`key` changes with the code, the options and the files and models that they name."""
 
     name: str
     function: Callable[..., Any]
@@ -48,8 +50,8 @@ def load_step(step: Step) -> LoadedStep:
         if mark.digest and mark.module != "__main__" and mark.digest != code_digest(home):
             _unload(module, home)
             function = _marked(step, _imported(step))
-    options, digest = typed_options(step.use, function, step.options), getattr(function, MARK).digest
-    named = list(map(file_sha256, _files_among(options)))
+    options = typed_options(step.use, function, step.options, step.folder)
+    digest, named = getattr(function, MARK).digest, list(_contents_named(options))
     key = key_of(step.use.partition(":")[2], digest or notebook_digest(function), step.options, named)
     return LoadedStep(step.use, function, options, _earlier_keys.get(key, key), digest is None)
 
@@ -60,12 +62,16 @@ def keep_key(step: Step, before: LoadedStep) -> None:
         _earlier_keys[load_step(step).key] = before.key
 
 
-def _files_among(value: Any) -> Iterator[Path]:
+def _contents_named(value: Any) -> Iterator[str]:
+    """A hash for each file among the options, and the identity of each model."""
     if isinstance(value, dict | list | tuple):
         for each in value.values() if isinstance(value, dict) else value:
-            yield from _files_among(each)
+            yield from _contents_named(each)
+    elif isinstance(value, Model):
+        check_model(value)
+        yield value.identity
     elif isinstance(value, str | Path) and os.path.isfile(value):
-        yield Path(value)
+        yield file_sha256(Path(value))
 
 
 def _unload(*modules: ModuleType | None) -> None:

@@ -8,11 +8,14 @@ from typing import Any
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from shardmill.errors import InputError
+from shardmill.recipe.base import Anchor
 
 _NUMBER = re.compile(r"-?(0|[1-9]\d*)(?P<decimals>(\.\d+)?([eE][-+]?\d+)?)")
 
 
-def typed_options(name: str, function: Callable[..., Any], given: Mapping[str, Any]) -> dict[str, Any]:
+def typed_options(
+    name: str, function: Callable[..., Any], given: Mapping[str, Any], folder: str | None = None
+) -> dict[str, Any]:
     """Each option takes the type of its parameter's annotation, else of its default, else what it spells."""
     try:
         signature = inspect.signature(function, eval_str=True)
@@ -24,17 +27,17 @@ def typed_options(name: str, function: Callable[..., Any], given: Mapping[str, A
         known = ", ".join(list(signature.parameters)[1:]) or "none"
         raise InputError(f"The step {name}: {error}; after the batch, its options are: {known}.") from None
     others = next((each for each in signature.parameters.values() if each.kind is each.VAR_KEYWORD), None)
-    options = {}
+    named, options = dict(list(signature.parameters.items())[1:]), {}
     for key, value in given.items():
         try:
-            options[key] = _typed(value, signature.parameters.get(key, others))
+            options[key] = _typed(value, named.get(key, others), Anchor(folder))
         except ValidationError as error:
             problem = error.errors()[0]["msg"]
             raise InputError(f"The step {name} can't take {value!r} for {key} ({problem}).") from None
     return options
 
 
-def _typed(value: Any, parameter: Any) -> Any:
+def _typed(value: Any, parameter: Any, anchor: Anchor) -> Any:
     annotation, default = parameter.annotation, parameter.default
     if annotation is parameter.empty or isinstance(annotation, str) or annotation is Any:
         if isinstance(default, str) or value is None:
@@ -42,7 +45,7 @@ def _typed(value: Any, parameter: Any) -> Any:
         value = _spelt(value)
         annotation = {bool: bool, int: int | float, float: float}.get(type(default), Any)
     try:
-        return TypeAdapter(annotation).validate_python(value)
+        return TypeAdapter(annotation).validate_python(value, context=anchor)
     except PydanticUserError:  # a class that only the function knows how to make
         return _spelt(value)
 

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import InputError
+from shardmill.images import ImageError
 from shardmill.samples.schema import USER_PREFIX
-from shardmill.steps.batch import Batch, ReadError
+from shardmill.steps.batch import Batch, ReadError, StepModel
 from shardmill.steps.cache import READS_FEATURES, READS_ROWS, StepCache, result_keys
 from shardmill.steps.code import is_installed
 from shardmill.steps.columns import own_column, stacked
@@ -24,13 +25,17 @@ _LONGEST_REASON = 300
 
 
 def run_step(
-    step: LoadedStep, samples: pa.Table, store: Store, progress: Callable[[int], None]
+    step: LoadedStep,
+    samples: pa.Table,
+    store: Store,
+    models: Mapping[str, StepModel],
+    progress: Callable[[int], None],
 ) -> dict[str, str]:
     """Store the results, and give the reason of each sample that failed, by id. A failure is not stored."""
     results, failures = [], {}
     try:
         for batch in _batches(samples):
-            for rows, answer in _answers(step, batch, store):
+            for rows, answer in _answers(step, batch, store, models):
                 if isinstance(answer, str):
                     failures[rows["id"][0].as_py()] = answer
                 else:
@@ -52,21 +57,25 @@ def _batches(samples: pa.Table) -> Iterator[pa.Table]:
         start += count
 
 
-def _answers(step: LoadedStep, rows: pa.Table, store: Store) -> list[tuple[pa.Table, pa.Table | str]]:
+def _answers(
+    step: LoadedStep, rows: pa.Table, store: Store, models: Mapping[str, StepModel]
+) -> list[tuple[pa.Table, pa.Table | str]]:
     """A batch that fails is tried again, one sample at a time."""
-    if not isinstance(answer := _call(step, rows, store), str) or len(rows) == 1:
+    if not isinstance(answer := _call(step, rows, store, models), str) or len(rows) == 1:
         return [(rows, answer)]
-    return [each for row in range(len(rows)) for each in _answers(step, rows[row : row + 1], store)]
+    return [each for row in range(len(rows)) for each in _answers(step, rows[row : row + 1], store, models)]
 
 
-def _call(step: LoadedStep, rows: pa.Table, store: Store) -> pa.Table | str:
+def _call(step: LoadedStep, rows: pa.Table, store: Store, models: Mapping[str, StepModel]) -> pa.Table | str:
     """The batch's rows for the cache, or the reason why the step gave none."""
-    batch, maker = Batch(store, rows), f"The step {step.name}"
+    batch, maker = Batch(store, rows, models), f"The step {step.name}"
     try:
         answer = step.function(batch, **step.options)
         if isinstance(answer, Mapping):  # a generator's work, and its exceptions, are the step's too
             answer = {key: list(each) if isinstance(each, Iterator) else each for key, each in answer.items()}
     except (Exception, SystemExit) as error:
+        if isinstance(error, InputError) and not isinstance(error, ImageError):  # no sample is to blame
+            raise InputError(f"{maker}: {error}") from error
         reason = files.redact(f"the step {step.name} raised {type(error).__name__}: {error}")
         return (reason[:_LONGEST_REASON] + _place(error)).encode(errors="replace").decode()
     if isinstance(answer, pa.Table):
@@ -79,6 +88,7 @@ def _call(step: LoadedStep, rows: pa.Table, store: Store) -> pa.Table | str:
         "key": result_keys(rows, reads),
         "sha256": rows["sha256"],
         "reads": np.full(len(rows), reads, np.int8),
+        "models": pa.array([list(models)] * len(rows), pa.list_(pa.string())),
     }
     for name, values in answer.items():
         columns[f"{USER_PREFIX}{name}"] = own_column(maker, name, values, len(rows))

@@ -25,7 +25,7 @@ _RESULT_FILE = re.compile(
 )
 # What the built-in formats call their files. It stands in for a manifest that is not there.
 _VERSION_FILE = r"""
-    dataset\.json | (samples|objects)\.parquet | neighbors\.h5 | report\.html
+    dataset\.json | (samples|objects)\.parquet | (neighbors|text_search)\.h5 | report\.html
     | (webdataset|hdf5|lmdb|huggingface|folder|coco|yolo)/(
         _index\.parquet | _info\.json | README\.md | data\.yaml
         | [^/]+-[0-9]{6}\.(tar|h5|lmdb|parquet|jsonl|npy|f32)

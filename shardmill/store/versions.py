@@ -17,6 +17,7 @@ MANIFEST = "dataset.json"
 SAMPLES = "samples.parquet"
 OBJECTS = "objects.parquet"
 NEIGHBORS = "neighbors.h5"
+TEXT_SEARCH = "text_search.h5"
 REPORT = "report.html"
 
 # The `sha256` and `bytes` of files, by their paths in a version's folder.

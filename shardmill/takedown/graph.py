@@ -35,6 +35,18 @@ def remove_images(old_path: Path, new_path: Path, images: np.ndarray) -> None:
         _search_again(new_path, np.flatnonzero(stale), k, metric)
 
 
+def remove_vectors(old_path: Path, new_path: Path, images: np.ndarray) -> None:
+    """The same for `text_search.h5`, which has no graph."""
+    with open_hdf5(old_path, "r") as old, open_hdf5(new_path, "w") as new:
+        features, stay = old["features"], np.delete(np.arange(len(old["features"])), images)
+        new.attrs.update(old.attrs)
+        shape = (len(stay), features.shape[1])
+        dataset = new.create_dataset("features", shape, features.dtype, track_times=False)
+        for block in row_blocks(*shape):
+            rows = stay[block]
+            dataset[block] = features[rows[0] : rows[-1] + 1][rows - rows[0]]
+
+
 def read_graph(path: Path) -> tuple[np.ndarray | None, np.ndarray | None]:
     """The features and the indices, memory-mapped. An empty one is None."""
     with open_hdf5(path, "r") as file:

@@ -28,8 +28,17 @@ from shardmill.store.keys import key_of
 from shardmill.store.publishing import Target
 from shardmill.store.tables import to_parquet
 from shardmill.store.tombstones import FORGOTTEN
-from shardmill.store.versions import MANIFEST, NEIGHBORS, OBJECTS, REPORT, SAMPLES, Entries, Version
-from shardmill.takedown.graph import read_graph, remove_images
+from shardmill.store.versions import (
+    MANIFEST,
+    NEIGHBORS,
+    OBJECTS,
+    REPORT,
+    SAMPLES,
+    TEXT_SEARCH,
+    Entries,
+    Version,
+)
+from shardmill.takedown.graph import read_graph, remove_images, remove_vectors
 from shardmill.takedown.pictures import previews
 from shardmill.threads import thread_map
 
@@ -63,6 +72,9 @@ def write_without(history: History, old: Version, ids: list[str]) -> Version:
         if NEIGHBORS in old.files:
             with checked_file(old, NEIGHBORS) as path:
                 remove_images(path, scratch / NEIGHBORS, _images_of(before, gone))
+        if TEXT_SEARCH in old.files:
+            with checked_file(old, TEXT_SEARCH) as path:
+                remove_vectors(path, scratch / TEXT_SEARCH, _images_of(before, gone))
         (scratch / SAMPLES).write_bytes(to_parquet(samples))
         (scratch / REPORT).write_bytes(_report(history, old, name, samples, notes, scratch).encode())
         entries |= target.add(scratch)

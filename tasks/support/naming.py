@@ -62,6 +62,7 @@ def name_version(
         [vectors.summary["content"] for _, vectors in carried],
         own_vectors and own_vectors.summary["content"],
         *_pixel_keys(state, table),
+        *([state.text_search.summary["content"]] if state.text_search else ()),
         *(skipped if needs_main_features(run.recipe) else ()),
         *layouts,
     )[:16]

@@ -57,6 +57,8 @@ class RunState:
     graphs: Graphs | None = None
     # A GPU pool searches in the run in which it embeds. The neighbors stage takes the result from here.
     graphs_from_pool: Graphs | None = None
+    # The pictures' vectors from the model that judged the captions.
+    text_search: Result | None = None
     label_agreement: float | None = None
     written: Written | None = None
     moved_latest: bool = False

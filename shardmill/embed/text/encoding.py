@@ -1,24 +1,21 @@
-"""Texts as vectors: many captions on the fast engines, or a few phrases exactly."""
+"""Texts as vectors: a dataset's captions, and a user's phrases."""
 
 import functools
 import itertools
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from dataclasses import replace
 
 import numpy as np
 
-from shardmill.embed.embedder import Embedder
-from shardmill.embed.models.files import locate
+from shardmill.embed.embedder import Embedder, load
 from shardmill.embed.models.towers import token_count
-from shardmill.embed.text.tokenizer import load_tokenizer
+from shardmill.embed.precision import Resolved, resolve
+from shardmill.embed.text.tokenizer import Tokenizer, load_tokenizer
 from shardmill.samples.features import FeatureSpec
-
-if TYPE_CHECKING:
-    from shardmill.embed.models.networks import Network
+from shardmill.samples.vectors import unit_rows
 
 # About 700 words. Past that it is an article, and one of its windows would fit any picture.
 MOST_WINDOWS = 16
-_PHRASES_AT_ONCE = 32
 
 
 def text_spec(pictures: FeatureSpec) -> FeatureSpec:
@@ -45,21 +42,25 @@ def embed_captions(
     return found
 
 
-def embed_phrases(model: str, revision: str, phrases: Sequence[str]) -> np.ndarray:
-    """Unit vectors in fp32, with no engine to build first. A long phrase is the mean of its windows."""
-    import torch
+def embed_phrases(
+    pictures: FeatureSpec, resolved: Resolved, device: str, phrases: Sequence[str]
+) -> np.ndarray:
+    """Unit vectors to compare with those of `pictures`. A long phrase is the mean of its windows."""
+    # The pictures may have been embedded on another kind of machine.
+    spec = text_spec(replace(pictures, precision="fp32" if pictures.precision == "fp32" else "auto"))
+    tokenizer = load_tokenizer(spec.model, resolved.revision)
+    return _phrase_vectors(
+        spec, replace(resolved, precision="auto"), device, tokenizer, tuple(phrases)
+    ).copy()
 
-    tokenizer, network = load_tokenizer(model, revision), _text_network(model, revision)
+
+@functools.lru_cache(8)
+def _phrase_vectors(
+    spec: FeatureSpec, stored: Resolved, device: str, tokenizer: Tokenizer, phrases: tuple[str, ...]
+) -> np.ndarray:
+    """A step asks for the same phrases with each batch."""
+    engine = load(spec, resolve(spec, device, stored), device).engine
     windows = [tokenizer.windows(tokenizer.encode(phrase))[:MOST_WINDOWS] for phrase in phrases]
-    tokens = torch.from_numpy(np.stack([window for own in windows for window in own]))
-    with torch.inference_mode():
-        rows = torch.cat([network(batch) for batch in tokens.split(_PHRASES_AT_ONCE)])
-        sums = [own.sum(0) for own in torch.nn.functional.normalize(rows).split(list(map(len, windows)))]
-        return torch.nn.functional.normalize(torch.stack(sums)).numpy()
-
-
-@functools.lru_cache(1)
-def _text_network(model: str, revision: str) -> "Network":
-    from shardmill.embed.models.networks import build_network
-
-    return build_network(locate(model, revision), text_spec(FeatureSpec(model)))
+    rows = engine.rows(np.asarray, itertools.chain.from_iterable(windows))
+    sums = [unit_rows(np.array([next(rows) for _ in own], np.float32)).sum(0) for own in windows]
+    return unit_rows(np.array(sums, np.float32).reshape(len(phrases), stored.dim))

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.embed.models.files import other_file, read_json
+from shardmill.embed.models.files import current_revision, other_file, read_json
 from shardmill.embed.models.towers import token_count
 from shardmill.embed.quiet import first_line, quiet
 from shardmill.embed.text.references import REFERENCE_CAPTIONS
@@ -38,7 +38,7 @@ class Tokenizer:
 
     def encode(self, text: str) -> list[int]:
         """Without the marks. These models were all trained on lower case, which not every tokenizer makes."""
-        tokens = self._encode(" ".join(text.lower().split()))
+        tokens = self._encode(" ".join(text.encode(errors="replace").decode().lower().split()))
         # A text may spell out the end mark, and would be cut off there.
         return [token for token in tokens if token not in self._start and token not in self._end]
 
@@ -68,9 +68,15 @@ class Tokenizer:
         return len(text) / max(len(self.encode(text)), 1)
 
 
+def check_text_model(model: str) -> None:
+    """Raise InputError unless the model has a text tower and a tokenizer's files. Downloads no weights."""
+    token_count(model)
+    _files(model, current_revision(model))
+
+
 def tokenizer_identity(model: str, revision: str) -> str:
     """A local model's revision covers its weights, and not these files."""
-    contents = (path.read_bytes() for path in _files(model, revision).values())
+    contents = (path.read_bytes() for path in _files(model, revision, needed=False).values())
     return hashlib.sha256(b"\0".join(contents)).hexdigest()
 
 
@@ -115,11 +121,11 @@ def _from_whole_file(files: dict[str, Path], length: int) -> Tokenizer:
     )
 
 
-def _files(model: str, revision: str) -> dict[str, Path]:
+def _files(model: str, revision: str, *, needed: bool = True) -> dict[str, Path]:
     def found(*names: str) -> dict[str, Path]:
         return {name: path for name in names if (path := other_file(model, revision, name))}
 
-    if not (vocabulary := found(_WHOLE) or found(*_VOCABULARIES)):
+    if not (vocabulary := found(_WHOLE) or found(*_VOCABULARIES)) and needed:
         raise InputError(
             f"Model '{model}' has no {_WHOLE}: save its tokenizer or processor beside its weights."
         )
