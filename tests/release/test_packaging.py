@@ -19,8 +19,17 @@ from support.runs import NO_AUDIT, write_recipe
 PYPROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 EXTRAS = {extra: PYPROJECT["project"]["optional-dependencies"][extra] for extra in MODULES}
 REQUIREMENTS = [*map(Requirement, sum(EXTRAS.values(), PYPROJECT["project"]["dependencies"]))]
-# Loaded by name: by fsspec, by the embedded server's process, or through importlib.
-BY_NAME = {"s3fs", "aiobotocore", "uvicorn", "pillow_heif", "mlxtend", "prefect_docker", "prefect_kubernetes"}
+# Loaded by name: by fsspec, by transformers, by the embedded server's process, or through importlib.
+BY_NAME = {
+    "sentencepiece",
+    "s3fs",
+    "aiobotocore",
+    "uvicorn",
+    "pillow_heif",
+    "mlxtend",
+    "prefect_docker",
+    "prefect_kubernetes",
+}
 
 
 def test_every_import_is_declared_and_every_dependency_is_imported():
