@@ -1,14 +1,20 @@
 """The plain tiled search, in NumPy: for small inputs, and for the rows that no faster screen can prove."""
 
+import functools
+
 import numpy as np
 
+from shardmill.cores import core_count
 from shardmill.knn.job import Frame, Progress, SearchJob
 from shardmill.knn.points import Measure, Points
 from shardmill.samples.blocks import blocks
+from shardmill.threads import thread_map
 
 QUERY_TILE = 512
 BASE_TILE = 4096
 _TILE_VALUES = 1 << 23
+# Each holds a tile, and takes Python's lock between NumPy's steps.
+_MOST_THREADS = 4
 # Clipping never moves two points apart, so it keeps a lower bound valid and its squares finite.
 _CLIP = 2.0**400
 _UNDERFLOW = 2.0**-280
@@ -18,17 +24,25 @@ def improve(job: SearchJob, measure: Measure, progress: Progress) -> None:
     """Finish `job`: bound each pair from below in float64, and measure those that the bound leaves open."""
     frame = Frame.around(job.base, job.base_rows)
     most = max(1, _TILE_VALUES // job.base.width)
+    tiles = blocks(len(job.query_rows), min(QUERY_TILE, most))
+    threads = max(1, min(core_count(), _MOST_THREADS, len(tiles)))
     for columns in blocks(len(job.base_rows), min(BASE_TILE, most)):
-        base, base_norms = _framed(job.base, job.base_rows[columns], frame)
-        for rows in blocks(len(job.query_rows), min(QUERY_TILE, most)):
-            tile = job.asking(rows).among(columns)
-            queries, query_norms = _framed(job.queries, tile.query_rows, frame)
-            bounds = (-2 * queries) @ base.T
-            bounds += query_norms[:, None]
-            bounds += base_norms
-            _settle(tile, bounds, frame.scale, measure)
-            done = columns.start + len(base) * rows.stop / len(job.query_rows)
-            progress(done / len(job.base_rows))
+        base, norms = _framed(job.base, job.base_rows[columns], frame)
+        search = functools.partial(_search_tile, job.among(columns), base, norms, frame, measure)
+        for stop in thread_map(search, tiles, threads) if threads > 1 else map(search, tiles):
+            progress((columns.start + len(base) * stop / len(job.query_rows)) / len(job.base_rows))
+
+
+def _search_tile(
+    job: SearchJob, base: np.ndarray, base_norms: np.ndarray, frame: Frame, measure: Measure, rows: slice
+) -> int:
+    tile = job.asking(rows)
+    queries, query_norms = _framed(job.queries, tile.query_rows, frame)
+    bounds = (-2 * queries) @ base.T
+    bounds += query_norms[:, None]
+    bounds += base_norms
+    _settle(tile, bounds, frame.scale, measure)
+    return rows.stop
 
 
 def _framed(points: Points, rows: np.ndarray, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
