@@ -11,7 +11,7 @@ class Compute(Options):
     workers: int | None = Field(None, ge=1)
     """Parts in progress at once on one machine. By default, one a core."""
     part_size: int = Field(1000, ge=1)
-    """The most images in one task of ingest or embed."""
+    """The most images that ingest or embed saves at once."""
     ray: str | None = None
     """A Ray cluster's address, such as auto or ray://head:10001."""
     gpu_deployment: str | None = Field(None, title="GPU deployment")

@@ -114,7 +114,9 @@ def test_gpu_tasks_get_a_gpu_and_load_the_model_once(cluster, recipe, local):
     on_gpu = embeds + of_stage(notes, "neighbors")
     assert {(note["SPY_NODE"], note["CUDA_VISIBLE_DEVICES"]) for note in on_gpu} == {("gpu", "0")}
     assert not any(note["CUDA_VISIBLE_DEVICES"] for note in of_stage(notes, "ingest"))
-    assert len({note["task"] for note in embeds}) == 5
+    assert {note["task"] for note in embeds} == {"embed: parts 1 to 5 of 5"}
+    # A process can't change GPUs, so none may serve two tasks.
+    assert len({note["pid"] for note in on_gpu}) == len({note["task"] for note in on_gpu}) > 1
     assert list(Counter(note["pid"] for note in embeds if note["path"].endswith(".onnx")).values()) == [1]
 
 
