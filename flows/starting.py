@@ -48,6 +48,7 @@ def run(
     if not dry_run:
         server.start_early()
     with _importing():
+        from shardmill.flows.warming import warming_up
         from shardmill.preflight.checks import check_before_work, checked_stages
         from shardmill.preflight.recipes import load_recipe
         from shardmill.recipe.secrets import resolved
@@ -59,7 +60,10 @@ def run(
     with tables_as_files(recipe) as given:
         loaded = resolved(load_recipe(given, overrides, store))
         check_before_work(loaded, writes=not dry_run)
-        with _without_prefect(loaded) if dry_run else _on_a_server() as build:
+        with (
+            contextlib.nullcontext() if dry_run else warming_up(loaded, until),
+            _without_prefect(loaded) if dry_run else _on_a_server() as build,
+        ):
             result: RunResult = build(loaded, stages, accept_loss, until)
     return result
 

@@ -16,13 +16,12 @@ def cached(kind: str, key: object, build: Callable[[], bytes]) -> bytes:
     """What `build` gave for this JSON key. Damage, or a cache that can't be written, costs only time."""
     from filelock import FileLock
 
-    folder = machine_cache() / "models"
-    path = folder / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.{kind}"
+    path = _path(kind, key)
     if (content := _read(path)) is not None:
         return content
     with contextlib.ExitStack() as held:
         try:
-            folder.mkdir(parents=True, exist_ok=True)
+            path.parent.mkdir(parents=True, exist_ok=True)
             held.enter_context(FileLock(f"{path}.lock"))
         except OSError:
             locked = False
@@ -33,6 +32,14 @@ def cached(kind: str, key: object, build: Callable[[], bytes]) -> bytes:
             if locked:
                 _write(path, content)
         return content
+
+
+def is_cached(kind: str, key: object) -> bool:
+    return _read(_path(kind, key)) is not None
+
+
+def _path(kind: str, key: object) -> Path:
+    return machine_cache() / "models" / f"{hashlib.sha256(json.dumps(key).encode()).hexdigest()[:32]}.{kind}"
 
 
 def _read(path: Path) -> bytes | None:

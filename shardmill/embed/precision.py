@@ -8,7 +8,7 @@ import numpy as np
 from shardmill.embed.devices import PRECISIONS, fast_precisions, pick_device
 from shardmill.embed.engine_factory import Model, shared_engine
 from shardmill.embed.engines import Engine
-from shardmill.embed.machine_cache import cached
+from shardmill.embed.machine_cache import cached, is_cached
 from shardmill.embed.models.files import current_revision
 from shardmill.embed.probes import trial_pixels
 from shardmill.errors import InputError
@@ -36,18 +36,27 @@ def resolve(spec: FeatureSpec, device: str, stored: Resolved | None = None) -> R
         raise InputError(f"precision '{spec.precision}' is unknown: use one of {', '.join(PRECISIONS)}.")
     device = pick_device(device, spec.precision)
     model = Model.of(spec, stored.revision if stored else current_revision(spec.model))
-    if spec.precision != "auto":
-        candidates: tuple[str, ...] = (spec.precision,)
-    elif spec.preprocessing in ("whole", "text"):
-        candidates = (*fast_precisions(device), "fp32")
-    else:  # these reproduce another code base's features, value for value
-        candidates = ("fp32",)
+    candidates = _candidates(spec, device)
     if stored and stored.precision in (candidates[:-1] or candidates):
         return stored
     verdict = cached(
         "json", model.key(device, candidates), lambda: _first_faithful(model, candidates, device)
     )
     return Resolved(model.revision, *json.loads(verdict))
+
+
+def is_resolved(spec: FeatureSpec, device: str) -> bool:
+    """Whether this machine has tried the model on a concrete device."""
+    return is_cached(
+        "json", Model.of(spec, current_revision(spec.model)).key(device, _candidates(spec, device))
+    )
+
+
+def _candidates(spec: FeatureSpec, device: str) -> tuple[str, ...]:
+    if spec.precision != "auto":
+        return (spec.precision,)
+    # The other kinds reproduce another code base's features, value for value.
+    return (*fast_precisions(device), "fp32") if spec.preprocessing in ("whole", "text") else ("fp32",)
 
 
 def can_run(resolved: Resolved, device: str) -> bool:

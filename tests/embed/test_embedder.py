@@ -7,6 +7,8 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import numpy as np
 import pytest
@@ -16,6 +18,7 @@ from PIL import Image
 
 from shardmill import embed
 from shardmill.cores import core_count
+from shardmill.embed import ahead
 from shardmill.samples.features import FeatureSpec
 from support.embedding import IN_BLOCKS, cosines, embedder
 from support.models import TINY_DIM
@@ -144,3 +147,16 @@ def test_resolved_is_plain_json(tiny):
 )
 def test_quicker_setting(options, setting):
     assert embed.quicker_setting(FeatureSpec("any/model", **options)) == setting
+
+
+def test_a_first_run_prepares_its_model_in_another_process(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDMILL_CACHE", str(tmp_path))
+    monkeypatch.setattr(ahead, "sys", SimpleNamespace(modules={}, executable=sys.executable))
+    monkeypatch.setattr(ahead, "subprocess", processes := MagicMock())
+    spec = FeatureSpec(tiny, 32)
+    with ahead.preparing(spec, "cpu"):
+        *_, module, argument = processes.Popen.call_args.args[0]
+        assert module == ahead.__name__
+        ahead.prepare(argument)
+    with ahead.preparing(spec, "cpu"):
+        assert processes.Popen.call_count == 1

@@ -15,9 +15,13 @@ RUNTIME_OPERATORS = {"FastGelu", "MatMulIntegerToFloat", "MultiHeadAttention", "
 
 class Graph:
     def __init__(self, serialized: bytes) -> None:
-        model = onnx.shape_inference.infer_shapes(onnx.load_from_string(serialized))
-        graph = model.graph
-        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+        model = onnx.load_from_string(serialized)
+        self.constants = {tensor.name: numpy_helper.to_array(tensor) for tensor in model.graph.initializer}
+        # Inferring shapes copies the model several times, and needs only the weights' shapes.
+        for tensor in model.graph.initializer:
+            if tensor.data_type == onnx.TensorProto.FLOAT and len(tensor.dims) > 1:
+                tensor.ClearField("raw_data")
+        graph = onnx.shape_inference.infer_shapes(model).graph
         # Of the pictures, and of the float32 values whose shape is known.
         self.shapes = {
             value.name: tuple(axis.dim_value for axis in value.type.tensor_type.shape.dim)
