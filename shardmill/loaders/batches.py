@@ -23,10 +23,15 @@ _RECYCLED = 3
 
 
 class Normaliser:
-    """uint8 NCHW pixels to `(pixels / 255 - mean) / std`. With `torch.uint8` they stay as they are."""
+    """uint8 NCHW pixels to `(pixels / 255 - mean) / std`. With `torch.uint8` they stay as they are.
 
-    def __init__(self, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype) -> None:
-        self.dtype = dtype
+    `largest` is the most values that a batch may have, so that one batch's memory serves any other.
+    """
+
+    def __init__(
+        self, mean: Sequence[float], std: Sequence[float], dtype: torch.dtype, largest: int = 0
+    ) -> None:
+        self.dtype, self._largest = dtype, largest
         self._scale = (1 / (255 * np.array(std))).astype(np.float32).reshape(3, 1, 1)
         self._shift = (-np.array(mean) / std).astype(np.float32).reshape(3, 1, 1)
         self._on_device: list[torch.Tensor] = []
@@ -52,7 +57,7 @@ class Normaliser:
                 del self._lent[slot]
                 break
         else:
-            memory = np.empty(size, np.float32)
+            memory = np.empty(max(size, self._largest), np.float32)
         # A tensor's storage keeps this view alive, for as long as any tensor or array shares it.
         view = memory[:size].reshape(shape)
         self._lent.append((memory, weakref.ref(view)))

@@ -153,9 +153,9 @@ class ShardLoader(Catalogued):
         self._unsettled = self._follows_latest and not ranks.in_a_job()
         self._open(ranks.agreed(version) if self._follows_latest else version)
         self._reader = Reader(version.uri, cache_size)
-        values = self.batch_size * 3 * max(height * width for height, width in self._shapes)
+        self._largest = self.batch_size * 3 * max(height * width for height, width in self._shapes)
         count = whole_number(num_workers, "num_workers", 0)
-        self._workers = Workers(self._reader, transform, values, count, multiprocessing_context)
+        self._workers = Workers(self._reader, transform, self._largest, count, multiprocessing_context)
         self._iterations = 0
         self._move(0)
 
@@ -247,7 +247,7 @@ class ShardLoader(Catalogued):
         )
         # uint8 crosses to a device four times as fast as float32.
         on_device = self._device.type != "cpu" and not self._transforms
-        normaliser = Normaliser(self.mean, self.std, self._dtype)
+        normaliser = Normaliser(self.mean, self.std, self._dtype, self._largest)
         on_cpu = Normaliser(self.mean, self.std, torch.uint8) if on_device else normaliser
         pad = (
             self._fit == "pad"

@@ -6,14 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from shardmill.errors import InputError
-from shardmill.images import decode
-from shardmill.images.containers import START_OF_SCAN, jpeg_segments
 from shardmill.loaders.order import hashed, uniform
 
 _TRIES = 10
-_BASELINE_FRAME = 0xC0
-# A JPEG's colour is interpolated between rows, and a reduced scale merges up to eight of them.
-_ROWS_THAT_BLEND = 8
 
 
 @dataclass(frozen=True)
@@ -85,42 +80,6 @@ def choose_views(
     needed = filled * (1 if augment else 2)
     shrink = 2 ** np.log2(np.clip((extent // needed).min(1), 1, 8)).astype(np.int64)
     return np.column_stack([corner, extent, flip, shrink, (whole - filled) // 2, filled])
-
-
-def letterboxed(view: View, out: np.ndarray) -> np.ndarray:
-    """The part of `out` that the view fills. The rest becomes black."""
-    if (view.out_height, view.out_width) == out.shape[1:]:
-        return out
-    out[:] = 0
-    return out[:, *view.window]
-
-
-def render(data: bytes, size: list[int], view: list[int], out: np.ndarray) -> None:
-    """Decode a view of a picture into `out`: uint8, of shape (3, height, width)."""
-    from shardmill.loaders.resizing import crop_and_resize  # LLVM, which only ShardLoader needs
-
-    left, top, width, height, flip, shrink = view[:6]
-    rows = min(size[1], top + height + _ROWS_THAT_BLEND)
-    picture = decode(_first_rows(data, rows), at_least=(size[0] // shrink, rows // shrink))
-    scale = 1 if picture.width == size[0] else shrink
-    box = tuple((edge + scale // 2) // scale for edge in (left, top, left + width, top + height))
-    crop_and_resize(picture, box, bool(flip), out)
-
-
-def _first_rows(data: bytes, rows: int) -> bytes:
-    """A baseline JPEG whose header claims fewer rows, so that decoding stops there. Others stay whole.
-
-    Stored images are upright, so no rotation can turn the top into a side.
-    """
-    if data.startswith(b"\xff\xd8"):
-        for marker, start, _ in jpeg_segments(data):
-            if marker == _BASELINE_FRAME:
-                return b"".join(
-                    [data[: start + 5], min(rows, 0xFFFF).to_bytes(2), memoryview(data)[start + 7 :]]
-                )
-            if marker == START_OF_SCAN:
-                break
-    return data
 
 
 def boxes_in_view(boxes: np.ndarray, view: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -4,7 +4,7 @@ import contextlib
 import math
 import os
 from collections.abc import Iterator
-from itertools import cycle, tee
+from itertools import cycle, islice, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,9 +23,11 @@ from shardmill.loaders.transforms import (
     generators_restored,
     seed_generators,
 )
-from shardmill.loaders.views import View, letterboxed, render
+from shardmill.loaders.views import View
 
 _NAMED_SAMPLES = 8
+# Decoding empties the CPU's caches, so Python is several times as fast at preparing some images in a row.
+_PREPARED_BYTES = 1 << 20
 
 
 class DecodeJob(NamedTuple):
@@ -59,7 +61,11 @@ def decoding(record: Record) -> Iterator[None]:
     try:
         yield
     except ImageError as error:
-        raise DamagedError(record.piece.uri, f"holds sample {record.id}, which {error}.") from error
+        raise _undecodable(record, error) from error
+
+
+def _undecodable(record: Record, error: ImageError) -> DamagedError:
+    return DamagedError(record.piece.uri, f"holds sample {record.id}, which {error}.")
 
 
 class _Decoder:
@@ -70,6 +76,10 @@ class _Decoder:
         self.transform = transform
         self.slots = slots.share_memory_() if in_worker else slots
         self.in_worker = in_worker
+        if transform is None:
+            from shardmill.loaders.rendering import Renderer  # LLVM, which no other loader needs
+
+            self.renderer = Renderer()
 
     def __call__(self, task: tuple[int, DecodeJob]) -> tuple[Any, np.ndarray | None, list[np.ndarray]]:
         slot, job = task
@@ -77,12 +87,19 @@ class _Decoder:
         features = np.stack(vectors) if vectors else None
         if self.transform is not None:
             return self._transformed(job, self.transform), features, self._masks(job)
-        for record, data, size, view, out in zip(
-            job.images, self._images(job), job.sizes, job.views, job.pixels_in(self.slots[slot]), strict=True
-        ):
-            with decoding(record):
-                render(data, size, view, letterboxed(View(*view), out))
+        self._render(job, job.pixels_in(self.slots[slot]))
         return None, features, self._masks(job)
+
+    def _render(self, job: DecodeJob, pixels: np.ndarray) -> None:
+        images = map(self.renderer.prepare, self._images(job), job.sizes, map(View._make, job.views))
+        waiting = zip(job.images, images, pixels, strict=True)
+        count = max(1, _PREPARED_BYTES * len(pixels) // sum(record.length for record in job.images))
+        while prepared := list(islice(waiting, count)):
+            for record, image, out in prepared:
+                try:
+                    self.renderer.draw(image, out)
+                except ImageError as error:
+                    raise _undecodable(record, error) from error
 
     def _images(self, job: DecodeJob) -> Iterator[bytes]:
         images = map(self.reader.read, job.images)
@@ -148,10 +165,6 @@ class Workers:
             ) from None
 
     def _start(self) -> tuple[Pool, torch.Tensor]:
-        if self._transform is None:
-            from shardmill.loaders.resizing import resize_kernel
-
-            resize_kernel()  # forked workers inherit it
         slots = torch.empty(self._shape, dtype=torch.uint8, device="cpu")
         decoder = _Decoder(self._reader, self._transform, slots, in_worker=bool(self._count))
         return Pool(decoder, self._count, self._context), slots

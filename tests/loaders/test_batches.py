@@ -20,12 +20,19 @@ from shardmill.images import decode
 from shardmill.loaders import Augment, ShardDataset, catalog
 from shardmill.loaders.batches import Normaliser
 from shardmill.loaders.order import hashed
-from shardmill.loaders.views import choose_views, render
+from shardmill.loaders.rendering import Renderer
+from shardmill.loaders.views import View, choose_views
 from support.loading import ids_of, pixels_of, small_loader
 from support.pictures import encoded, picture
 from support.versions import GENERAL_FORMATS, labelled, output, publish, sample_id, vector_of
 
 TRAIN_IDS = sorted(map(sample_id, range(50)))
+
+
+def rendered(data, size, view, side):
+    renderer, out = Renderer(), np.empty((3, side, side), np.uint8)
+    renderer.draw(renderer.prepare(data, size, View(*view, 0, 0, side, side)), out)
+    return out
 
 
 def test_a_batch_holds_normalised_images_labels_and_ids(pets):
@@ -122,7 +129,7 @@ def test_crops_are_drawn_as_torchvision_draws_them():
 )
 def test_a_view_is_the_crop_of_the_whole_picture(view, format):
     image = picture(3, (803, 601))
-    render(encoded(image, format, quality=95), [803, 601], view, found := np.empty((3, 32, 32), np.uint8))
+    found = rendered(encoded(image, format, quality=95), [803, 601], view, 32)
     left, top, width, height, flip, _ = view
     expected = np.asarray(
         image.crop((left, top, left + width, top + height)).resize((32, 32), Image.BILINEAR)
@@ -135,7 +142,7 @@ def test_stopping_below_the_view_changes_no_pixel(options):
     data = encoded(picture(1, (90, 70)), **options)
     whole = np.asarray(decode(data)).transpose(2, 0, 1)
     for top in range(55):
-        render(data, [90, 70], [7, top, 16, 16, 0, 1], found := np.empty((3, 16, 16), np.uint8))
+        found = rendered(data, [90, 70], [7, top, 16, 16, 0, 1], 16)
         assert np.array_equal(found, whole[:, top : top + 16, 7:23])
 
 

@@ -1,13 +1,17 @@
+import zlib
+
 import numpy as np
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardmill.loaders.resizing import crop_and_resize, resize_kernel
+from shardmill.loaders.resizing import Resizer, resize_kernel
 from support.cpus import cpu_without
 
-SIDES = st.tuples(st.integers(1, 150), st.integers(1, 150))
+SIDES = st.tuples(*[st.integers(1, 150) | st.sampled_from([32, 64, 96])] * 2)
+# One for all, so that what earlier pictures left in its memory would show.
+RESIZER = Resizer()
 
 
 def noise(size):
@@ -16,7 +20,7 @@ def noise(size):
 
 def resized(picture, size, box=None, flip=False):
     out = np.empty((3, *size[::-1]), np.uint8)
-    crop_and_resize(picture, box or (0, 0, *picture.size), flip, out)
+    RESIZER.crop_and_resize(picture, box or (0, 0, *picture.size), flip, out)
     return out.transpose(1, 2, 0)
 
 
@@ -52,6 +56,19 @@ def test_a_picture_of_the_right_size_is_unchanged(size):
 @example((2, 65_000), (3, 1))
 def test_a_flat_colour_stays_exact_at_any_reduction(old, new):
     assert (resized(Image.new("RGB", old, (255, 0, 77)), new) == (255, 0, 77)).all()
+
+
+@given(SIDES, SIDES)
+def test_nothing_is_written_beside_the_result(old, new):
+    batch = np.full((3, 3, *new[::-1]), 7, np.uint8)
+    Resizer().crop_and_resize(noise(old), (0, 0, *old), False, batch[1])
+    assert (batch[::2] == 7).all() and np.array_equal(batch[1].transpose(1, 2, 0), resized(noise(old), new))
+
+
+def test_the_pixels_are_those_of_the_first_release():
+    values = (np.arange(45 * 301 * 3) ** 2 % 251).astype(np.uint8).reshape(45, 301, 3)
+    found = [zlib.crc32(resized(Image.fromarray(values), size).tobytes()) for size in ((70, 99), (64, 32))]
+    assert found == [1115592614, 2201987286]
 
 
 @pytest.mark.parametrize("missing", ["avx512|avx10", "avx|fma|f16c|ssse3|sse4"])
