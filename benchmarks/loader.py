@@ -1,4 +1,4 @@
-"""ShardLoader beside ImageFolder, webdataset, litdata and Mosaic streaming.
+"""ShardLoader beside DALI, SPDL, ImageFolder, webdataset, litdata and Mosaic streaming.
 
 Photos to 224 px: random resized crop, flip, normalised float, batches of 64, two workers. A timing is a whole
 epoch in a new process, from making the loader to its last batch. The S3 part needs SeaweedFS's `weed`.
@@ -7,7 +7,6 @@ epoch in a new process, from making the loader to its last batch. The S3 part ne
 import contextlib
 import gc
 import importlib
-import importlib.util
 import multiprocessing
 import os
 import shutil
@@ -25,17 +24,22 @@ from typing import Any
 import common
 import loader_peers as peers
 
-from shardmill.loaders import ShardLoader
+from shardmill.loaders import ShardLoader, rendering
 from shardmill.store.versions import open_version
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 from support.servers import free_port, running, wait_until
 from support.versions import publish
 
-# Images a second, and milliseconds of CPU for each.
-Rate = tuple[float, float]
+# Images a second in all and after the first batch, and milliseconds of CPU for each.
+Rate = tuple[float, float, float]
 
-PARTS = ("disk", "s3", "resume", "memory")
+PARTS = ("disk", "usual", "buckets", "s3", "resume", "memory")
+# The photos of each folder are repeated up to this many batches.
+BATCHES = {"flowers": 62, "coco": 30, "chess": 12}
+# The module and loader of each peer that decodes in threads of its own.
+PIPELINES = {"DALI": ("nvidia.dali", peers.dali), "SPDL": ("spdl.io", peers.spdl)}
+BUCKETS = [(448, 576), (512, 512), (576, 448)]
 # The module, writer and loader of each peer that has a format of its own.
 STREAMERS = {
     "litdata": ("litdata", peers.write_litdata, peers.litdata),
@@ -43,11 +47,20 @@ STREAMERS = {
 }
 
 
-def installed_streamers() -> list[str]:
-    return [name for name, (module, *_) in STREAMERS.items() if importlib.util.find_spec(module)]
+def installed(candidates: dict[str, Any]) -> list[str]:
+    """Those of the peers that can be imported. No timing then includes an import."""
+    names = []
+    for name, (module, *_) in candidates.items():
+        try:
+            importlib.import_module(module)
+        except ModuleNotFoundError:
+            print(f"Skipped {name}, which is not installed.")
+        else:
+            names.append(name)
+    return names
 
 
-def prepare(photos: Path, count: int, work: Path) -> None:
+def prepare(photos: Path, count: int, work: Path, streamers: list[str]) -> None:
     paths = sorted(photos.glob("*/*.jpg"))
     classes = sorted({path.parent.name for path in paths})
     samples = [
@@ -56,14 +69,20 @@ def prepare(photos: Path, count: int, work: Path) -> None:
     ]
     samples = [samples[number % len(samples)] for number in range(count)]
     publish(work, samples, [{"format": "webdataset", "shard_size": peers.SHARD_BYTES}, {"format": "folder"}])
-    for name in installed_streamers():
+    for name in streamers:
         STREAMERS[name][1](samples, work / name)
 
 
-def ours(uri: str, cache: Path | None = None) -> ShardLoader:
+def ours(uri: str, cache: Path | None = None, **options: Any) -> ShardLoader:
     if cache:
         os.environ["SHARDMILL_CACHE"] = str(cache)
-    return ShardLoader(uri, batch_size=peers.BATCH, image_size=peers.SIDE, num_workers=peers.WORKERS)
+    options = {"image_size": peers.SIDE} | options
+    return ShardLoader(uri, batch_size=peers.BATCH, num_workers=peers.WORKERS, **options)
+
+
+def ours_with_torch(uri: str) -> ShardLoader:
+    rendering.Resizer, rendering.resize_kernel = peers.TorchResizer, lambda: None  # type: ignore[misc,assignment]
+    return ours(uri)
 
 
 def in_new_process(work: Callable[[], Any]) -> Any:
@@ -72,32 +91,66 @@ def in_new_process(work: Callable[[], Any]) -> Any:
 
 
 def epoch_rate(make: Callable[[], Iterable[Any]]) -> Rate:
-    start, count = time.perf_counter(), 0
+    """A bucket's image counts by its pixels, as a share of a square's."""
+    start, counts, ends = time.perf_counter(), [], []
     for batch in make():
-        count += len(batch["image"] if isinstance(batch, dict) else batch[0])
-        end = time.perf_counter()
+        count, _, height, width = (batch["image"] if isinstance(batch, dict) else batch[0]).shape
+        counts.append(count * height * width / 512**2 if (height, width) in BUCKETS else count)
+        ends.append(time.perf_counter())
     # Workers end with their loader, and only then is their time counted.
     gc.collect()
-    return count / (end - start), 1000 * sum(os.times()[:4]) / count
+    total = sum(counts)
+    return (
+        total / (ends[-1] - start),
+        sum(counts[1:]) / (ends[-1] - ends[0]),
+        1000 * sum(os.times()[:4]) / total,
+    )
 
 
 def compare(title: str, rates: dict[str, list[Rate]]) -> None:
     medians = {name: list(map(statistics.median, zip(*found, strict=True))) for name, found in rates.items()}
-    rows = [(name, round(rate), medians["shardmill"][0] / rate, cpu) for name, (rate, cpu) in medians.items()]
-    common.show(title, ["loader", "images/s", "shardmill is", "CPU ms an image"], rows)
+    own = medians["shardmill"]
+    rows = [
+        (name, round(rate), own[0] / rate, round(later), own[1] / later, cpu)
+        for name, (rate, later, cpu) in medians.items()
+    ]
+    header = [
+        "loader",
+        "images/s",
+        "shardmill is",
+        "after the first batch",
+        "shardmill is",
+        "CPU ms an image",
+    ]
+    common.show(title, header, rows)
 
 
-def from_disk(work: Path, rounds: int) -> None:
-    version = Path(open_version(work / "datasets/pets").uri)
-    makers = {"shardmill": partial(ours, str(version))}
-    for tune, way in enumerate(("usual", "tuned")):
-        makers[f"ImageFolder, {way}"] = partial(peers.image_folder, version / "folder/train", bool(tune))
-        makers[f"webdataset, {way}"] = partial(peers.web_dataset, version / "webdataset", bool(tune))
+def race(title: str, makers: dict[str, Callable[[], Iterable[Any]]], rounds: int) -> None:
     rates: dict[str, list[Rate]] = {name: [] for name in makers}
     for _ in range(rounds):
         for name, make in makers.items():
             rates[name].append(in_new_process(partial(epoch_rate, make)))
-    compare("From disk", rates)
+    compare(title, rates)
+
+
+def from_disk(work: Path, rounds: int, *, fastest: bool, usual: bool) -> None:
+    version = Path(open_version(work / "datasets/pets").uri)
+    makers: dict[str, Callable[[], Iterable[Any]]] = {"shardmill": partial(ours, str(version))}
+    if fastest:
+        makers["shardmill with torch's resize"] = partial(ours_with_torch, str(version))
+        makers |= {
+            name: partial(PIPELINES[name][1], version / "folder/train") for name in installed(PIPELINES)
+        }
+    for tune, way in enumerate(("usual", "tuned") if usual else ()):
+        makers[f"ImageFolder, {way}"] = partial(peers.image_folder, version / "folder/train", bool(tune))
+        makers[f"webdataset, {way}"] = partial(peers.web_dataset, version / "webdataset", bool(tune))
+    race(f"From disk: {work.name}", makers, rounds)
+
+
+def with_buckets(work: Path, rounds: int) -> None:
+    make = partial(ours, str(work / "datasets/pets"), image_size=512, augment=False)
+    makers = {"shardmill": partial(make, buckets=BUCKETS), "without buckets": make}
+    race(f"Buckets, in images of 512 × 512: {work.name}", dict(makers), rounds)
 
 
 @contextlib.contextmanager
@@ -143,12 +196,12 @@ def upload(work: Path) -> None:
             fs.put_file(str(path), f"bench/{path.relative_to(work)}")
 
 
-def from_s3(work: Path, rounds: int, weed: str) -> None:
+def from_s3(work: Path, rounds: int, weed: str, streamers: list[str]) -> None:
     makers: dict[str, Callable[[Path], Iterable[Any]]] = {
         "shardmill": partial(ours, "s3://bench/datasets/pets")
     }
-    makers |= {name: partial(STREAMERS[name][2], f"s3://bench/{name}") for name in installed_streamers()}
-    for module in ("s3fs", "stamina", "boto3", *(STREAMERS[name][0] for name in installed_streamers())):
+    makers |= {name: partial(STREAMERS[name][2], f"s3://bench/{name}") for name in streamers}
+    for module in ("s3fs", "stamina", "boto3"):
         importlib.import_module(module)
     rates: dict[str, dict[str, list[Rate]]] = {
         way: {name: [] for name in makers} for way in ("cold", "cached")
@@ -158,9 +211,8 @@ def from_s3(work: Path, rounds: int, weed: str) -> None:
         for _ in range(rounds):
             for name, make in makers.items():
                 with tempfile.TemporaryDirectory() as cache:
-                    for way, found in rates.items():
+                    for found in rates.values():
                         found[name].append(in_new_process(partial(epoch_rate, partial(make, Path(cache)))))
-                        print(name, way, "{:.0f}/s, {:.2f} ms".format(*found[name][-1]), file=sys.stderr)
     for way, found in rates.items():
         compare(f"From S3, {way}", found)
 
@@ -200,38 +252,48 @@ def worker_megabytes(uri: str) -> list[tuple[int, float]]:
     return rows
 
 
+def measure(work: Path, parts: set[str], rounds: int, weed: str | None, streamers: list[str]) -> None:
+    uri = str(work / "datasets/pets")
+    if parts & {"disk", "usual"}:
+        from_disk(work, rounds, fastest="disk" in parts, usual="usual" in parts)
+    if "buckets" in parts:
+        with_buckets(work, rounds)
+    if "resume" in parts:
+        resume(uri)
+    if "memory" in parts:
+        common.show(
+            "The largest worker", ["epoch", "resident MiB"], in_new_process(partial(worker_megabytes, uri))
+        )
+    if "s3" in parts and weed:
+        from_s3(work, rounds, os.path.abspath(weed), streamers)
+    elif "s3" in parts:
+        print("Skipped S3: give SeaweedFS's program with --weed.")
+
+
 def main() -> None:
     arguments = common.parser(__doc__)
-    arguments.add_argument(
-        "--images", type=int, default=4000, help="the photos are repeated up to this count"
-    )
+    arguments.add_argument("--photos", nargs="*", choices=BATCHES, default=list(BATCHES))
+    arguments.add_argument("--images", type=int, help="repeat the photos up to this count")
     arguments.add_argument("--rounds", type=int, default=3)
     arguments.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
     arguments.add_argument("--work", type=Path, help="keep the prepared datasets here, and reuse them")
     arguments.add_argument("--weed", default=shutil.which("weed"))
     options = arguments.parse_args()
+    # No timing includes an import. Where pandas is installed, pyarrow imports it on first use.
+    for module in ("pandas", "webdataset"):
+        importlib.import_module(module)
     with tempfile.TemporaryDirectory() as scratch:
-        work = options.work or Path(scratch)
-        uri = str(work / "datasets/pets")
-        if not os.path.exists(uri):
-            in_new_process(partial(prepare, options.data / "flowers", options.images, work))
-        # No timing includes an import. Where pandas is installed, pyarrow imports it on first use.
-        for module in ("pandas", "webdataset"):
-            importlib.import_module(module)
-        if "disk" in options.parts:
-            from_disk(work, options.rounds)
-        if "resume" in options.parts:
-            resume(uri)
-        if "memory" in options.parts:
-            common.show(
-                "The largest worker",
-                ["epoch", "resident MiB"],
-                in_new_process(partial(worker_megabytes, uri)),
+        for name in options.photos:
+            # The slower parts run on the first photos only.
+            parts = {*options.parts} if name == options.photos[0] else {*options.parts} & {"disk", "buckets"}
+            work, count = (
+                (options.work or Path(scratch)) / name,
+                options.images or BATCHES[name] * peers.BATCH,
             )
-        if "s3" in options.parts and options.weed:
-            from_s3(work, options.rounds, os.path.abspath(options.weed))
-        elif "s3" in options.parts:
-            print("Skipped S3: give SeaweedFS's program with --weed.")
+            streamers = installed(STREAMERS) if "s3" in parts else []
+            if not all((work / folder).exists() for folder in ("datasets", *streamers)):
+                in_new_process(partial(prepare, options.data / name, count, work, streamers))
+            measure(work, parts, options.rounds, options.weed, streamers)
 
 
 if __name__ == "__main__":

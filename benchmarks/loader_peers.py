@@ -2,17 +2,25 @@
 
 import io
 import os
+import random
+import threading
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
 import torch
 from PIL import Image
+from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
 from torchvision.io import decode_image, read_file
 from torchvision.transforms import v2
+
+from shardmill.loaders.batches import Normaliser
+from shardmill.loaders.resizing import Resizer
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
@@ -114,3 +122,84 @@ def mosaic(uri: str, cache: Path) -> Iterable[Any]:
     for stream in dataset.streams:
         stream._downloader.clean_up()
     return DataLoader(dataset, BATCH, num_workers=WORKERS)
+
+
+def dali(root: Path) -> Iterable[Any]:
+    """On the CPU. It decodes only the crop, with the fast inverse DCT, and its batches are not copied."""
+    from nvidia.dali import fn, pipeline_def, types
+
+    @pipeline_def(batch_size=BATCH, num_threads=WORKERS, device_id=None, exec_dynamic=True)
+    def photos() -> tuple[Any, Any]:
+        data, labels = fn.readers.file(file_root=str(root), shuffle_after_epoch=True, name="files")
+        images = fn.decoders.image_random_crop(
+            data, device="cpu", use_fast_idct=True, adjust_orientation=False
+        )
+        images = fn.resize(images, size=(SIDE, SIDE), interp_type=types.INTERP_LINEAR, antialias=True)
+        mean, std = ([255 * value for value in values] for values in (_MEAN, _STD))
+        return fn.crop_mirror_normalize(images, mean=mean, std=std, mirror=fn.random.coin_flip()), labels
+
+    pipeline = photos()
+    pipeline.build()
+    for _ in range(pipeline.epoch_size("files") // BATCH):
+        yield [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
+
+
+def spdl(root: Path) -> Iterable[Any]:
+    """FFmpeg decodes at the smallest scale that serves, and crops and resizes before it converts colours."""
+    import spdl.io
+    from spdl.pipeline import PipelineBuilder
+
+    samples = ImageFolder(root).samples
+    random.shuffle(samples)
+    scales = [spdl.io.decode_config(decoder_options={"lowres": str(halvings)}) for halvings in range(4)]
+    unprobed = spdl.io.demux_config(format="image2")
+    own = threading.local()
+
+    def frame(path: str) -> Any:
+        packets = spdl.io.demux_image(path, demux_config=unprobed)
+        box = _random_crop(packets.width, packets.height)
+        halvings = min(max(min(box[:2]) // SIDE, 1).bit_length() - 1, 3)
+        crop = ":".join(str(number >> halvings) for number in box)
+        flip = ",hflip" * random.getrandbits(1)
+        filters = f"crop={crop},scale={SIDE}:{SIDE}:flags=fast_bilinear{flip},format=rgb24"
+        return spdl.io.decode_packets(packets, filters, scales[halvings])
+
+    def batch(chosen: list[tuple[str, int]]) -> tuple[torch.Tensor, torch.Tensor]:
+        paths, labels = zip(*chosen, strict=True)
+        pixels = spdl.io.to_numpy(spdl.io.convert_frames(list(map(frame, paths))))
+        # shardmill's, which is faster than torch's operators.
+        normaliser = vars(own).setdefault("normaliser", Normaliser(_MEAN, _STD, torch.float32))
+        return normaliser.from_slot(pixels.transpose(0, 3, 1, 2)), torch.tensor(labels)
+
+    builder = PipelineBuilder().add_source(samples).aggregate(BATCH).pipe(batch, concurrency=WORKERS)
+    pipeline = builder.add_sink(2).build(num_threads=WORKERS)
+    with pipeline.auto_stop():
+        yield from pipeline
+
+
+class TorchResizer(Resizer):
+    """The loader with torch's uint8 resize for its own. Four interleaved channels are torch's fastest."""
+
+    def crop_and_resize(
+        self, picture: Image.Image, box: tuple[int, ...], flip: bool, out: np.ndarray
+    ) -> None:
+        left, top, right, bottom = box
+        cropped = np.empty((1, bottom - top, right - left, 4), np.uint8)
+        canvas = Image.frombuffer("RGBX", (right - left, bottom - top), cropped, "raw", "RGBX", 0, 1)
+        canvas.im.paste(picture.im, (-left, -top, picture.width - left, picture.height - top))
+        pixels = torch.from_numpy(cropped).permute(0, 3, 1, 2)
+        resized = interpolate(pixels, out.shape[1:], mode="bilinear", antialias=True)
+        # OpenCV mirrors and splits interleaved channels several times as fast as torch.
+        interleaved = resized[0].permute(1, 2, 0).numpy()
+        cv2.split(cv2.flip(interleaved, 1) if flip else interleaved, [*out, np.empty_like(out[0])])
+
+
+def _random_crop(width: int, height: int) -> tuple[int, int, int, int]:
+    """The width, height, left and top of a crop, as RandomResizedCrop draws it but without tensors."""
+    for _ in range(10):
+        area, ratio = width * height * random.uniform(0.08, 1), (4 / 3) ** random.uniform(-1, 1)
+        across, down = round((area * ratio) ** 0.5), round((area / ratio) ** 0.5)
+        if across <= width and down <= height:
+            return across, down, random.randint(0, width - across), random.randint(0, height - down)
+    side = min(width, height)
+    return side, side, (width - side) // 2, (height - side) // 2
