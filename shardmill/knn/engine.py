@@ -12,6 +12,8 @@ from shardmill.knn.points import Measure
 
 # Roughly what loading the compiled kernels costs, in values that NumPy could measure meanwhile.
 PLAIN_WORK = 1 << 26
+# Compiling them, the first time on a machine, costs far more. So NumPy does more until they are loaded.
+_UNTIL_LOADED = 8
 # Below this many multiplications, the CPU is done before torch has started a GPU.
 GPU_WORK = 1 << 39
 _TESTED_WIDTH = 64
@@ -28,7 +30,7 @@ def check_device(device: str) -> None:
 
 def measure_for(values: int) -> Measure:
     """Both give the same bits. The compiled one is worth loading only for many values."""
-    if values <= PLAIN_WORK // 8 and "shardmill.knn.cascade" not in sys.modules:
+    if values <= PLAIN_WORK // 8 and not _kernels_loaded():
         return points.measure
     from shardmill.knn import rows
 
@@ -43,7 +45,8 @@ def improve(job: SearchJob, device: str, progress: Progress | None = None) -> No
         plain_work = (askers * min(job.k, rows) + rows + askers) * (width + 64) + askers * rows * (
             width + 256
         ) // 128
-        if plain_work <= PLAIN_WORK and not device.startswith("cuda"):
+        most = PLAIN_WORK * (1 if _kernels_loaded() else _UNTIL_LOADED)
+        if plain_work <= most and not device.startswith("cuda"):
             plain.improve(job, points.measure, report)
         else:
             from shardmill.knn import cascade
@@ -57,6 +60,10 @@ def gpus_for(device: str, multiplications: int) -> list[str]:
     if device == "cpu" or (device == "auto" and multiplications < GPU_WORK):
         return []
     return [gpu for gpu in usable_gpus(device) if device != "auto" or _works(gpu)]
+
+
+def _kernels_loaded() -> bool:
+    return "shardmill.knn.cascade" in sys.modules
 
 
 def _works(gpu: str) -> bool:
