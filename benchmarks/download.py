@@ -9,7 +9,9 @@ import subprocess
 import tempfile
 import time
 import venv
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import pyarrow as pa
@@ -68,16 +70,15 @@ def ours(urls: list[str], folder: Path) -> float:
     return len(urls) / elapsed
 
 
-def peer(program: Path, urls: list[str], folder: Path, *, reencode: bool) -> float:
+def peer(program: Path, urls: list[str], folder: Path, *, reencode: bool, threads: int) -> float:
     """img2dataset's own figure: from its first shard's start to its last one's end, without start-up."""
-    folder.mkdir()
     (folder / "urls.txt").write_text("\n".join(urls))
     options = {
         "url_list": folder / "urls.txt",
         "output_folder": folder / "out",
         "output_format": "parquet",
         "processes_count": core_count(),
-        "thread_count": CONNECTIONS // core_count(),
+        "thread_count": max(1, threads // core_count()),
         "number_sample_per_shard": -(-len(urls) // core_count()),
         # It still decodes and hashes each image, as shardmill does.
         "resize_mode": "no",
@@ -90,6 +91,12 @@ def peer(program: Path, urls: list[str], folder: Path, *, reencode: bool) -> flo
     if failures := len(urls) - sum(shard["successes"] for shard in shards):
         raise SystemExit(f"img2dataset failed on {failures} images")
     return len(urls) / (max(s["end_time"] for s in shards) - min(s["start_time"] for s in shards))
+
+
+def in_scratch(run: Callable[[Path], float]) -> float:
+    """Deleting the files frees their page cache. On a virtual machine, memory is slow at its first use."""
+    with tempfile.TemporaryDirectory() as scratch:
+        return run(Path(scratch))
 
 
 def installed_peer(folder: Path) -> Path:
@@ -109,17 +116,19 @@ def main() -> None:
     options = arguments.parse_args()
     program = installed_peer(options.peer_venv)
     os.environ["no_proxy"] = "127.0.0.1"
-    with socket.create_server(("127.0.0.1", 0)) as listener, tempfile.TemporaryDirectory() as scratch:
+    with socket.create_server(("127.0.0.1", 0)) as listener:
         photos = sorted(options.data.glob("flowers/*/*.jpg"))
         server = multiprocessing.Process(target=serve, args=(listener, photos), daemon=True)
         server.start()
         urls = [f"http://127.0.0.1:{listener.getsockname()[1]}/{n}.jpg" for n in range(options.images)]
-        peers = {
-            name: peer(program, urls, Path(scratch, f"peer-{reencode}"), reencode=reencode)
-            for name, reencode in (("no resize, no re-encoding", False), ("no resize", True))
-        }
-        rate = ours(urls, Path(scratch, "store"))
+        rate, fastest = 0.0, 0.0
+        # Each gets two turns. img2dataset may do better with fewer threads than it is allowed connections.
+        for threads in (CONNECTIONS, CONNECTIONS // 2):
+            fastest = max(fastest, in_scratch(partial(peer, program, urls, reencode=False, threads=threads)))
+            rate = max(rate, in_scratch(partial(ours, urls)))
+        usual = in_scratch(partial(peer, program, urls, reencode=True, threads=CONNECTIONS // 2))
         server.terminate()
+    peers = {"no resize, no re-encoding": fastest, "no resize": usual}
     title = f"{len(urls):,} photos, {DELAY * 1000:.0f} ms delay, {CONNECTIONS} connections (images/s)"
     rows = [[name, round(rate), round(theirs), rate / theirs] for name, theirs in peers.items()]
     show(title, ["img2dataset's settings", "shardmill", "img2dataset", "ratio"], rows)

@@ -27,6 +27,10 @@ class Body:
         self._chunks: list[bytes] = []
         self._file: IO[bytes] | None = None
 
+    def forget(self) -> None:
+        """For a failed request, whose traceback may keep this alive until the next collection."""
+        self._chunks.clear()
+
     def add(self, chunk: bytes) -> None:
         self._chunks.append(chunk)
 

@@ -164,6 +164,7 @@ class Client:
                                     await self._check_name(name)
                                 location = await self._get(url, proxy, host, body, is_robots)
                         except (OSError, *_REQUEST_ERRORS) as error:
+                            body.forget()
                             if cause := _shortage_behind(error, name):
                                 raise _Shortage(cause) from None
                             if not isinstance(error, _REQUEST_ERRORS):
@@ -207,6 +208,7 @@ class Client:
                     body.add(start)
             cap = self._options.max_bytes
             if (response.content_length or 0) > cap or not await body.fill(response, cap):
+                body.forget()
                 raise Failure(f"is over download.max_bytes, the limit of {cap:,} bytes", option="max_bytes")
         return None
 

@@ -3,11 +3,12 @@
 import asyncio
 import concurrent.futures
 import functools
+import gc
 import itertools
 import threading
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pyarrow as pa
 
@@ -19,6 +20,8 @@ from shardmill.ingest.planning import host_names
 from shardmill.recipe.stages import Download
 
 _PROGRESS_SECONDS = 0.1
+# More objects than the requests in flight hold.
+_YOUNG_OBJECTS = 50_000
 
 
 class _Runner:
@@ -87,6 +90,14 @@ def _lanes(hosts: list[str], per_host: int) -> Iterator[deque[int]]:
 _lock = threading.Lock()
 _runners: dict[str, _Runner] = {}
 _users: Counter[str] = Counter()
+_while_downloading = ExitStack()
+
+
+def _collect_rarely() -> None:
+    """Requests leave no cycles, but outlive Python's young collections, and so set off full ones."""
+    young, *older = gc.get_threshold()
+    _while_downloading.callback(gc.set_threshold, young, *older)
+    gc.set_threshold(young and max(young, _YOUNG_OBJECTS), *older)
 
 
 @contextmanager
@@ -94,6 +105,8 @@ def _shared_runner(options: Download) -> Iterator[_Runner]:
     key = options.model_dump_json()
     with _lock:
         runner = _runners[key] = _runners.get(key) or _Runner(options)
+        if not _users:
+            _collect_rarely()
         _users[key] += 1
     try:
         yield runner
@@ -102,6 +115,8 @@ def _shared_runner(options: Download) -> Iterator[_Runner]:
             _users[key] -= 1
             if not _users[key]:
                 del _users[key]
+                if not _users:
+                    _while_downloading.close()
                 _runners.pop(key).close()
 
 

@@ -1,4 +1,5 @@
 import email.utils
+import gc
 import gzip
 import shutil
 import threading
@@ -41,6 +42,16 @@ def test_downloads_land_in_one_pack_over_reused_connections(get, site, store):
     assert store.path_of(pack).startswith("originals/")
     assert len({request.client_port for request in site.requests}) <= 3
     assert site.requests[-1].headers["User-Agent"].startswith(f"shardmill/{__version__} ")
+
+
+def test_the_garbage_collector_is_left_as_it_was(get):
+    before = gc.get_threshold()
+    gc.set_threshold(701, 11, 12)
+    try:
+        get({"/a": PHOTO})
+        assert gc.get_threshold() == (701, 11, 12)
+    finally:
+        gc.set_threshold(*before)
 
 
 def test_a_url_listed_twice_is_fetched_once(get, site):
