@@ -19,7 +19,9 @@ from shardmill.samples.objects import displayed_objects
 from shardmill.samples.pixels import IMAGE_COLUMNS, picture_keys, read_grays, read_images, read_previews
 from shardmill.samples.schema import AUDITED
 from shardmill.sources.splits import split_name
+from shardmill.store.history import History
 from shardmill.store.keys import key_of, table_key
+from shardmill.store.results import find_result
 from shardmill.store.versions import OBJECTS
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.support.arrays import QUERIES, mapped, mapped_neighbors
@@ -35,6 +37,8 @@ from shardmill.tasks.support.state import Graphs, Run, RunState
 from shardmill.tasks.support.table import COLUMNS, StoredTable, first_rows
 
 _VERDICT = ["status", "reason", "label"]
+_MEMO = "memo.parquet"
+_MEASURED_BY = [auditing.VERSION, ingest.VERSION, thumbnails.VERSION]
 
 
 @stage_task("audit")
@@ -57,7 +61,11 @@ def _audit(state: RunState, executor: Executor) -> RunState:
             findings = auditing.audit(table, evidence, options, carved=carved, objects=objects)
             agreement = _label_agreement(table, evidence.graph.indices) if evidence else None
         merged = [name for name in ("captions", "tokens") if findings.samples[name] != table[name]]
-        return {COLUMNS: findings.samples.select([*_VERDICT, *merged, *AUDITED.names])}, {
+        contents = {COLUMNS: findings.samples.select([*_VERDICT, *merged, *AUDITED.names])}
+        if evidence and evidence.memo:
+            contents[_MEMO] = evidence.memo.table()
+        return contents, {
+            "measured_by": _MEASURED_BY,
             "notes": findings.notes,
             "label_agreement": agreement,
             "losses": auditing.count_losses(table, findings.samples),
@@ -114,7 +122,7 @@ def _verdict_cache(run: Run, samples: StoredTable) -> auditing.VerdictCache:
 def _evidence(
     run: Run, samples: StoredTable, graphs: Graphs, verdicts: auditing.VerdictCache, stack: ExitStack
 ) -> auditing.Evidence:
-    table = samples.load("image", "segment", "gray", "preview")
+    table = samples.load("image", "segment", "gray", "preview", "sha256", "black_level", "white_level")
     images = table.take(first_rows(table)).combine_chunks()
     return auditing.Evidence(
         features=stack.enter_context(mapped(graphs.matrix)),
@@ -125,7 +133,18 @@ def _evidence(
         grays=lambda numbers: read_grays(run.store, images.take(numbers)),
         previews=lambda numbers: read_previews(run.store, images.take(numbers)),
         verdicts=verdicts,
+        memo=auditing.Memo(images, _latest_memo(run)),
     )
+
+
+def _latest_memo(run: Run) -> pa.Table | None:
+    history = History(run.store, run.recipe.name)
+    record = None if "audit" in run.refresh else history.record(history.latest())
+    for folder in record.uses if record else ():
+        found = find_result(run.store, folder) if folder.startswith("cache/audit/") else None
+        if found and _MEMO in found.hashes and found.summary.get("measured_by") == _MEASURED_BY:
+            return found.table(_MEMO)
+    return None
 
 
 def _label_agreement(table: pa.Table, indices: np.ndarray) -> float | None:

@@ -5,6 +5,7 @@ from shardmill.audit.backstop import check_losses, count_losses
 from shardmill.audit.cache import VerdictCache
 from shardmill.audit.decisions import apply_decisions, read_decisions
 from shardmill.audit.evidence import Evidence, Findings
+from shardmill.audit.memo import Memo
 from shardmill.audit.rows import INPUT_COLUMNS
 
 __all__ = [
@@ -12,6 +13,7 @@ __all__ = [
     "VERSION",
     "Evidence",
     "Findings",
+    "Memo",
     "VerdictCache",
     "apply_decisions",
     "audit",

@@ -2,6 +2,7 @@
 
 A warp treats the two axes apart, so it is a matrix on each side of the picture, and a batch of pairs is a few
 matrix products. A coarse search over many warps finds the start, and Gauss-Newton steps refine it.
+Every product is of one pair's matrices, so a result has the same bits in any batch, and can be remembered.
 """
 
 import functools
@@ -68,8 +69,7 @@ def _blur(side: int, sigma: float, rows: int | None = None) -> np.ndarray:
 
 
 def _filter(pictures: np.ndarray, matrix: np.ndarray) -> np.ndarray:
-    count, side, _ = pictures.shape
-    return matrix @ (pictures.reshape(-1, side) @ matrix.T).reshape(count, side, -1)
+    return matrix @ (pictures @ np.ascontiguousarray(matrix.T))
 
 
 def _detail(pictures: np.ndarray, sigma: float) -> np.ndarray:
@@ -134,7 +134,10 @@ def _bank() -> _Bank:
     weight = 1 / np.outer(share, np.tile(share, 2))
     weight[:, len(warps) :] *= 0.95
     return _Bank(
-        warps, matrices.transpose(1, 0, 2).reshape(-1, _COARSE), across.reshape(len(across), -1).T, weight
+        warps,
+        matrices.transpose(1, 0, 2).reshape(-1, _COARSE),
+        across.reshape(len(across), -1).T.copy(),
+        weight,
     )
 
 
@@ -146,7 +149,7 @@ def _coarse_search(fixed: np.ndarray, moving: np.ndarray) -> tuple[np.ndarray, n
     options = len(bank.warps)
     # <A, Y B X'> = <A' Y B, X>: one product for each Y serves every X.
     mixed = first.transpose(0, 2, 1) @ (bank.down @ second).reshape(count, _COARSE, -1)
-    mixed = mixed.reshape(count, _COARSE, options, _COARSE).transpose(0, 2, 1, 3).reshape(count * options, -1)
+    mixed = mixed.reshape(count, _COARSE, options, _COARSE).transpose(0, 2, 1, 3).reshape(count, options, -1)
     scores = (mixed @ bank.across).reshape(count, -1) * bank.weight.ravel()
     down, across = np.divmod(scores.argmax(1), 2 * options)
     mirrored = across >= options

@@ -4,21 +4,30 @@ To a model, a page among a thousand kinds of object is one more kind. Its pixels
 """
 
 import io
-from collections.abc import Iterable
 
 import numpy as np
 from PIL import Image
 
+from shardmill.audit.evidence import Evidence
+from shardmill.audit.memo import Kind
 from shardmill.samples.blocks import blocks
 
 _SIDE = 48
+_MEASURES = np.dtype((np.float32, 4))
 # How much each measure varies among ordinary photographs.
 _SPREADS = np.array([0.35, 0.8, 35, 0.035], np.float32)
 
 
-def oddness(previews: Iterable[bytes], usual_previews: Iterable[bytes]) -> np.ndarray:
+def oddness(evidence: Evidence, images: np.ndarray, usual_images: np.ndarray) -> np.ndarray:
     """How much farther each picture is from the nearest twentieth of the usual ones than they are."""
-    own, usual = (np.array(list(map(_measures, each))) / _SPREADS for each in (previews, usual_previews))
+
+    def measure(numbers: np.ndarray) -> np.ndarray:
+        return np.array(list(map(_measures, evidence.previews(numbers))), np.float32)
+
+    own, usual = (
+        evidence.recall(Kind.APPEARANCE, _MEASURES, measure, each) / _SPREADS
+        for each in (images, usual_images)
+    )
     rank = max(2, len(usual) // 20)
 
     def reach(measures: np.ndarray) -> np.ndarray:

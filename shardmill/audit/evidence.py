@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill.audit.memo import Kind, Memo
+
 if TYPE_CHECKING:
     from shardmill.knn import Neighbors
 
@@ -25,6 +27,12 @@ class Evidence:
     previews: Callable[[np.ndarray], Iterator[bytes]]
     # The proof.VERDICT of each pair of images, from their files.
     verdicts: Callable[[np.ndarray, np.ndarray], np.ndarray]
+    memo: Memo | None = None
+
+    def recall(
+        self, kind: Kind, dtype: np.dtype, measure: Callable[..., np.ndarray], *images: np.ndarray
+    ) -> np.ndarray:
+        return self.memo.recall(kind, dtype, measure, *images) if self.memo else measure(*images)
 
 
 class Findings(NamedTuple):

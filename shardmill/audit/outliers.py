@@ -68,7 +68,7 @@ def _score(rows: Rows, own: np.ndarray, evidence: Evidence, family: np.ndarray) 
     suspects = np.sort(suspects[total[suspects] > _FENCE - _MOST_FOR_APPEARANCE])
     if len(suspects):
         usual = np.sort(landmarks[spread(len(landmarks), _USUAL)])
-        odd = oddness(evidence.previews(images[suspects]), evidence.previews(usual))
+        odd = oddness(evidence, images[suspects], usual)
         total[suspects] += np.clip(2.5 * (odd - 1.5), 0, _MOST_FOR_APPEARANCE)
     score[own] = (0.5 + np.arctan(3 * (total / _FENCE - 1)) / np.pi)[image_of_row]
     return score

@@ -1,12 +1,15 @@
 """The pairs of images whose thumbnails have been compared."""
 
 import tempfile
+import weakref
+from functools import partial
 
 import numpy as np
 
 from shardmill.audit.alignment import AGREEMENT, agreement
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.links import lookup
+from shardmill.audit.memo import Kind
 from shardmill.audit.previews import best_agreement
 from shardmill.images.thumbnails import GRAY_SIDE
 from shardmill.samples.blocks import blocks, copy_rows, in_threads
@@ -25,17 +28,18 @@ class Pairs:
     """`first` is below `second`, and `found` has each pair's agreement. No pair is compared twice."""
 
     def __init__(self, evidence: Evidence) -> None:
-        self._previews = evidence.previews
+        self._evidence = evidence
         self.found = np.empty(0, AGREEMENT)
         self._keys = np.empty(0, np.int64)
         self._looked = np.empty(0, np.int64)
-        # Pairs come in any order and the store may be remote, so the thumbnails are read once, to disk.
+        # Pairs come in any order and the store may be remote, so a thumbnail is read once, to disk.
         count = len(evidence.features)
-        with tempfile.TemporaryFile() as file:
-            for part in blocks(count, _READ_AT_ONCE):
-                file.write(evidence.grays(np.arange(part.start, part.stop)).tobytes())
-            file.flush()
-            self._grays = np.memmap(file, np.uint8, "r", shape=(count, GRAY_SIDE, GRAY_SIDE))
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115 (it has no name, and goes with the pairs)
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(count * GRAY_SIDE**2)
+        self._grays = np.memmap(self._file, np.uint8, "r", shape=(count, GRAY_SIDE, GRAY_SIDE))
+        # Each image's row there, once it is read.
+        self._rows = np.full(count, -1)
 
     @property
     def keys(self) -> np.ndarray:
@@ -61,11 +65,9 @@ class Pairs:
     def compare(self, first: np.ndarray, second: np.ndarray) -> None:
         keys = pair_keys(first, second)
         keys = keys[lookup(keys, self._keys) < 0]
-        found = np.empty(len(keys), AGREEMENT)
-        # Region by region, or each batch would read all over a file that the page cache may not hold.
-        order = np.lexsort(((keys & 0xFFFFFFFF) // _REGION, (keys >> 32) // _REGION))
-        for part in blocks(len(keys), _READ_AT_ONCE):
-            found[order[part]] = self._agreement(keys[order[part]])
+        found = self._evidence.recall(
+            Kind.THUMBNAILS, AGREEMENT, self._measure, keys >> 32, keys & 0xFFFFFFFF
+        )
         places = np.searchsorted(self._keys, keys)
         self._keys, self.found = np.insert(self._keys, places, keys), np.insert(self.found, places, found)
 
@@ -77,15 +79,34 @@ class Pairs:
         unsettled = (self.found["correlation"][places] < _CLEAR) & (lookup(keys, self._looked) < 0)
         keys, places = keys[unsettled], places[unsettled]
         if len(keys):
-            closer = best_agreement(self._previews, keys >> 32, keys & 0xFFFFFFFF)
+            measure = partial(best_agreement, self._evidence.previews)
+            closer = self._evidence.recall(Kind.PREVIEWS, AGREEMENT, measure, keys >> 32, keys & 0xFFFFFFFF)
             better = closer["correlation"] > self.found["correlation"][places]
             self.found[places[better]] = closer[better]
             self._looked = np.sort(np.concatenate([self._looked, keys]))
 
-    def _agreement(self, keys: np.ndarray) -> np.ndarray:
-        first, second = copy_rows(self._grays, keys >> 32), copy_rows(self._grays, keys & 0xFFFFFFFF)
-        batches = blocks(len(keys), _BATCH)
-        return np.concatenate(in_threads(lambda part: agreement(first[part], second[part]), batches))
+    def _measure(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
+        unread, stored = np.union1d(first, second), int(self._rows.max()) + 1
+        unread = unread[self._rows[unread] < 0]
+        self._file.seek(stored * GRAY_SIDE**2)
+        for part in blocks(len(unread), _READ_AT_ONCE):
+            self._file.write(self._evidence.grays(unread[part]).tobytes())
+        self._file.flush()
+        self._rows[unread] = stored + np.arange(len(unread))
+
+        first, second, found = self._rows[first], self._rows[second], np.empty(len(first), AGREEMENT)
+        # Region by region, or each batch would read all over a file that the page cache may not hold.
+        order = np.lexsort((second // _REGION, first // _REGION))
+        for pairs in (order[part] for part in blocks(len(order), _READ_AT_ONCE)):
+            found[pairs] = _agreement(
+                copy_rows(self._grays, first[pairs]), copy_rows(self._grays, second[pairs])
+            )
+        return found
+
+
+def _agreement(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    batches = blocks(len(first), _BATCH)
+    return np.concatenate(in_threads(lambda part: agreement(first[part], second[part]), batches))
 
 
 def pair_keys(first: np.ndarray, second: np.ndarray) -> np.ndarray:

@@ -1,5 +1,6 @@
 """Samples stay in their shards, and a part is reused only if its bytes would be the same."""
 
+import itertools
 import json
 
 import numpy as np
@@ -16,12 +17,14 @@ from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows
 from shardmill.formats.reuse import part_inputs, part_key
 from shardmill.formats.sharding import cut_shards
+from shardmill.formats.webdataset import WebDatasetWriter
 from shardmill.preflight.recipes import load_recipe
 from shardmill.recipe.outputs import Output
 from shardmill.samples import schema
 from shardmill.store.tiers import MOST_SMALL
+from support.loading import small_loader
 from support.pictures import encoded, picture
-from support.versions import GENERAL_FORMATS, labelled, output, sample_id, sample_table
+from support.versions import GENERAL_FORMATS, labelled, output, publish, sample_id, sample_table
 
 SHARD_SIZE = 40
 
@@ -147,3 +150,21 @@ def test_a_format_without_shards_refuses_to_append(format, tmp_path):
     recipe = {"name": "a", "sources": [{"kind": "folder", "uri": str(tmp_path)}]}
     with pytest.raises(InputError, match=rf"outputs\.0: {format} .* take `append` out"):
         load_recipe(recipe | {"outputs": [{"format": format, "append": True}]})
+
+
+def test_the_loader_mixes_nights_that_each_brought_one_class(tmp_path, monkeypatch):
+    plan = WebDatasetWriter.plan
+
+    def a_shard_a_class(writer, samples):
+        shards = [f"train-{int(label):06d}.tar" for label in samples["label"].to_pylist()]
+        earlier = {"key": samples["id"], "id": samples["id"], "split": samples["split"], "shard": shards}
+        return plan(writer, samples, pa.table(earlier))
+
+    monkeypatch.setattr(WebDatasetWriter, "plan", a_shard_a_class)
+    data = encoded(picture(0, (8, 8)))
+    samples = [{"data": data, "label": str(number % 40)} for number in range(2000)]
+    version = publish(tmp_path, samples, [output("webdataset", append=True)])
+    assert sum(name.endswith(".tar") for name in version.files) == 40
+    batches = itertools.islice(small_loader(version.uri, batch_size=200), 2)
+    # Shard by shard, eight of the forty would come at a time.
+    assert len({int(label) for batch in batches for label in batch["label"]}) >= 30
