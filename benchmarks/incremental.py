@@ -7,6 +7,7 @@ import contextlib
 import os
 import tempfile
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import collages
@@ -14,19 +15,22 @@ import common
 
 from shardmill import flows
 from shardmill.store.walking import objects_under
+from shardmill.threads import thread_map
+
+
+KINDS = {
+    "/webdataset/": "output",
+    "/neighbors.h5": "neighbors.h5",
+    "datasets/": "tables, report",
+    "": "cache",
+}
 
 
 def stored_bytes(store: str) -> Counter[str]:
     """By kind. A file with several hard links counts once."""
     sizes: Counter[str] = Counter()
     for path, info in {info.inode or path: (path, info) for path, info in objects_under(store)}.values():
-        top, *_, name = path.split("/") * 2
-        if top != "datasets":
-            sizes["cache and records"] += info.size
-        else:
-            sizes[
-                "output" if "/webdataset/" in path else name if name == "neighbors.h5" else "tables, report"
-            ] += info.size
+        sizes[next(kind for part, kind in KINDS.items() if part in path)] += info.size
     return sizes
 
 
@@ -48,7 +52,8 @@ def main() -> None:
             store = "s3://bench/store"
         runs, growth = {}, {}
         for name, numbers in nights.items():
-            collages.write_collages(photos, numbers, (400, 300), source)
+            draw = partial(collages.write_collages, photos, size=(400, 300), folder=source)
+            list(thread_map(draw, (numbers[start::8] for start in range(8))))
             os.sync()
             before = stored_bytes(store)
             runs[name] = flows.run(source, store=store, overrides=overrides)
@@ -60,7 +65,7 @@ def main() -> None:
         [name, *own, sum(own), f"{sum(own) / sum(seconds['first']):.1%}"] for name, own in seconds.items()
     ]
     common.show(f"Seconds for {count:,} photos", ["run", *runs["first"].stages, "all", "share"], rows)
-    kinds, rows = sorted(growth["first"]), []
+    kinds, rows = list(KINDS.values()), []
     for name, own in growth.items():
         run = runs[name]
         sizes = [

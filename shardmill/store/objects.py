@@ -14,7 +14,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO
 
 from shardmill.store import disk, files, s3
-from shardmill.store.walking import ObjectInfo, objects_under
+from shardmill.store.walking import ObjectInfo, object_info, objects_under
 
 SCRATCH = "cache/scratch"
 _LOCK = ".lock"
@@ -108,16 +108,12 @@ class Store:
         if self.is_local:
             return self._link(Path(self.uri(source)), path, seen)
         fs, root = files.filesystem(self.url)
-        if not s3.is_s3(self.url):
-            fs.cp_file(f"{root}/{source}", f"{root}/{path}")
+        fs.cp_file(f"{root}/{source}", f"{root}/{path}")
+        # Not a conditional copy: SeaweedFS refuses that for any object that was uploaded in parts.
+        if object_info(fs.info(f"{root}/{source}", refresh=True)).etag == seen.etag:
             return True
-        try:
-            s3.copy(fs, f"{root}/{source}", f"{root}/{path}", seen.size, seen.etag)
-        except OSError as error:
-            if s3.error_code(error) not in ("PreconditionFailed", "NotImplemented"):
-                raise
-            return False
-        return True
+        self.delete(path)
+        return False
 
     def _link(self, source: Path, path: str, seen: ObjectInfo) -> bool:
         def is_as_seen() -> bool:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -41,10 +41,12 @@ class Target:
         hold scores and locations, so another run's may differ and be just as good.
         """
         made = sorted(objects_under(str(scratch)))
+        # A copy on S3 would replace what another run has published.
+        target = replace(self, donor=None) if self.donor and self._is_published() else self
         with ThreadPoolExecutor(8) as pool:
             each = map if self.store.is_local else pool.map
             entries = each(
-                lambda found: self._add(prefix + found[0], scratch / found[0], found[1].size), made
+                lambda found: target._add(prefix + found[0], scratch / found[0], found[1].size), made
             )
             return {prefix + name: entry for (name, _), entry in zip(made, entries, strict=True)}
 
@@ -52,11 +54,13 @@ class Target:
         """Take files over from the donor without making them. Returns those that are in place now."""
         if not (entries and (donor := self.donor)):
             return set()
-        present, stamped = self.found(), donor.stamped()
+        # On S3, copying again costs less than reading what a stopped run left.
+        present = self.found() if self.store.is_local or self._is_published() else {}
+        stamped = donor.stamped()
 
         def take(name: str) -> bool:
             path = f"{self.folder}/{name}"
-            if name in present:  # from a run that was stopped
+            if name in present:
                 return self.store.measure(path) == entries[name]
             return donor.give(name, entries[name], path)
 
@@ -119,8 +123,8 @@ class Target:
         if not (self.donor and self.donor.has(entry)):
             return False
         path = f"{self.folder}/{name}"
-        # A copy on S3 would replace what another run has put there.
-        return not files.exists(self.store.uri(path)) and self.donor.give(name, entry, path)
+        is_anothers = describes_version(name) and files.exists(self.store.uri(path))
+        return not is_anothers and self.donor.give(name, entry, path)
 
     def _is_complete(self, path: str, size: int, our_size: int) -> bool:
         if path.endswith(".html"):

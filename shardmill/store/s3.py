@@ -7,13 +7,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from shardmill.threads import thread_map
-
 CONNECTIONS = 32
 _CONFLICT_TRIES = 6
-# One request copies at most 5 GB, and some servers say nothing until they have.
-_COPIED_AT_ONCE = 128 << 20
-_MOST_PARTS = 10_000
 # The read timeout bounds a silence, not a whole reply.
 _SINGLE_ATTEMPT = {"connect_timeout": 5, "read_timeout": 10, "retries": {"total_max_attempts": 1}}
 _UNSIGNED_HINT = (
@@ -128,31 +123,6 @@ def list_objects(fs: Any, folder: str) -> Iterator[tuple[str, dict[str, Any]]]:
         if not page.get("IsTruncated"):
             return
         position = {"ContinuationToken": page["NextContinuationToken"]}
-
-
-def copy(fs: Any, source: str, target: str, size: int, etag: str | None) -> None:
-    """Have the server copy an object, if it still has this ETag. s3fs checks that only of small ones."""
-    (bucket, key, _), (from_bucket, from_key, _) = fs.split_path(target), fs.split_path(source)
-    to = {"Bucket": bucket, "Key": key}
-    origin = {"CopySource": {"Bucket": from_bucket, "Key": from_key}, "CopySourceIfMatch": etag}
-    if size <= _COPIED_AT_ONCE:
-        fs.call_s3("copy_object", **to, **origin)
-        return
-    step = max(_COPIED_AT_ONCE, -(-size // _MOST_PARTS))
-    to["UploadId"] = fs.call_s3("create_multipart_upload", **to)["UploadId"]
-
-    def copy_part(start: int) -> dict[str, Any]:
-        number, span = start // step + 1, f"bytes={start}-{min(start + step, size) - 1}"
-        reply = fs.call_s3("upload_part_copy", **to, **origin, PartNumber=number, CopySourceRange=span)
-        return {"PartNumber": number, "ETag": reply["CopyPartResult"]["ETag"]}
-
-    try:
-        parts = list(thread_map(copy_part, range(0, size, step), 4))
-        fs.call_s3("complete_multipart_upload", **to, MultipartUpload={"Parts": parts})
-    except BaseException:
-        with contextlib.suppress(OSError):
-            fs.call_s3("abort_multipart_upload", **to)
-        raise
 
 
 def put_conditionally(put: Callable[[], object]) -> None:

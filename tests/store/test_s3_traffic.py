@@ -5,6 +5,7 @@ import threading
 
 import numpy as np
 import pytest
+import s3fs
 
 from shardmill.store import s3, spool
 from shardmill.store.locators import Locator, read_locators
@@ -69,14 +70,16 @@ def test_reads_use_all_their_connections(proxy):
 
 
 def test_the_server_copies_a_large_object_in_parts_unless_it_changed(proxy, monkeypatch):
-    monkeypatch.setattr(s3, "_COPIED_AT_ONCE", 5 << 20)
+    # One request can't copy over 5 GB.
+    monkeypatch.setattr(s3fs.core, "MANAGED_COPY_THRESHOLD", 5 << 20)
     store, contents = proxy.store, {"from/large ü+%.tar": os.urandom(11 << 20), "from/small ü+%.jpg": b"abc"}
     for path, content in contents.items():
-        store.write(path, content)
+        s3fs.S3FileSystem().pipe_file(store.uri(path), content, chunksize=5 << 20)
         seen = store.list("from")[path]
         proxy.seen.clear()
         assert store.copy(path, "copy", seen)
         assert sum(sent + received for *_, sent, received in proxy.seen) < 5000
+        assert any("partNumber" in path for _, path, *_ in proxy.seen) == (len(content) > 3)
         assert store.read("copy") == content
 
         store.write(path, content[::-1])
