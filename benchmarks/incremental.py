@@ -17,7 +17,6 @@ from shardmill import flows
 from shardmill.store.walking import objects_under
 from shardmill.threads import thread_map
 
-
 KINDS = {
     "/webdataset/": "output",
     "/neighbors.h5": "neighbors.h5",

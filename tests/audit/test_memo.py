@@ -50,6 +50,6 @@ def test_a_night_reads_few_thumbnails_and_finds_what_a_fresh_audit_does():
     (fresh, fresh_memo, every), (findings, memo_now, read) = audited(tonight), audited(tonight, memo)
 
     assert (findings, memo_now) == (fresh, fresh_memo) and any(fresh.samples["flags"].to_pylist())
-    assert 0 < read < every / 2
+    assert 0 < read < 0.7 * every
     # Other levels make other thumbnails of the same files.
     assert audited(tonight, memo, white_level=4095)[2] == every

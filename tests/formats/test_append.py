@@ -161,6 +161,7 @@ def test_the_loader_mixes_nights_that_each_brought_one_class(tmp_path, monkeypat
         return plan(writer, samples, pa.table(earlier))
 
     monkeypatch.setattr(WebDatasetWriter, "plan", a_shard_a_class)
+    monkeypatch.setattr("shardmill.loaders.catalog._BLOCK_BYTES", 8000)
     data = encoded(picture(0, (8, 8)))
     samples = [{"data": data, "label": str(number % 40)} for number in range(2000)]
     version = publish(tmp_path, samples, [output("webdataset", append=True)])
