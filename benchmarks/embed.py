@@ -25,6 +25,7 @@ from torchvision import datasets, transforms
 from shardmill import embed
 from shardmill.cores import core_count
 from shardmill.embed.devices import BLOCKS, fast_precisions
+from shardmill.embed.preprocessing import prepare
 from shardmill.embed.probes import probe_pictures
 from shardmill.machine_code import host_features
 from shardmill.samples.features import FeatureSpec
@@ -150,8 +151,10 @@ def gpu_checks(
             (folder := Path(scratch, "models", name)).mkdir(parents=True, exist_ok=True)
             save_file(model.state_dict(), folder / "model.safetensors")
             (folder / "config.json").write_text(json.dumps({"architecture": name, "mean": MEAN, "std": STD}))
-            truth = PlainLoop(model, "cpu")(few, 16, 0)
             spec = FeatureSpec(str(folder), size, precision=precision)
+            pixels = torch.stack([transforms.ToTensor()(prepare(data, spec)) for data in samples])
+            with torch.inference_mode():
+                truth = model.eval()(transforms.Normalize(MEAN, STD)(pixels)).numpy()
             embedder = embed.load(spec, embed.resolve(spec, device), device)
             found, many = embedder.embed(samples), embedder.embed([b"no picture", *samples[::-1] * 20])
             error = np.linalg.norm(found - truth) / np.linalg.norm(truth)

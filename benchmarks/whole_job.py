@@ -9,6 +9,8 @@ import collages
 import commands
 import common
 
+from shardmill.outcome import STAGES
+
 
 def main() -> None:
     parser = common.parser(__doc__)
@@ -41,6 +43,11 @@ def main() -> None:
             (title, cost.seconds, theirs.seconds / cost.seconds, cost.resident >> 20, count)
             for title, cost, count in rows
         ],
+    )
+    common.show(
+        "Seconds of shardmill's stages. The rest is starting, and loading the model",
+        ("job", *STAGES),
+        [(title, *(cost.stages[stage]["seconds"] for stage in STAGES)) for title, cost in ours.items()],
     )
 
 
