@@ -63,7 +63,7 @@ class Network(nn.Module):
 
     def forward(self, pictures: torch.Tensor) -> torch.Tensor:
         if self.spec.preprocessing == "text":
-            return self.body(pictures).float()
+            return self.body(pictures).float().flatten(1)
         pixels = (pictures.permute(0, 3, 1, 2).float() - self.mean) / self.std
         if self.spec.preprocessing in ("crop_via", "whole_via") and self.spec.via != self.spec.size:
             pixels = functional.interpolate(pixels, (self.spec.size, self.spec.size), mode="bicubic")
