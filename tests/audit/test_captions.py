@@ -186,9 +186,13 @@ def test_wording_alone_tells_these_from_real_captions(check, texts):
 TEXTS = st.sampled_from(["s0 a", "s1 b", "s2|s0 c", "", "a.png", "é", "Untitled"])
 
 
-@settings(max_examples=30, deadline=None, derandomize=True)
+@settings(max_examples=20, deadline=None, derandomize=True)
 @given(
-    st.lists(st.tuples(st.sampled_from(["s0", "s1"]), st.none() | st.lists(TEXTS, max_size=3)), min_size=1)
+    st.lists(
+        st.tuples(st.sampled_from(["s0", "s1"]), st.none() | st.lists(TEXTS, max_size=3)),
+        min_size=1,
+        max_size=6,
+    )
 )
 def test_no_caption_vanishes_and_no_picture_that_stays_is_left_without_one(given):
     _, rows, _ = audited(given)

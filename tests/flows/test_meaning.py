@@ -172,9 +172,6 @@ def test_shipped_steps_take_models_beside_the_recipe(photos, store, towers, tmp_
     assert [row["status"] for row in ranked] == ["kept"] * 5 + ["unselected"] * 19
     assert len(list(store.glob("cache/embed/*"))) == 1
 
-    tiny_classifier(tmp_path / "beauty", ["score"], seed=1)
-    assert rows_of(flows.run(tmp_path / "recipe.yaml"))["cat/000.jpg"]["beauty"] != row["beauty"]
-
 
 def test_a_dataset_without_text_vectors_names_the_settings(photos, store, model):
     (photos / "list.csv").write_text("path,caption\ncat/000.jpg,a cat\ncat/001.jpg,b.jpg\n")

@@ -7,7 +7,9 @@ import pytest
 
 from shardmill import Model
 from shardmill.errors import InputError
+from shardmill.recipe.steps import Step
 from shardmill.steps import classifier
+from shardmill.steps.loading import load_step
 from support.pictures import picture
 from support.towers import tiny_classifier
 
@@ -45,3 +47,14 @@ def test_code_that_comes_with_a_model_is_never_run(tmp_path):
     with pytest.raises(InputError, match="never run"):
         classifier(BATCH, Model(model))
     assert not (tmp_path / "ran").exists()
+
+
+def test_a_model_is_checked_with_the_recipe_and_its_weights_are_in_the_key(tmp_path):
+    step = Step(use="shardmill.steps:classifier", options={"model": "./own"}, folder=str(tmp_path))
+    with pytest.raises(InputError, match="own' does not exist"):
+        load_step(step)
+    keys = []
+    for seed in (0, 1, 0):
+        tiny_classifier(tmp_path / "own", ["a", "b"], seed)
+        keys.append(load_step(step).key)
+    assert keys[0] == keys[2] != keys[1]

@@ -79,8 +79,9 @@ def find_bar(fits: np.ndarray) -> Bar:
         return Bar()
     # Half of the wrong captions fit worse than the average reference, and nearly no right one does.
     wrong = float(np.clip(2 * np.mean(fits < 0), *_WRONG_SHARES))
-    low, middle = np.quantile(fits, wrong + (1 - wrong) * np.array([0.16, 0.5])).tolist()
-    right = NormalDist(middle, max(middle - low, _LEAST_SPREAD))
+    low, middle, high = np.quantile(fits, wrong + (1 - wrong) * np.array([0.16, 0.5, 0.84])).tolist()
+    # Wrong captions can stretch the lower side, and detailed ones the upper.
+    right = NormalDist(middle, max(min(middle - low, high - middle), _LEAST_SPREAD))
     if middle < max(_BEYOND_CHANCE if wrong > 0.5 else _CLEAR_FIT, _CLEAR_FIT * right.stdev):
         return Bar()
     bar = right.inv_cdf(_FALSE_ALARMS * min(wrong / (1 - wrong), 1))

@@ -15,7 +15,7 @@ _MANY_CLASSES = 3
 _EMPTY = r"^[\pP\pZ\pC\s=+~|<>^`]*$|^\W*(n/?a|nan|null|none|nil|undefined|\[object object\])\W*$"
 _SUFFIX = r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|heic|heif|avif|svg)"
 _FILE_NAME = (
-    rf"^\s*(\S+|([^\s,:]+ ){{1,4}}[^\s,:]+){_SUFFIX}\s*$|^\s*(https?://|www\.)\S+\s*$"
+    rf"^\s*(\S+|(file:)?([^\s,:]+ ){{1,4}}[^\s,:]+){_SUFFIX}\s*$|^\s*(https?://|www\.)\S+\s*$"
     r"|^\s*_?(img|dsc[fn]?|dcim|pxl|dji|gopr|mvimg|imgp|pict)[ _-]?\d{3}[\d _()-]*$"
     r"|^\s*(screen ?shot|whatsapp image|photo)[ _-]\d{4}[\d _.:-]*(at [\d .:]+([ap]m)?)?\s*$"
 )

@@ -34,7 +34,7 @@ class Tokenizer:
         marks, example = encode(""), encode("a")
         starts = int(bool(marks) and marks[0] == example[0])
         self._start, self._end = marks[:starts], marks[starts:]
-        self._unknown = None if unknown in marks else unknown
+        self._unknown = -1 if unknown is None or unknown in marks else unknown
 
     def encode(self, text: str) -> list[int]:
         """Without the marks. These models were all trained on lower case, which not every tokenizer makes."""
@@ -55,9 +55,8 @@ class Tokenizer:
     def knows_language(self, text: str) -> bool:
         """Whether the text's words are of a script and a language that the tokenizer was made for."""
         words = " ".join(_WORD.findall(text))
-        if not (tokens := self.encode(words)) or tokens.count(self._unknown or -1) > _MOST_UNKNOWN * len(
-            tokens
-        ):
+        tokens = self.encode(words)
+        if not tokens or tokens.count(self._unknown) > _MOST_UNKNOWN * len(tokens):
             return False
         letters, size = len(words) + 1, len(words.encode()) + 1
         return len(tokens) <= letters and size / len(tokens) >= _SHORTEST_PIECES * self._english_piece
