@@ -45,7 +45,9 @@ def _rising(first: float, last: float) -> list[int]:
     return np.unique(np.geomspace(first, last, round(12 * np.log2(last / first))).astype(int)).tolist()
 
 
-def faiss_ivf(x: np.ndarray, truth: Truth, codes: str, cells_a_root: float, coarse: str = "") -> Answer:
+def faiss_ivf(
+    x: np.ndarray, truth: Truth, codes: str, cells_a_root: float, coarse: str = "", k_factor: float = 1
+) -> Answer:
     import faiss
 
     start = time.perf_counter()
@@ -55,6 +57,7 @@ def faiss_ivf(x: np.ndarray, truth: Truth, codes: str, cells_a_root: float, coar
     ivf.cp.niter, ivf.cp.max_points_per_centroid, ivf.cp.min_points_per_centroid = 5, 40, 1
     if hasattr(ivf, "pq"):
         ivf.pq.cp.niter, ivf.pq.cp.max_points_per_centroid = 8, 128
+    index.k_factor = k_factor
     index.train(x)
     index.add(x)
     built = time.perf_counter() - start
@@ -66,7 +69,7 @@ def faiss_ivf(x: np.ndarray, truth: Truth, codes: str, cells_a_root: float, coar
         return index.search(x[rows], K + 1)[1]
 
     taken, lists, probes = _searched(built, ask, _rising(4, 256), len(x), truth)
-    return taken, lists, f"faiss {faiss.__version__}: {recipe}, nprobe {probes}"
+    return taken, lists, f"faiss {faiss.__version__}: {recipe}, nprobe {probes}, k_factor {k_factor}"
 
 
 def deglib_graph(x: np.ndarray, truth: Truth, edges: int, extend_eps: float) -> Answer:

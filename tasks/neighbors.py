@@ -35,6 +35,7 @@ from shardmill.tasks.support.graphs import (
     BASE,
     as_earlier,
     load_cells,
+    mapped_parts,
     save_arrays,
     save_cells,
     save_graph,
@@ -57,7 +58,6 @@ IDENTITIES = "identities.parquet"
 # exact graph of `auto`, and beyond that it must find more than the graph does.
 EXACT_PAIRS_TO_TRAIN = graph.AUTO_EXACT_ROWS**2 // 2
 RECALL_TO_TRAIN = 0.99
-_SLOTS = "slots.npy"
 _GATHERED_AT_ONCE = 16_384
 
 
@@ -189,8 +189,8 @@ def search_cells(run: Run, matrix: Result, plan: Result, start: int, stop: int) 
         with mapped(matrix) as x:
             search = _approximation(run, matrix, x, plan)
             assert search
-            slots, found = search.search_part(start, stop, lambda _: None)
-        return save_neighbors(found, scratch) | save_arrays({_SLOTS: slots}, scratch), {}
+            arrays = search.search_part(start, stop)
+        return save_arrays({f"{name}.npy": values for name, values in arrays.items()}, scratch), {}
 
     key = key_of(plan.key, plan.hashes, plan.summary, start, stop)
     return reuse_or_compute(run, "neighbors", key, 0, search)
@@ -223,9 +223,13 @@ def _search(
     def progress(share: float) -> None:
         watcher.set("graph", share * count)
 
-    with mapped(matrix) as x, _earlier(run, matrix, "graph", k, recall) as earlier:
+    with (
+        mapped(matrix) as x,
+        _earlier(run, matrix, "graph", k, recall) as earlier,
+        mapped_parts(parts) as arrays,
+    ):
         search = _approximation(run, matrix, x, plan) if plan else None
-        if search and (assembled := search.assemble(_answers(parts), progress)):
+        if search and (assembled := search.assemble(arrays, progress)):
             return assembled
         job = graph.self_job(x, k, _metric(run))
         return graph.answer(
@@ -326,12 +330,6 @@ def _device(run: Run) -> str:
 
 def _nobody(count: int) -> Neighbors:
     return Neighbors(np.zeros((count, 0), np.int64), np.zeros((count, 0)))
-
-
-def _answers(parts: list[Result]) -> Iterator[tuple[np.ndarray, Neighbors]]:
-    for part in parts:
-        with mapped(part, _SLOTS) as slots, mapped_neighbors(part) as found:
-            yield slots, found
 
 
 def _concatenated(blocks: list[Result]) -> Neighbors:

@@ -4,7 +4,7 @@ The number of cells is tuned on one sample of the queries, and the recall is the
 are searched exactly. Where cells would save nothing, these functions say so, and the exact search is used.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,21 +15,30 @@ from shardmill.knn.cells import CELL_ROWS, MEMORY_BYTES, CellCodes, Hardware, Ro
 from shardmill.knn.codes import WIDEST_INT8
 from shardmill.knn.incremental import Earlier, matched, places_in
 from shardmill.knn.job import RECALL_AT, Cells, Frame, Graph, Neighbors, Progress, SearchJob, no_neighbors
-from shardmill.knn.probing import CellSearch
+from shardmill.knn.multiply import best_instruction_set
+from shardmill.knn.probing import CellSearch, Shortlist
+from shardmill.knn.walking import Starts, Walker
 from shardmill.samples.blocks import row_blocks
 
 SAMPLE_ROWS = 1000
 # A near copy's cell is among the very first, however easy the other neighbours are to find.
 FEWEST_PROBES = 16
+# From so many probes on, it is quicker to make a sixth of them, and walk from there.
+WALK_FROM_PROBES = 48
+_PROBES_SAVED_BY_WALKING = 6
+_NARROWEST_WALK = 8
 # Scanning more of the base than this is no quicker than the exact search.
 MOST_SCANNED = 0.35
 # Tuning allows this share of the misses, so that the other sample rarely falls short by chance.
 _TUNING_MISSES = 0.75
-# Cells are made anew once this share of the rows has come or gone.
-_MOST_CHANGED = 0.5
+# Cells are made anew once this share of the rows has come or gone, in all or at once.
+_MOST_CHANGED, _MOST_CHANGED_AT_ONCE = 0.5, 0.2
 # Seen from a new row, the lists that want it lie in more cells than its own neighbours do.
-_OFFER_PROBES = 4
+_OFFER_PROBES = 2
 _PAIRS_A_QUERY = 10_000
+# The exact search holds its codes in memory, so the samples meet so much of the base at a time.
+_TRUTH_VALUES = 1 << 29
+Part = Mapping[str, np.ndarray]
 
 
 class Approximation:
@@ -45,74 +54,101 @@ class Approximation:
     def search(self, progress: Progress, earlier: Earlier | None = None) -> Graph | None:
         if earlier and (graph := self._update(earlier, progress)):
             return graph
-        if not self.plan():
+        if not self.plan(lambda done: progress(0.2 * done)):
             return None
-        progress(0.3)
-        job = self._with_lists()
-        self._search.improve(
-            job, self.cells.query_homes, self.cells.probes, lambda done: progress(0.3 + 0.7 * done)
+        if not self.cells.probes_before_walking:
+            job = self._with_lists()
+            self._probe(job, lambda done: progress(0.2 + 0.8 * done))
+            return self._checked(job, progress)
+        starts = self._search.starts(
+            self.job, slice(None), self.cells.probes_before_walking, lambda done: progress(0.2 + 0.5 * done)
         )
-        return self._checked(job, progress)
+        return self._walked(starts, lambda done: progress(0.7 + 0.3 * done))
 
-    def plan(self) -> Cells | None:
+    def plan(self, progress: Progress = lambda _: None) -> Cells | None:
         """Make the cells, and find how many of them a query must probe."""
         job = self.job
         if job.base.width > WIDEST_INT8:
             return None
         frame = Frame.around(job.base, job.base_rows)
         centres = k_means(job.base, job.base_rows, frame, CELL_ROWS, self.on)
+        progress(0.3)
         router = Router(centres, self.on)
         base_homes = router.homes(job.base, job.base_rows, frame)
         query_homes = base_homes if job.skip_self else router.homes(job.queries, job.query_rows, frame)
         self.adopt(Cells(centres, frame, base_homes, query_homes, 0, 0), router)
-        self._find_truths(0, 1)
-        self.cells = replace(self.cells, probes=self._tuned_probes())
-        return self.cells if self.cells.probes else None
+        progress(0.6)
+        probes = self._tuned_probes()
+        walks = job.skip_self and probes >= WALK_FROM_PROBES and best_instruction_set()
+        before = max(FEWEST_PROBES, probes // _PROBES_SAVED_BY_WALKING) if walks else 0
+        self.cells = replace(self.cells, probes=probes, probes_before_walking=before)
+        return self.cells if probes else None
 
     def adopt(self, cells: Cells, router: Router | None = None) -> None:
         """Use cells that were planned before, on any machine."""
         self.cells = cells
         self._search = CellSearch(self.job, cells, router or Router(cells.centres, self.on), self.device)
 
-    def search_part(self, start: int, stop: int, progress: Progress) -> tuple[np.ndarray, Neighbors]:
-        """The slots and answers of the cells that begin in this span of the queries, taken cell by cell."""
+    def search_part(self, start: int, stop: int) -> Part:
+        """The probing for this span of the queries, taken cell by cell."""
+        if probes := self.cells.probes_before_walking:
+            return self._search.starts(self.job, slice(start, stop), probes, lambda _: None)._asdict()
         order = by_home(self.cells.query_homes)
         homes = self.cells.query_homes[order]
+        # A cell's queries stay together, since its crowds are searched together.
         begins = np.searchsorted(homes, homes)
         own = (start <= begins) & (begins < stop)
         slots = order[own]
         job = replace(
             self.job.asking(slots), found=_empty_lists(len(slots), self.job.k), slots=np.arange(len(slots))
         )
-        self._search.improve(job, homes[own], self.cells.probes, progress)
-        return slots, job.found
+        self._search.improve(job, homes[own], self.cells.probes, lambda _: None)
+        return {"slots": slots, **job.found._asdict()}
 
-    def assemble(self, parts: Iterable[tuple[np.ndarray, Neighbors]], progress: Progress) -> Graph | None:
-        """The graph from the `search_part` of each query."""
+    def assemble(self, parts: Sequence[Part], progress: Progress) -> Graph | None:
+        """The graph from the parts of all the queries, in order."""
+        if self.cells.probes_before_walking:
+            starts = (_concatenated([part[name] for part in parts]) for name in Starts._fields)
+            return self._walked(Starts(*starts), progress)
         job = self._with_lists()
-        for slots, found in parts:
-            job.found.indices[slots], job.found.distances[slots] = found
+        for part in parts:
+            for name, values in job.found._asdict().items():
+                values[part["slots"]] = part[name]
         return self._checked(job, progress)
 
     def _with_lists(self) -> SearchJob:
         return replace(self.job, found=_empty_lists(len(self.job.slots), self.job.k))
 
+    def _probe(self, job: SearchJob, progress: Progress, walk: Shortlist | None = None) -> None:
+        self._search.improve(job, self.cells.query_homes, self.cells.probes, progress, walk)
+
+    def _walked(self, starts: Starts, progress: Progress) -> Graph | None:
+        cpu = Hardware.choose(self.job.base.width, 0, [])
+        walker = Walker(self.job.base, self._search.base, self.cells.frame, starts, cpu)
+
+        def walk(breadth: int) -> Shortlist:
+            return lambda part, length: walker.nearest(part.query_rows, length, breadth)
+
+        # A step in breadth costs about what a probe does. The narrowest still fills the far end of a list.
+        breadth = _least(
+            max(_NARROWEST_WALK, self.k // 4),
+            lambda breadth: breadth <= max(self.k, self.cells.probes),
+            lambda breadth: self._is_enough(self.cells.probes, walk(breadth)),
+        )
+        job = self._with_lists()
+        self._probe(job, progress, walk(breadth) if breadth else None)
+        return self._checked(job, progress)
+
     def _tuned_probes(self) -> int:
-        """Nearly the fewest that are enough, or 0."""
+        return _least(max(FEWEST_PROBES, 4 * self.job.k // CELL_ROWS), self._worthwhile, self._is_enough)
+
+    def _is_enough(self, probes: int, walk: Shortlist | None = None) -> bool:
+        if 0 not in self._truths:
+            self._find_truths(0, 1)
         truth = self._truths[0]
-
-        def enough(probes: int) -> bool:
-            trial = replace(truth, found=no_neighbors(len(truth.slots), truth.k))
-            self._search.improve(trial, np.zeros_like(trial.slots), probes, lambda _: None)
-            return 1 - _recall(trial.found.distances, truth) <= _TUNING_MISSES * (1 - self.recall)
-
-        low = high = max(FEWEST_PROBES, 4 * self.job.k // CELL_ROWS)
-        while (worthwhile := self._worthwhile(high)) and not enough(high):
-            low, high = high, high + (high + 1) // 2
-        while worthwhile and high - low > max(1, high // 12):
-            middle = (low + high) // 2
-            low, high = (low, middle) if enough(middle) else (middle, high)
-        return high if worthwhile else 0
+        trial = replace(truth, found=no_neighbors(len(truth.slots), self.job.k if walk else truth.k))
+        self._search.improve(trial, self.cells.query_homes[self._sample(0)], probes, lambda _: None, walk)
+        return 1 - _recall(trial.found.distances, truth) <= _TUNING_MISSES * (1 - self.recall)
 
     def _worthwhile(self, probes: int) -> bool:
         few = self.job.asking(slice(0, None, len(self.job.slots) // 256 + 1))
@@ -126,7 +162,7 @@ class Approximation:
             self.cells, seed = replace(self.cells, probes=2 * self.cells.probes), seed + 1
             if not self._worthwhile(self.cells.probes):
                 return None
-            self._search.improve(job, self.cells.query_homes, self.cells.probes, lambda _: progress(1))
+            self._probe(job, lambda _: progress(1))
         return self._graph(job, recall)
 
     def _graph(self, job: SearchJob, recall: float) -> Graph:
@@ -147,7 +183,8 @@ class Approximation:
         job = self.job.asking(np.concatenate([self._sample(seed) for seed in seeds]))
         count = len(job.slots)
         job = replace(job, found=no_neighbors(count, min(self.k, RECALL_AT)), slots=np.arange(count))
-        engine.improve(job, self.device)
+        for segment in row_blocks(len(job.base_rows), job.base.width, _TRUTH_VALUES):
+            engine.improve(job.among(segment), self.device)
         for seed, own in zip(seeds, np.split(job.slots, len(seeds)), strict=True):
             found = Neighbors(*(array[own] for array in job.found))
             self._truths[seed] = replace(job.asking(own), found=found, slots=np.arange(len(own)))
@@ -159,8 +196,9 @@ class Approximation:
             return None
         answers, numbers = matched(earlier, job.query_rows, job.base_rows)
         arrived = numbers < 0
-        changed = old.changed + len(old.base_homes) - len(numbers) + 2 * int(arrived.sum())
-        if changed > _MOST_CHANGED * len(numbers) or (answers < 0).mean() > _MOST_CHANGED:
+        come_or_gone = len(old.base_homes) - len(numbers) + 2 * int(arrived.sum())
+        changed, at_once = old.changed + come_or_gone, max(come_or_gone / len(numbers), (answers < 0).mean())
+        if changed > _MOST_CHANGED * len(numbers) or at_once > _MOST_CHANGED_AT_ONCE:
             return None
 
         router, frame = Router(old.centres, self.on), old.frame
@@ -188,6 +226,19 @@ class Approximation:
         return self._graph(job, recall) if recall >= self.recall else None
 
 
+def _least(start: int, allowed: Callable[[int], bool], enough: Callable[[int], bool]) -> int:
+    """Nearly the least effort from `start` on that is enough, or 0 if that is not allowed."""
+    low = high = start
+    while allowed(high) and not enough(high):
+        low, high = high, high + (high + 1) // 2
+    if not allowed(high):
+        return 0
+    while high - low > max(1, high // 12):
+        middle = (low + high) // 2
+        low, high = (low, middle) if enough(middle) else (middle, high)
+    return high
+
+
 def _recall(distances: np.ndarray, truth: SearchJob) -> float:
     """A row that ties with a true neighbour is as good as it."""
     return float((distances[:, : truth.k] <= truth.found.distances[:, -1:]).mean())
@@ -201,3 +252,8 @@ def _empty_lists(count: int, k: int) -> Neighbors:
 
     workers.run_all(fill, row_blocks(count, k))
     return found
+
+
+def _concatenated(arrays: list[np.ndarray]) -> np.ndarray:
+    shape = sum(map(len, arrays)), arrays[0].shape[1]
+    return np.concatenate(arrays, out=spilling(shape, arrays[0].dtype, MEMORY_BYTES))

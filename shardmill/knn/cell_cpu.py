@@ -18,7 +18,7 @@ from shardmill.machine_code import F32, I64, aligned_empty, splat
 _SPAN = 8 * STRIP
 # The nearest cells go first, after which few rows of the others are near enough to be listed.
 _FIRST_CELLS = 2
-_NOBODY = np.iinfo(np.int64).max
+NOBODY = np.iinfo(np.int64).max
 
 
 class _Lists(NamedTuple):
@@ -157,7 +157,7 @@ def _take_in(
             mask = _within(row[at:], scales[at:], norms[at:], (twice_scale, norm, limit))
             while mask:
                 j = at + np.int64(trailing_zeros(mask))
-                entries[np.uint64(count)] = np.int64(_ordered(row[np.uint64(j)])) << 32 | start + j
+                entries[np.uint64(count)] = np.int64(ordered(row[np.uint64(j)])) << 32 | start + j
                 count += 1
                 mask &= mask - np.uint64(1)
             if count > full:
@@ -166,14 +166,14 @@ def _take_in(
 
 
 @kernel
-def _ordered(bits: np.int32) -> np.int32:
+def ordered(bits: np.int32) -> np.int32:
     """Turns a float32's bits into an integer that sorts as it does, and back."""
     return np.int32(bits ^ (bits >> 31 & 0x7FFFFFFF))
 
 
 @kernel
-def _estimate(entry: int) -> np.float32:
-    return np.int32(_ordered(np.int32(entry >> 32))).view(np.float32)
+def estimate_in(entry: int) -> np.float32:
+    return np.int32(ordered(np.int32(entry >> 32))).view(np.float32)
 
 
 @kernel
@@ -187,8 +187,8 @@ def _prune(entries: np.ndarray, wanted: int) -> tuple[int, np.float32]:
     while True:
         middle = (low >> 1) + (high >> 1) + (low & high & 1)
         if guesses:
-            bits = np.float32(np.float32(0.5) * (_estimate(low) + _estimate(high))).view(np.int32)
-            middle, guesses = min(max(np.int64(_ordered(bits)) << 32, low), high), guesses - 1
+            bits = np.float32(np.float32(0.5) * (estimate_in(low) + estimate_in(high))).view(np.int32)
+            middle, guesses = min(max(np.int64(ordered(bits)) << 32, low), high), guesses - 1
         below = 0
         for place in range(len(entries)):
             below += entries[place] <= middle
@@ -200,7 +200,7 @@ def _prune(entries: np.ndarray, wanted: int) -> tuple[int, np.float32]:
         entry = entries[place]
         entries[np.uint64(kept)] = entry
         kept += entry <= middle
-    return kept, _estimate(middle)
+    return kept, estimate_in(middle)
 
 
 @kernel
@@ -210,7 +210,7 @@ def _close(lists: _Lists, kept: int) -> None:
         if count > kept:
             count = _prune(entries[:count], lists.wanted)[0]
         for place in range(count, kept):
-            entries[place] = _NOBODY
+            entries[place] = NOBODY
 
 
 @kernel
@@ -218,5 +218,5 @@ def _unpack(entries: np.ndarray, positions: np.ndarray, squares: np.ndarray) -> 
     for i in range(len(positions)):
         for place in range(positions.shape[1]):
             entry = entries[i, place]
-            positions[i, place] = -1 if entry == _NOBODY else entry & 0xFFFFFFFF
-            squares[i, place] = np.float32(np.inf) if entry == _NOBODY else _estimate(entry)
+            positions[i, place] = -1 if entry == NOBODY else entry & 0xFFFFFFFF
+            squares[i, place] = np.float32(np.inf) if entry == NOBODY else estimate_in(entry)

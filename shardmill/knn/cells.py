@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Protocol
 
 import numpy as np
@@ -24,8 +24,8 @@ CELL_ROWS = 160
 # So few centres are one cell. More go into cells of `GROUP_ROWS`.
 FEW_CENTRES = 768
 GROUP_ROWS = 96
-# Codes or answers above this size go to a temporary file.
-MEMORY_BYTES = 4 << 30
+# An array of codes or lists above this size go to a temporary file.
+MEMORY_BYTES = 2 << 30
 _TRAINING_ROWS_A_CELL = 32
 _TRAINING_ROUNDS = 4
 _BLOCK_QUERIES = 8192
@@ -69,10 +69,14 @@ class Hardware:
 
         return cls(Screen.int8_matrix(width), partial(TorchScanner, devices), PAGE)
 
-    def encode_queries(self, points: Points, rows: np.ndarray, frame: Frame) -> Codes:
+    @property
+    def query_screen(self) -> Screen:
+        """The same codes, as a plain matrix."""
         assert self.screen.packing
-        unpacked = replace(self.screen, packing=self.screen.packing._replace(panel=1, header=0))
-        return unpacked.encode(points, rows, frame)
+        return replace(self.screen, packing=self.screen.packing._replace(panel=1, header=0))
+
+    def encode_queries(self, points: Points, rows: np.ndarray, frame: Frame) -> Codes:
+        return self.query_screen.encode(points, rows, frame)
 
 
 class CellCodes:
@@ -82,15 +86,14 @@ class CellCodes:
         self, points: Points, rows: np.ndarray, homes: np.ndarray, cells: int, frame: Frame, on: Hardware
     ) -> None:
         self.on, self.sizes = on, np.bincount(homes, minlength=cells)
+        self.members, self._row_count = rows[by_home(homes)], len(points.data)
         room = -(-self.sizes // on.multiple) * on.multiple
         self.starts = np.r_[0, np.cumsum(room)]
         padding_before = np.cumsum(room - self.sizes) - (room - self.sizes)
         count, row_bytes = padded_rows(self.starts[-1]), on.screen.row_bytes
         self.rows = np.full(count, -1)
-        self.rows[np.arange(len(rows)) + np.repeat(padding_before, self.sizes)] = rows[by_home(homes)]
-        memory = spilling((count * row_bytes + CACHE_LINE,), np.int8, MEMORY_BYTES)
-        values = np.ndarray((count, row_bytes), np.int8, memory, -memory.ctypes.data % CACHE_LINE)
-        self.codes = Codes(values, *np.empty((3, count), np.float32))
+        self.rows[np.arange(len(rows)) + np.repeat(padding_before, self.sizes)] = self.members
+        self.codes = Codes(code_room(count, row_bytes), *np.empty((3, count), np.float32))
 
         def fill(block: slice) -> None:
             own = self.rows[block]
@@ -106,6 +109,13 @@ class CellCodes:
         """As a `Scanner` does, but with rows for positions."""
         positions, squares = self._scanner.nearest(queries, probes, count)
         return np.where(positions < 0, -1, self.rows[positions]), squares
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """Each row's place among the `members`, or −1. The spare last entry is for row −1."""
+        numbers = np.full(self._row_count + 1, -1, np.int32)
+        numbers[self.members] = np.arange(len(self.members))
+        return numbers
 
     def less(self, amounts: np.ndarray) -> "CellCodes":
         """The same codes, whose estimates are lower by an amount for each position."""
@@ -154,9 +164,14 @@ def k_means(points: Points, rows: np.ndarray, frame: Frame, cell_rows: int, on: 
     centres = _means(points, seeds, np.arange(count), frame)
     for _ in range(_TRAINING_ROUNDS):
         router = Router(centres, on)
-        places = np.argsort(router.groups.rows[router.groups.rows >= 0])
+        places = np.argsort(router.groups.members)
         centres = _means(points, sample, places[router.homes(points, sample, frame)], frame)
     return centres
+
+
+def code_room(count: int, row_bytes: int) -> np.ndarray:
+    memory = spilling((count * row_bytes + CACHE_LINE,), np.int8, MEMORY_BYTES)
+    return np.ndarray((count, row_bytes), np.int8, memory, -memory.ctypes.data % CACHE_LINE)
 
 
 def by_home(homes: np.ndarray) -> np.ndarray:

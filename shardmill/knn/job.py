@@ -87,7 +87,8 @@ class Frame:
 class Cells:
     """The plan of an approximate search: centres in a frame, each row's own cell, and how many to probe.
 
-    `changed` counts the base rows that have come or gone since the centres were made.
+    `changed` counts the base rows that have come or gone since the centres were made. A self-search
+    with `probes_before_walking` probes only so many, and finds the rest among neighbours' neighbours.
     """
 
     centres: np.ndarray
@@ -96,6 +97,7 @@ class Cells:
     query_homes: np.ndarray
     probes: int
     changed: int
+    probes_before_walking: int = 0
 
 
 class Graph(NamedTuple):

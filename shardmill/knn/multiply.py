@@ -16,6 +16,7 @@ import numpy as np
 from llvmlite import ir
 
 from shardmill.machine_code import (
+    CACHE_LINE,
     F64,
     I8,
     I16,
@@ -32,6 +33,8 @@ from shardmill.machine_code import (
 # The rows of one call's left operand: a whole number of panels in every instruction set.
 STRIP = 48
 UNROLL = 4
+# The scattered product fetches so many rows ahead.
+ROWS_AHEAD = 8
 
 
 def _sdot(code: Routine, sums: Any, left: Any, right: Any) -> Any:
@@ -152,6 +155,44 @@ def gathering_product(isa: InstructionSet) -> Routine:
         sums = _chunk_sums(code, isa, starts, 4, columns, steps)
         corner = code.at(code.at(out, panel, 4 * isa.panel), code.mul(group, I64(isa.rows)), out_stride)
         _add_sums(code, isa, sums, chunk, corner, out_stride)
+    code.ret(F64(0))
+    return code
+
+
+@cache
+def compiled_scattered_product(isa: InstructionSet) -> int:
+    return scattered_product(isa).compile()
+
+
+def scattered_product(isa: InstructionSet) -> Routine:
+    """(signed row, offset rows, their width, 8 more bytes to fetch for each, int32 picks, count, int32 out).
+
+    The width is in whole cache lines. It reads `ROWS_AHEAD` picks beyond the count, only to fetch them.
+    """
+    code = Routine(POINTER, POINTER, I64, POINTER, POINTER, I64, POINTER)
+    query, rows, width, beside, picks, count, out = code.function.args
+    words, lines = ir.VectorType(I32, isa.lanes), code.udiv(width, I64(CACHE_LINE))
+
+    def pick(place: Any) -> Any:
+        return code.sext(code.read(I32, code.at(picks, place, 4)), I64)
+
+    with code.loop(count) as place:
+        own, upcoming = pick(place), pick(code.add(place, I64(ROWS_AHEAD)))
+        code.prefetch(code.at(beside, own, 8), 8)
+        row, ahead, sums = code.at(rows, own, width), code.at(rows, upcoming, width), [words(None)]
+        with code.loop(lines, sums) as line:
+            code.prefetch(code.at(ahead, line, CACHE_LINE), CACHE_LINE)
+            for part in range(0, CACHE_LINE, 4 * isa.lanes):
+                pair = [
+                    code.read(words, code.at(code.at(side, line, CACHE_LINE), part)) for side in (row, query)
+                ]
+                if isa.narrow:
+                    narrow = isa.step(code, ir.VectorType(I16, 2 * isa.lanes)(None), *pair)
+                    sums[0] = code.add(sums[0], code.pair_totals(narrow))
+                else:
+                    sums[0] = isa.step(code, sums[0], *pair)
+        total = code.instruction(f"llvm.vector.reduce.add.v{isa.lanes}i32", I32, sums[0])
+        code.write(total, code.at(out, place, 4))
     code.ret(F64(0))
     return code
 

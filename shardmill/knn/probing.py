@@ -1,21 +1,32 @@
 """Searches each query's nearest cells: the codes make a shortlist, and its rows are measured exactly."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from shardmill.knn import engine, workers
-from shardmill.knn.cells import CELL_ROWS, CellCodes, Router, by_home, query_blocks
+from shardmill.knn.arrays import spilling
+from shardmill.knn.cells import CELL_ROWS, MEMORY_BYTES, CellCodes, Router, by_home, query_blocks
 from shardmill.knn.copies import without_surplus_copies
 from shardmill.knn.jit import kernel
 from shardmill.knn.job import Cells, Progress, SearchJob
 from shardmill.knn.rerank import insert
 from shardmill.knn.rows import distance_to, load_row, row_buffer, source
+from shardmill.knn.walking import LISTED, Starts
 
 _LONGER = 8
 CROWDED = 8 * CELL_ROWS
 _ROWS_AHEAD = 3
+# So many of each query's nearest rows by the codes, and their estimated squared distances.
+Shortlist = Callable[[SearchJob, int], tuple[np.ndarray, np.ndarray]]
+
+
+def shortlist_length(k: int) -> int:
+    """Room for the query's own row, and for the few that the codes put in the wrong order."""
+    return k + k // 16 + 6
 
 
 class CellSearch:
@@ -30,20 +41,49 @@ class CellSearch:
         kept[crowded] = np.isin(job.base_rows[crowded], without_surplus_copies(job.among(crowded)).base_rows)
         self.base = CellCodes(job.base, job.base_rows[kept], homes[kept], router.count, self.frame, router.on)
 
-    def improve(self, job: SearchJob, homes: np.ndarray, probes: int, progress: Progress) -> None:
-        """Fill the job's answers from so many cells each. `homes` has its queries' own cells."""
-        order = by_home(homes)
-        job, homes = job.asking(order), homes[order]
-        length = job.k + job.k // 16 + 6
-        blurred = np.flatnonzero(self._shortlist(job, probes, length, progress))
-        blurred = blurred[
-            self._shortlist(job.asking(blurred), probes, _LONGER * length, lambda _: progress(1))
-        ]
-        # These are among hundreds of rows that the codes can't tell apart, so the exact search must.
+    def improve(
+        self,
+        job: SearchJob,
+        homes: np.ndarray,
+        probes: int,
+        progress: Progress,
+        walk: Shortlist | None = None,
+    ) -> None:
+        """Fill the job's answers from so many cells each, or by a `walk`. `homes` has the queries' cells."""
+
+        def probe(part: SearchJob, length: int) -> tuple[np.ndarray, np.ndarray]:
+            codes = self.router.on.encode_queries(part.queries, part.query_rows, self.frame)
+            return self.base.nearest(codes, self.router.probes(codes, len(part.slots), probes), length)
+
+        length = shortlist_length(job.k)
+        blurred = by_home(homes)
+        tries = [(walk, length)] if walk else []
+        for shortlist, size in [*tries, (probe, length), (probe, _LONGER * length)]:
+            blurred = blurred[self._take_in(job.asking(blurred), shortlist, size, probes, progress)]
+            progress = partial(_finished, progress)
+        # These are among hundreds of rows that the codes can't tell apart, or in nearly empty cells.
         for family in np.split(blurred, np.flatnonzero(np.diff(homes[blurred])) + 1) if len(blurred) else ():
             engine.improve(self._among_nearby(job.asking(family), probes), self.device)
             progress(1)
         engine.improve(job.asking(job.found.indices[job.slots, -1] < 0), self.device)
+
+    def starts(self, job: SearchJob, span: slice, probes: int, progress: Progress) -> Starts:
+        """Where the walks of a self-search start, for this span of the cells' members."""
+        rows, length = self.base.members[span], max(shortlist_length(job.k), LISTED) + 1
+        shapes = (len(rows), min(probes, self.router.count)), (len(rows), length)
+        starts, done = Starts(*(spilling(shape, np.int32, MEMORY_BYTES) for shape in shapes)), [0]
+        numbers = self.base.numbers
+
+        def fill(block: slice) -> None:
+            codes = self.router.on.encode_queries(job.base, rows[block], self.frame)
+            starts.cells[block] = cells = self.router.probes(codes, len(rows[block]), probes)
+            starts.nearest[block] = numbers[self.base.nearest(codes, cells, length)[0]]
+            done.append(len(cells))
+
+        workers.run_all(
+            fill, query_blocks(len(rows), length + probes), lambda: progress(sum(done) / max(1, len(rows)))
+        )
+        return starts
 
     def rows_scanned(self, job: SearchJob, probes: int) -> float:
         """For each query, on average."""
@@ -60,17 +100,16 @@ class CellSearch:
         rows = [self.base.rows[starts[cell] : starts[cell] + sizes[cell]] for cell in cells[cells >= 0]]
         return replace(job, base_rows=np.sort(np.concatenate([job.base_rows[:0], *rows])))
 
-    def _shortlist(self, job: SearchJob, probes: int, length: int, progress: Progress) -> np.ndarray:
-        """Take in each query's nearest `length` codes. Returns which lists are too blurred to trust."""
+    def _take_in(
+        self, job: SearchJob, shortlist: Shortlist, length: int, probes: int, progress: Progress
+    ) -> np.ndarray:
+        """Measure each query's shortlist. Returns which lists are too short or too blurred to trust."""
         count = len(job.slots)
         blurred, done = np.zeros(count, bool), [0]
 
         def answer(block: slice) -> None:
             part = job.asking(block)
-            codes = self.router.on.encode_queries(part.queries, part.query_rows, self.frame)
-            rows, squares = self.base.nearest(
-                codes, self.router.probes(codes, len(part.slots), probes), length
-            )
+            rows, squares = shortlist(part, length)
             _measure(
                 (source(part.queries), part.query_rows, source(part.base), row_buffer(part.queries)),
                 (part.found.indices, part.found.distances, part.slots, part.skip_self),
@@ -84,6 +123,10 @@ class CellSearch:
         if count:
             workers.run_all(answer, query_blocks(count, length + probes), lambda: progress(sum(done) / count))
         return blurred
+
+
+def _finished(progress: Progress, _: float) -> None:
+    progress(1)
 
 
 @kernel
@@ -107,7 +150,7 @@ def _measure(
             filled = insert(indices, distances, filled, row, distance)
             worst = max(worst, abs(squares[i, place] - _framed_square(distance, base.cosine, scale)))
         middle = _framed_square(distances[(len(distances) - 1) // 2], base.cosine, scale)
-        blurred[i] = distances[-1] > 0 and rows[i, -1] >= 0 and not squares[i, -1] - 2 * worst > middle
+        blurred[i] = distances[-1] > 0 and not (rows[i, -1] >= 0 and squares[i, -1] - 2 * worst > middle)
 
 
 @kernel

@@ -16,6 +16,7 @@ from shardmill.tasks.support.state import Graphs
 
 BASE = "base.npy"
 _CELL_ARRAYS = ("centres", "center", "base_homes", "query_homes")
+_CELL_COUNTS = ("probes", "changed", "probes_before_walking")
 Stored = tuple[dict[str, Path], dict[str, Any]]
 
 
@@ -41,7 +42,8 @@ def save_cells(cells: Cells, scratch: Path) -> Stored:
     paths = save_arrays(
         {f"{name}.npy": values for name, values in zip(_CELL_ARRAYS, arrays, strict=True)}, scratch
     )
-    return paths, {"cells": {"scale": cells.frame.scale, "probes": cells.probes, "changed": cells.changed}}
+    counts = {name: getattr(cells, name) for name in _CELL_COUNTS}
+    return paths, {"cells": counts | {"scale": cells.frame.scale}}
 
 
 def save_graph(graph: Graph, scratch: Path) -> Stored:
@@ -55,14 +57,29 @@ def save_graph(graph: Graph, scratch: Path) -> Stored:
 
 
 def load_cells(result: Result) -> Cells:
-    arrays = []
-    for name in _CELL_ARRAYS:
+    def load(name: str) -> np.ndarray:
         with mapped(result, f"{name}.npy") as values:
-            arrays.append(np.array(values))
-    (centres, center, base_homes, query_homes), facts = arrays, result.summary["cells"]
+            return np.array(values)
+
+    centres, center, base_homes, query_homes = map(load, _CELL_ARRAYS)
+    facts = result.summary["cells"]
     return Cells(
-        centres, Frame(center, facts["scale"]), base_homes, query_homes, facts["probes"], facts["changed"]
+        centres,
+        Frame(center, facts["scale"]),
+        base_homes,
+        query_homes,
+        *(facts[name] for name in _CELL_COUNTS),
     )
+
+
+@contextmanager
+def mapped_parts(parts: list[Result]) -> Iterator[list[dict[str, np.ndarray]]]:
+    """All the arrays of each, by name."""
+    with ExitStack() as stack:
+        yield [
+            {Path(name).stem: stack.enter_context(mapped(part, name)) for name in part.hashes}
+            for part in parts
+        ]
 
 
 @contextmanager

@@ -96,6 +96,7 @@ class Threads:
 
 
 def test_a_cluster_gives_the_same_graph_and_leaks_are_still_searched_exactly(recipe, tmp_path, monkeypatch):
+    monkeypatch.setattr(approximate, "WALK_FROM_PROBES", 0)
     local = flows.run(recipe, overrides=["neighbors.exact=false"])
     cluster, compute_graphs = Threads(), stage.compute_graphs
 

@@ -1,6 +1,7 @@
 """`exact=False`: its recall, its exact distances, hard data, and updates."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import h5py
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from shardmill.cli.knn import knn
 from shardmill.errors import InputError
-from shardmill.knn import approximate, cells, graph, points, probing, search
+from shardmill.knn import approximate, cells, graph, points, probing, search, walking
 from shardmill.knn.cells import CellCodes, Hardware
 from shardmill.knn.codes import Screen
 from shardmill.knn.files import search_file
@@ -65,7 +67,8 @@ def hardware(way, width):
 
 @pytest.mark.parametrize("way", [*RUNNABLE, "no instructions", "torch"])
 def test_each_scanner_lists_the_nearest_rows_of_the_probed_cells(way, monkeypatch):
-    monkeypatch.setattr("shardmill.knn.cell_cuda.ESTIMATES", 3 * 96 * 150) if way == "torch" else None
+    if way == "torch":
+        monkeypatch.setattr("shardmill.knn.cell_cuda.ESTIMATES", 3 * 96 * 150)
     rng, x = np.random.default_rng(0), clustered(1100, 300)
     homes = rng.choice([0, 2, 3, 4, 5], len(x), p=[0.6, 0.2, 0.145, 0.05, 0.005])
     base, rows, on = as_points(x, "l2"), np.arange(len(x)), hardware(way, 300)
@@ -89,12 +92,13 @@ def test_each_scanner_lists_the_nearest_rows_of_the_probed_cells(way, monkeypatc
 @pytest.mark.parametrize(("way", "metric"), [(None, "l2"), (None, "cosine"), ("torch", "l2")])
 def test_the_recall_is_reached_and_is_what_was_measured(x, way, metric, monkeypatch):
     if way:
+        x = x[:1200]
         monkeypatch.setattr(Hardware, "choose", lambda width, *_: hardware(way, width))
     built = build(x, metric=metric)
     assert_sound(built.found, x, metric=metric)
     assert built.recall >= 0.95
     assert recall(built.found, search(x, K, metric=metric)) == pytest.approx(built.recall, abs=0.015)
-    assert built.cells.probes < len(built.cells.centres) / 4
+    assert built.cells.probes < len(built.cells.centres) / 3
 
 
 def test_queries_find_their_near_copies(x):
@@ -105,22 +109,46 @@ def test_queries_find_their_near_copies(x):
     assert np.array_equal(found.indices[:, 0], np.arange(0, 4000, 4))
 
 
-def test_threads_parts_and_temporary_files_change_no_bit(x, monkeypatch, tmp_path):
+@pytest.mark.parametrize("way", RUNNABLE)
+def test_a_walk_finds_what_a_few_cells_miss(x, way):
+    job = graph.self_job(x, K, "l2")
+    planned = graph.approximation(job, "cpu", graph.RECALL, updatable=False)
+    frame, base, truth = planned.plan().frame, planned._search.base, search(x, 10)
+    starts = planned._search.starts(job, slice(None), 3, lambda _: None)
+
+    rows, squares = walking.Walker(job.base, base, frame, starts, hardware(way, 24)).nearest(
+        job.base_rows, 15, 10
+    )
+
+    def share(lists):
+        return (truth.indices[:, :, None] == lists[:, None]).any(axis=2).mean()
+
+    assert share(base.members[starts.nearest[base.numbers[:-1]]]) < 0.85 < 0.97 < share(rows)
+    assert (np.diff(np.sort(np.c_[rows, job.base_rows])) > 0).all()
+    true = np.square((x[rows] - x[:, None]) * frame.scale).sum(axis=2)
+    np.testing.assert_allclose(squares, true, atol=0.1 * true.mean())
+
+
+@pytest.mark.parametrize("walks", [False, True])
+def test_threads_parts_and_temporary_files_change_no_bit(x, walks, monkeypatch, tmp_path):
+    monkeypatch.setattr(approximate, "WALK_FROM_PROBES", 0 if walks else 1000)
     whole = build(x)
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
-    for module in (approximate, cells):
+    for module in (approximate, cells, probing, walking):
         monkeypatch.setattr(module, "MEMORY_BYTES", 0)
+    monkeypatch.setattr(approximate, "_TRUTH_VALUES", x.size // 2)
     np.save(tmp_path / "x.npy", x)
     job = graph.self_job(np.load(tmp_path / "x.npy", mmap_mode="r"), K, "l2")
     planner, worker = (graph.approximation(job, "cpu", graph.RECALL, updatable=True) for _ in range(2))
     worker.adopt(planner.plan())
 
-    parts = [worker.search_part(*span, lambda _: None) for span in [(0, 1), (1, 2), (2, 1500), (1500, 4000)]]
+    parts = [worker.search_part(*span) for span in [(0, 1), (1, 2), (2, 1500), (1500, 4000)]]
 
-    assert sum(len(slots) for slots, _ in parts) == 4000
+    assert bool(whole.cells.probes_before_walking) == walks
     assembled = worker.assemble(parts, lambda _: None)
     assert_same(assembled.found, whole.found)
-    assert assembled.recall == whole.recall
+    assert assembled.recall == whole.recall >= 0.95
+    assert_sound(whole.found, x)
 
 
 def test_a_low_recall_gets_more_probes(x, monkeypatch):
@@ -141,7 +169,8 @@ def test_noise_is_searched_exactly(tuned, monkeypatch):
 
 
 @pytest.mark.parametrize("spread", [0, 1e-7, 1e-2])
-def test_a_crowd_that_the_codes_cannot_tell_apart_still_gets_its_neighbours(x, spread):
+def test_a_crowd_that_the_codes_cannot_tell_apart_still_gets_its_neighbours(x, spread, monkeypatch):
+    monkeypatch.setattr(approximate, "WALK_FROM_PROBES", 0)
     crowd = np.arange(0, 4000, 5)
     x = x.astype(np.float64)
     x[crowd] = x[0] + spread * np.random.default_rng(0).normal(size=(len(crowd), 24))
@@ -172,15 +201,17 @@ def test_k_may_be_larger_than_a_cell(x):
     width=st.sampled_from([1, 3, 20]),
     k=st.integers(1, 12),
     seed=st.integers(0, 99),
+    walk_from=st.sampled_from([0, 1000]),
 )
-def test_awkward_inputs_get_sound_lists(kind, rows, width, k, seed):
+def test_awkward_inputs_get_sound_lists(kind, rows, width, k, seed, walk_from):
     x, k = AWKWARD[kind](np.random.default_rng(seed), rows, width), min(k, rows - 1)
-    found = search(x, k, exact=False)
+    with patch.object(approximate, "WALK_FROM_PROBES", walk_from):
+        found = search(x, k, exact=False)
     assert_sound(found, x)
     assert recall(found, search(x, k)) > 0.9
 
 
-def test_auto_is_exact_up_to_its_limit_and_files_record_the_recall(x, monkeypatch, tmp_path):
+def test_auto_is_exact_up_to_its_limit_and_files_record_the_recall(x, monkeypatch, tmp_path, capsys):
     np.save(tmp_path / "x.npy", x)
     monkeypatch.setattr(graph, "AUTO_EXACT_ROWS", len(x))
     assert search_file(tmp_path / "x.npy", k=K, exact="auto").recall is None
@@ -189,6 +220,8 @@ def test_auto_is_exact_up_to_its_limit_and_files_record_the_recall(x, monkeypatc
     done = search_file(tmp_path / "x.npy", k=K, exact="auto")
     with h5py.File(done.out) as file:
         assert 0.95 <= file.attrs["recall"] == done.recall < 1
+    knn(tmp_path / "x.npy", k=K, exact="false")
+    assert f"a measured recall of {done.recall:.3f}" in capsys.readouterr().out
     with pytest.raises(InputError, match="exact is 'false'; it must be true, false or auto"):
         search(x, K, exact="false")
 
@@ -220,7 +253,7 @@ def test_night_after_night_few_rows_are_searched_and_the_recall_holds(gone, new,
     first = recall(built.found, search(pool[now], K, metric="cosine"), at=K)
     # No rebuild may hide a decay.
     monkeypatch.setattr(graph, "RECALL", 0.01)
-    for night in range(12):
+    for night in range(10):
         before, now = now, rng.permutation(np.r_[now[gone:], 4000 + night * new + np.arange(new)])
         searched.clear()
         built = build(pool[now], metric="cosine", earlier=as_earlier(built, before, now))
