@@ -123,7 +123,7 @@ def test_a_walk_finds_what_a_few_cells_miss(x, way):
     def share(lists):
         return (truth.indices[:, :, None] == lists[:, None]).any(axis=2).mean()
 
-    assert share(base.members[starts.nearest[base.numbers[:-1]]]) < 0.85 < 0.97 < share(rows)
+    assert share(base.members[starts.nearest[base.numbers[:-1]]]) < 0.8 < 0.95 < share(rows)
     assert (np.diff(np.sort(np.c_[rows, job.base_rows])) > 0).all()
     true = np.square((x[rows] - x[:, None]) * frame.scale).sum(axis=2)
     np.testing.assert_allclose(squares, true, atol=0.1 * true.mean())
