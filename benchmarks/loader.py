@@ -24,7 +24,7 @@ from typing import Any
 import common
 import loader_peers as peers
 
-from shardmill.loaders import ShardLoader, rendering
+from shardmill.loaders import ShardLoader
 from shardmill.store.versions import open_version
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -36,7 +36,7 @@ Rate = tuple[float, float, float]
 
 PARTS = ("disk", "usual", "buckets", "s3", "resume", "memory")
 # The photos of each folder are repeated up to this many batches.
-BATCHES = {"flowers": 62, "coco": 30, "chess": 12}
+BATCHES = {"flowers": 44, "coco": 24, "chess": 10}
 # The module and loader of each peer that decodes in threads of its own.
 PIPELINES = {"DALI": ("nvidia.dali", peers.dali), "SPDL": ("spdl.io", peers.spdl)}
 BUCKETS = [(448, 576), (512, 512), (576, 448)]
@@ -78,11 +78,6 @@ def ours(uri: str, cache: Path | None = None, **options: Any) -> ShardLoader:
         os.environ["SHARDMILL_CACHE"] = str(cache)
     options = {"image_size": peers.SIDE} | options
     return ShardLoader(uri, batch_size=peers.BATCH, num_workers=peers.WORKERS, **options)
-
-
-def ours_with_torch(uri: str) -> ShardLoader:
-    rendering.Resizer, rendering.resize_kernel = peers.TorchResizer, lambda: None  # type: ignore[misc,assignment]
-    return ours(uri)
 
 
 def in_new_process(work: Callable[[], Any]) -> Any:
@@ -127,9 +122,11 @@ def compare(title: str, rates: dict[str, list[Rate]]) -> None:
 
 def race(title: str, makers: dict[str, Callable[[], Iterable[Any]]], rounds: int) -> None:
     rates: dict[str, list[Rate]] = {name: [] for name in makers}
+    turns = list(makers)
     for _ in range(rounds):
-        for name, make in makers.items():
-            rates[name].append(in_new_process(partial(epoch_rate, make)))
+        for name in turns:
+            rates[name].append(in_new_process(partial(epoch_rate, makers[name])))
+        turns.reverse()  # whoever goes first finds the machine cold
     compare(title, rates)
 
 
@@ -137,7 +134,6 @@ def from_disk(work: Path, rounds: int, *, fastest: bool, usual: bool) -> None:
     version = Path(open_version(work / "datasets/pets").uri)
     makers: dict[str, Callable[[], Iterable[Any]]] = {"shardmill": partial(ours, str(version))}
     if fastest:
-        makers["shardmill with torch's resize"] = partial(ours_with_torch, str(version))
         makers |= {
             name: partial(PIPELINES[name][1], version / "folder/train") for name in installed(PIPELINES)
         }

@@ -8,11 +8,8 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-import cv2
-import numpy as np
 import torch
 from PIL import Image
-from torch.nn.functional import interpolate
 from torch.utils.data import DataLoader
 from torchvision import transforms
 from torchvision.datasets import ImageFolder
@@ -20,7 +17,6 @@ from torchvision.io import decode_image, read_file
 from torchvision.transforms import v2
 
 from shardmill.loaders.batches import Normaliser
-from shardmill.loaders.resizing import Resizer
 
 os.environ["LITDATA_DISABLE_VERSION_CHECK"] = "1"
 
@@ -175,23 +171,6 @@ def spdl(root: Path) -> Iterable[Any]:
     pipeline = builder.add_sink(2).build(num_threads=WORKERS)
     with pipeline.auto_stop():
         yield from pipeline
-
-
-class TorchResizer(Resizer):
-    """The loader with torch's uint8 resize for its own. Four interleaved channels are torch's fastest."""
-
-    def crop_and_resize(
-        self, picture: Image.Image, box: tuple[int, ...], flip: bool, out: np.ndarray
-    ) -> None:
-        left, top, right, bottom = box
-        cropped = np.empty((1, bottom - top, right - left, 4), np.uint8)
-        canvas = Image.frombuffer("RGBX", (right - left, bottom - top), cropped, "raw", "RGBX", 0, 1)
-        canvas.im.paste(picture.im, (-left, -top, picture.width - left, picture.height - top))
-        pixels = torch.from_numpy(cropped).permute(0, 3, 1, 2)
-        resized = interpolate(pixels, out.shape[1:], mode="bilinear", antialias=True)
-        # OpenCV mirrors and splits interleaved channels several times as fast as torch.
-        interleaved = resized[0].permute(1, 2, 0).numpy()
-        cv2.split(cv2.flip(interleaved, 1) if flip else interleaved, [*out, np.empty_like(out[0])])
 
 
 def _random_crop(width: int, height: int) -> tuple[int, int, int, int]:

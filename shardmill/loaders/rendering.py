@@ -6,7 +6,7 @@ import numpy as np
 
 from shardmill.images import decode
 from shardmill.images.containers import START_OF_SCAN, jpeg_segments
-from shardmill.loaders.resizing import Resizer, resize_kernel
+from shardmill.loaders.resizing import crop_and_resize
 from shardmill.loaders.views import View
 
 _BASELINE_FRAME = 0xC0
@@ -21,27 +21,23 @@ class Prepared(NamedTuple):
     view: View
 
 
-class Renderer:
-    def __init__(self) -> None:
-        resize_kernel()  # forked workers inherit it
-        self._resizer = Resizer()
+def prepare(data: bytes, size: list[int], view: View) -> Prepared:
+    rows = min(size[1], view.top + view.height + _ROWS_THAT_BLEND)
+    return Prepared(_first_rows(data, rows), size[0], (size[0] // view.shrink, rows // view.shrink), view)
 
-    def prepare(self, data: bytes, size: list[int], view: View) -> Prepared:
-        rows = min(size[1], view.top + view.height + _ROWS_THAT_BLEND)
-        return Prepared(_first_rows(data, rows), size[0], (size[0] // view.shrink, rows // view.shrink), view)
 
-    def draw(self, prepared: Prepared, out: np.ndarray) -> None:
-        """`out` is uint8, of shape (3, height, width). What the view does not fill becomes black."""
-        data, stored_width, at_least, view = prepared
-        left, top, width, height, flip, shrink, _, _, out_width, out_height = view
-        picture = decode(data, at_least=at_least)
-        box: tuple[int, ...] = left, top, left + width, top + height
-        if shrink > 1 and picture.width != stored_width:
-            box = tuple((edge + shrink // 2) // shrink for edge in box)
-        if (out_height, out_width) != out.shape[1:]:
-            out[:] = 0
-            out = out[:, *view.window]
-        self._resizer.crop_and_resize(picture, box, bool(flip), out)
+def draw(prepared: Prepared, out: np.ndarray) -> None:
+    """`out` is uint8, of shape (3, height, width). What the view does not fill becomes black."""
+    data, stored_width, at_least, view = prepared
+    left, top, width, height, flip, shrink, _, _, out_width, out_height = view
+    picture = decode(data, at_least=at_least)
+    box: tuple[int, ...] = left, top, left + width, top + height
+    if shrink > 1 and picture.width != stored_width:
+        box = tuple((edge + shrink // 2) // shrink for edge in box)
+    if (out_height, out_width) != out.shape[1:]:
+        out[:] = 0
+        out = out[:, *view.window]
+    crop_and_resize(picture, box, bool(flip), out)
 
 
 def _first_rows(data: bytes, rows: int) -> bytes:

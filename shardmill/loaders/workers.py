@@ -1,6 +1,7 @@
 """The processes that turn records into pixels. They hold nothing of the dataset: each job says all."""
 
 import contextlib
+import functools
 import math
 import os
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from shardmill.images.deep import with_levels
 from shardmill.loaders.masks import Outlines, mask_in_view, whole_view
 from shardmill.loaders.pool import JOBS_A_WORKER, Pool, WorkerDiedError, process_context
 from shardmill.loaders.reading import Reader, Record
+from shardmill.loaders.rendering import draw, prepare
 from shardmill.loaders.transforms import (
     Transform,
     apply_transform,
@@ -68,6 +70,15 @@ def _undecodable(record: Record, error: ImageError) -> DamagedError:
     return DamagedError(record.piece.uri, f"holds sample {record.id}, which {error}.")
 
 
+@functools.cache
+def _keep_freed_memory() -> None:
+    """After freeing a block of up to 32 MB, glibc keeps smaller ones for reuse.
+
+    Each picture's buffers would otherwise cost page faults, which can take longer than its resizing.
+    """
+    np.empty(30 << 20, np.uint8)
+
+
 class _Decoder:
     def __init__(
         self, reader: Reader, transform: Transform | None, slots: torch.Tensor, in_worker: bool
@@ -76,10 +87,6 @@ class _Decoder:
         self.transform = transform
         self.slots = slots.share_memory_() if in_worker else slots
         self.in_worker = in_worker
-        if transform is None:
-            from shardmill.loaders.rendering import Renderer  # LLVM, which no other loader needs
-
-            self.renderer = Renderer()
 
     def __call__(self, task: tuple[int, DecodeJob]) -> tuple[Any, np.ndarray | None, list[np.ndarray]]:
         slot, job = task
@@ -87,17 +94,18 @@ class _Decoder:
         features = np.stack(vectors) if vectors else None
         if self.transform is not None:
             return self._transformed(job, self.transform), features, self._masks(job)
+        _keep_freed_memory()
         self._render(job, job.pixels_in(self.slots[slot]))
         return None, features, self._masks(job)
 
     def _render(self, job: DecodeJob, pixels: np.ndarray) -> None:
-        images = map(self.renderer.prepare, self._images(job), job.sizes, map(View._make, job.views))
+        images = map(prepare, self._images(job), job.sizes, map(View._make, job.views))
         waiting = zip(job.images, images, pixels, strict=True)
         count = max(1, _PREPARED_BYTES * len(pixels) // sum(record.length for record in job.images))
         while prepared := list(islice(waiting, count)):
             for record, image, out in prepared:
                 try:
-                    self.renderer.draw(image, out)
+                    draw(image, out)
                 except ImageError as error:
                     raise _undecodable(record, error) from error
 

@@ -20,7 +20,7 @@ from shardmill.images import decode
 from shardmill.loaders import Augment, ShardDataset, catalog
 from shardmill.loaders.batches import Normaliser
 from shardmill.loaders.order import hashed
-from shardmill.loaders.rendering import Renderer
+from shardmill.loaders.rendering import draw, prepare
 from shardmill.loaders.views import View, choose_views
 from support.loading import ids_of, pixels_of, small_loader
 from support.pictures import encoded, picture
@@ -30,8 +30,7 @@ TRAIN_IDS = sorted(map(sample_id, range(50)))
 
 
 def rendered(data, size, view, side):
-    renderer, out = Renderer(), np.empty((3, side, side), np.uint8)
-    renderer.draw(renderer.prepare(data, size, View(*view, 0, 0, side, side)), out)
+    draw(prepare(data, size, View(*view, 0, 0, side, side)), out := np.empty((3, side, side), np.uint8))
     return out
 
 

@@ -2,6 +2,8 @@
 
 import itertools
 import json
+import tarfile
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -158,6 +160,15 @@ def test_boxes_and_masks_follow_their_pictures_and_nothing_is_stretched(tmp_path
             assert (classes_shown(image) == mask)[mask != 255].mean() > 0.95
             ((left, top, right, bottom),) = boxes.tolist()
             assert right - left == pytest.approx(bottom - top, rel=0.04)
+
+
+def test_a_dataset_of_the_first_release_loads_in_buckets(tmp_path):
+    with tarfile.open(Path(__file__).parents[1] / "release/format-1.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    dataset = tmp_path / "store/datasets/shapes"
+    assert pixels_of(bucketed(dataset)) == pixels_of(
+        bucketed(dataset, buckets=None, image_size=24, augment=False)
+    )
 
 
 def test_drop_last_warns_of_a_bucket_that_never_comes(mixed, caplog):

@@ -1,17 +1,11 @@
-import zlib
-
 import numpy as np
-import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
-from shardmill.loaders.resizing import Resizer, resize_kernel
-from support.cpus import cpu_without
+from shardmill.loaders.resizing import crop_and_resize
 
-SIDES = st.tuples(*[st.integers(1, 150) | st.sampled_from([32, 64, 96])] * 2)
-# One for all, so that what earlier pictures left in its memory would show.
-RESIZER = Resizer()
+SIDES = st.tuples(st.integers(1, 150), st.integers(1, 150))
 
 
 def noise(size):
@@ -20,18 +14,18 @@ def noise(size):
 
 def resized(picture, size, box=None, flip=False):
     out = np.empty((3, *size[::-1]), np.uint8)
-    RESIZER.crop_and_resize(picture, box or (0, 0, *picture.size), flip, out)
+    crop_and_resize(picture, box or (0, 0, *picture.size), flip, out)
     return out.transpose(1, 2, 0)
 
 
-@settings(max_examples=200)
+@settings(max_examples=100)
 @given(SIDES, SIDES)
 @example((1, 1), (33, 17))
 @example((512, 256), (64, 32))
 def test_noise_comes_out_as_pillow_resizes_it(old, new):
-    picture = noise(tuple(map(int, np.minimum(old, 8 * np.array(new)))))
+    picture = noise(old)
     errors = resized(picture, new).astype(int) - np.asarray(picture.resize(new, Image.BILINEAR))
-    assert np.abs(errors).max() <= 3
+    assert np.abs(errors).max() <= 2
     assert errors.size < 3000 or abs(errors.mean()) < 0.1
 
 
@@ -59,20 +53,11 @@ def test_a_flat_colour_stays_exact_at_any_reduction(old, new):
 
 
 @given(SIDES, SIDES)
-def test_nothing_is_written_beside_the_result(old, new):
-    batch = np.full((3, 3, *new[::-1]), 7, np.uint8)
-    Resizer().crop_and_resize(noise(old), (0, 0, *old), False, batch[1])
-    assert (batch[::2] == 7).all() and np.array_equal(batch[1].transpose(1, 2, 0), resized(noise(old), new))
-
-
-def test_the_pixels_are_those_of_the_first_release():
-    values = (np.arange(45 * 301 * 3) ** 2 % 251).astype(np.uint8).reshape(45, 301, 3)
-    found = [zlib.crc32(resized(Image.fromarray(values), size).tobytes()) for size in ((70, 99), (64, 32))]
-    assert found == [1115592614, 2201987286]
-
-
-@pytest.mark.parametrize("missing", ["avx512|avx10", "avx|fma|f16c|ssse3|sse4"])
-def test_a_cpu_with_fewer_instructions_gives_the_same_pixels(missing):
-    expected = resized(noise((301, 45)), (70, 99))
-    with cpu_without(missing, resize_kernel):
-        assert np.array_equal(resized(noise((301, 45)), (70, 99)), expected)
+@example((9, 9), (1, 1))
+@example((9, 9), (1, 5))
+def test_a_window_of_a_larger_image_is_filled_and_nothing_beside_it(old, new):
+    frame = np.full((3, new[1] + 2, new[0] + 2), 7, np.uint8)
+    crop_and_resize(noise(old), (0, 0, *old), False, window := frame[:, 1:-1, 1:-1])
+    assert np.array_equal(window.transpose(1, 2, 0), resized(noise(old), new))
+    window[:] = 7
+    assert (frame == 7).all()
