@@ -12,6 +12,7 @@ from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpu_pool import Reply, Request, save_reply
 from shardmill.tasks.execution.session import session_for
 from shardmill.tasks.neighbors import compute_graphs
+from shardmill.tasks.output_graphs import compute_output_graphs
 from shardmill.tasks.support.public import stage_task
 from shardmill.tasks.support.recovery import discard_corrupt
 
@@ -21,7 +22,10 @@ def features(request: Request, reply_to: str | None = None) -> Reply:
     """Embed images and search their neighbours. The shardmill flow starts this one; don't run it by hand."""
     # A GPU pool needs no source's secret.
     request = replace(request, run=replace(request.run, recipe=resolved(request.run.recipe, only=["embed"])))
-    reply = Reply(Ledger(), request.vectors) if request.vectors else _embed(request)
+    if request.output_graphs:
+        reply = _output_graphs(request)
+    else:
+        reply = Reply(Ledger(), request.vectors) if request.vectors else _embed(request)
     if request.main and not reply.problem:
         reply = _neighbors(request, reply)
     if reply_to:
@@ -48,6 +52,14 @@ def _neighbors(request: Request, embedded: Reply) -> Reply:
         return Reply(executor.ledger, vectors, compute_graphs(executor, table, vectors))
 
     return _reply(request, "neighbors", embedded.ledger, search)
+
+
+@stage_task("neighbors")
+def _output_graphs(request: Request) -> Reply:
+    def search(executor: Executor) -> Reply:
+        return Reply(executor.ledger, output_graphs=compute_output_graphs(executor, request.output_graphs))
+
+    return _reply(request, "neighbors", Ledger(), search)
 
 
 def _reply(request: Request, stage: str, ledger: Ledger, work: Callable[[Executor], Reply]) -> Reply:

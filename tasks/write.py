@@ -16,7 +16,6 @@ from shardmill.formats.base import Dataset, Part, Rows, Writer
 from shardmill.formats.general import GeneralWriter
 from shardmill.formats.reuse import earlier_layout, layout_key, part_inputs, part_key
 from shardmill.guard import check_failures, check_something_is_left
-from shardmill.knn import search
 from shardmill.preflight.needs import carried_specs, output_specs
 from shardmill.recipe.outputs import ImageOutput, Output
 from shardmill.samples.codes import some
@@ -36,6 +35,7 @@ from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.execution.progress import Work
 from shardmill.tasks.execution.retries import part_task
+from shardmill.tasks.output_graphs import output_graphs, read_graph
 from shardmill.tasks.support.caching import (
     Outcome,
 )
@@ -177,16 +177,18 @@ def _write_output(
     done |= taken
     executor.take(Outcome(None, reused=sum(len(parts[key].rows) for key in done)))
 
-    missing, tasks = [key for key in parts if key not in done], []
+    missing, tasks, declared = [key for key in parts if key not in done], [], []
     for key in missing:
         rows, details = parts[key].rows, json.dumps(parts[key].details).encode()
         contents = {SAMPLES: table.take(rows), OBJECTS: objects_of(rows), _DETAILS: details}
         stored = save_result(run.store, f"{folders[key]}-inputs", contents)
         tasks.append({"part": ShardPart(parts[key].name, folders[key], len(rows)), "inputs": stored})
+        declared.append((writer.graph(parts[key].details), stored))
+    graphs = output_graphs(executor, state, declared)
     shared = {"listing": state.listing, "target": target, "output": output, "colors": colors}
     executor.map(
         write_part,
-        [shared | task for task in tasks],
+        [shared | task | {"graph": graph} for task, graph in zip(tasks, graphs, strict=True)],
         run.recipe.compute.workers or min(core_count(), 16),
         Work(f"write {output.format}", sum(len(parts[key].rows) for key in missing)),
     )
@@ -250,6 +252,7 @@ def write_part(
     part: ShardPart,
     inputs: Result,
     colors: list[str],
+    graph: Result | None,
 ) -> Outcome[None]:
     samples, advance = inputs.table(SAMPLES), meter().counter(str(part))
 
@@ -264,12 +267,7 @@ def write_part(
             run.store, samples[f"segment.{name}"][rows], samples[f"vector.{name}"][rows], np.float32
         )
 
-    def neighbors(matrix: np.ndarray, k: int, metric: str) -> tuple[np.ndarray, np.ndarray]:
-        # The recipe's GPU may be on another pool, so only its wish for the CPU is passed on.
-        return search(
-            matrix, k, metric=metric, device="cpu" if run.recipe.embedding.device == "cpu" else "auto"
-        )
-
+    neighbors = read_graph(graph) if graph else None
     rows = Rows(
         samples, inputs.table(OBJECTS), images, vectors, neighbors, masks=lambda: read_masks(samples, colors)
     )

@@ -41,6 +41,15 @@ class Part:
 
 
 @dataclass(frozen=True)
+class Graph:
+    """Each of a part's rows' exact `k` nearest others, by the `features` of that name, at unit length."""
+
+    name: str
+    features: str
+    k: int
+
+
+@dataclass(frozen=True)
 class Rows:
     """A part's samples, in the order of writing, with the means to read what belongs to them."""
 
@@ -50,8 +59,8 @@ class Rows:
     images: Callable[[], Iterator[bytes]]
     # Gives the float32 vectors of a slice of the samples, by a name that `features` declared.
     vectors: Callable[[str, slice], np.ndarray]
-    # Gives the indices and distances of the exact k nearest among a matrix's own rows: (matrix, k, metric).
-    neighbors: Callable[[np.ndarray, int, str], tuple[np.ndarray, np.ndarray]]
+    # The indices and distances of the graph that the writer declared for this part.
+    neighbors: tuple[np.ndarray, np.ndarray] | None = None
     # The images come from this same output, so they are not resized or encoded a second time.
     converted: bool = False
     # Yields each sample's mask as an upright grey PNG, or None.
@@ -84,6 +93,10 @@ class Writer(Generic[OptionsT]):
     def dataset_facts(self, samples: pa.Table, objects: pa.Table) -> Any:
         """As JSON, what a part with these rows takes from `dataset`. A change has it written again."""
         return asdict(self.dataset)
+
+    def graph(self, details: dict[str, Any]) -> Graph | None:
+        """The graph that a part needs. It is searched beforehand, where the GPUs are."""
+        return None
 
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
         """Write one part's files into an empty folder, and return what `finish` needs to know of them."""

@@ -215,9 +215,7 @@ class GeneralWriter(Writer[OptionsT]):
 
         objects = objects_of(removal.objects, samples)
         masks = functools.partial(read, index, MASK_PLACE)
-        rows = Rows(
-            with_columns(samples, facts), objects, images.__iter__, vectors, removal.neighbors, True, masks
-        )
+        rows = Rows(with_columns(samples, facts), objects, images.__iter__, vectors, None, True, masks)
         first = index.slice(0, 1).to_pylist()[0]
         name = first["shard"].removesuffix(self.suffix)
         details = {

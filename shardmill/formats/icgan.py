@@ -11,8 +11,8 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError
 from shardmill.formats import icgan_files
-from shardmill.formats.base import Dataset, Part, Rows, Writer
-from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking, Names, Search
+from shardmill.formats.base import Dataset, Graph, Part, Rows, Writer
+from shardmill.formats.icgan_files import FEATURES, FLIPPED, IMAGENET, Chunking, Names
 from shardmill.formats.names import safe_names
 from shardmill.formats.removal import Removal
 from shardmill.recipe.research_outputs import ICGAN_MODEL, IcganOutput
@@ -59,12 +59,17 @@ class IcganWriter(Writer[IcganOutput]):
             ]
         return parts
 
+    def graph(self, details: dict[str, Any]) -> Graph | None:
+        name = self._names(details["split"]).features
+        return Graph(name, FEATURES, self._k) if details["kind"] == "features" else None
+
     def write(self, details: dict[str, Any], rows: Rows, folder: Path) -> pa.Table:
         names = self._names(details["split"])
         if details["kind"] == "images":
             self._write_images(rows, folder / names.images)
         else:
             self._write_features(rows, folder / names.features)
+            assert rows.neighbors
             self._write_neighbors(names, rows.neighbors, folder)
         return pa.table({"file": sorted(path.name for path in folder.iterdir())})
 
@@ -85,12 +90,14 @@ class IcganWriter(Writer[IcganOutput]):
                         for rows in _rows_that_stay(values, stay):
                             new.add(dataset, rows)
                 if not is_images:
-                    self._write_neighbors(names, removal.neighbors, folder)
+                    with open_hdf5(folder / name, "r") as file:
+                        found = icgan_files.find_neighbors(
+                            file[FEATURES], name, self._k, removal.neighbors, folder
+                        )
+                    self._write_neighbors(names, found, folder)
         return dropped
 
-    def _write_neighbors(self, names: Names, search: Search, folder: Path) -> None:
-        with open_hdf5(folder / names.features, "r") as file:
-            found = icgan_files.find_neighbors(file[FEATURES], names.features, self._k, search, folder)
+    def _write_neighbors(self, names: Names, found: tuple[np.ndarray, np.ndarray], folder: Path) -> None:
         with icgan_files.create(folder / names.neighbors(self._k), len(found[0]), self._chunking) as file:
             file.add_neighbors(*found)
 

@@ -25,7 +25,7 @@ class Removal:
     gone: np.ndarray
     # Gives an empty folder, whose files join the new output when the block ends.
     writing: Callable[[], AbstractContextManager[Path]]
-    # As in `Rows`.
+    # Gives the indices and distances of the exact k nearest among a matrix's own rows: (matrix, k, metric).
     neighbors: Callable[[np.ndarray, int, str], tuple[np.ndarray, np.ndarray]]
 
     @property

@@ -2,7 +2,7 @@
 
 import uuid
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
 from prefect.deployments import run_deployment
@@ -10,6 +10,7 @@ from prefect.exceptions import ObjectNotFound
 from pydantic import TypeAdapter
 
 from shardmill.errors import DamagedError, InputError, ShardmillError
+from shardmill.formats.base import Graph
 from shardmill.outcome import Ledger
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.ownership import delete_units, owned_units
@@ -26,13 +27,17 @@ _REPLY = "reply.json"
 
 @dataclass(frozen=True)
 class Request:
-    """Without `vectors`, they are made first. The recipe's `main` features also get their graphs."""
+    """Without `vectors`, they are made first. The recipe's `main` features also get their graphs.
+
+    With `output_graphs`, each beside its part's inputs, only those are searched.
+    """
 
     run: Run
     table: StoredTable
     spec: FeatureSpec
     main: bool
     vectors: Result | None = None
+    output_graphs: list[tuple[Graph, Result]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,7 @@ class Reply:
     vectors: Result | None = None
     graphs: Graphs | None = None
     problem: str = ""
+    output_graphs: list[Result] = field(default_factory=list)
 
 
 def if_stored(executor: Executor, work: Callable[[Executor], T]) -> T | None:

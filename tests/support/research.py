@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from shardmill import embed
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows
+from shardmill.formats.icgan_files import unit_rows
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
 from shardmill.samples.features import FeatureSpec
@@ -33,12 +34,16 @@ def write_output(folder, samples, output, *, name="toy", classes=None):
         def vectors(key, block, data=data):
             return embed.load(specs[key], embed.resolve(specs[key], "cpu"), "cpu").embed(data[block])
 
+        neighbors = None
+        if graph := writer.graph(part.details):
+            matrix = vectors(graph.features, slice(None))
+            neighbors = search(unit_rows(matrix, graph.name, matrix), graph.k)
         rows = Rows(
             samples=kept.take(part.rows),
             objects=OBJECTS.empty_table(),
             images=data.__iter__,
             vectors=vectors,
-            neighbors=lambda matrix, k, metric: search(matrix, k, metric=metric),
+            neighbors=neighbors,
         )
         writer.write(json.loads(json.dumps(part.details)), rows, folder)
     return folder

@@ -14,6 +14,7 @@ from pydantic import TypeAdapter
 
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows
+from shardmill.formats.icgan_files import unit_rows
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
 from shardmill.samples import schema
@@ -128,13 +129,17 @@ def _write(writer, kept, objects, images, folder):
     for part in writer.plan(kept):
         samples = kept.take(part.rows)
         ids = samples["id"].to_pylist()
+        neighbors = None
+        if graph := writer.graph(part.details):
+            matrix = np.stack([vector_of(id) for id in ids])
+            neighbors = search(unit_rows(matrix, graph.name, matrix), graph.k)
         rows = Rows(
             samples=samples,
             objects=objects.filter(pc.is_in(objects["id"], pa.array(ids))),
             images=lambda ids=ids: (images[id]["data"] for id in ids),
             masks=lambda ids=ids: (images[id].get("mask") for id in ids),
             vectors=lambda name, block, ids=ids: np.stack([vector_of(id) for id in ids[block]]),
-            neighbors=lambda matrix, k, metric: search(matrix, k, metric=metric),
+            neighbors=neighbors,
         )
         written.append(writer.write(json.loads(json.dumps(part.details)), rows, folder))
     writer.finish(written, folder)
