@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections import deque
 
 import sqlalchemy as sa
 from prefect.server.database import provide_database_interface
@@ -19,6 +20,7 @@ _ROUTINE = (
     *(f"prefect.task-run.{state}" for state in ("Pending", "Running", "Completed", "Cached")),
     *("prefect.artifact.", "prefect.artifact-collection."),
 )
+_REMEMBERED_RUNS = 100
 _PRUNE_SECONDS = 3600
 
 
@@ -27,17 +29,21 @@ def skip_routine_events() -> None:
 
     Automations and the recorder of tasks still get them: they don't read the stored ones.
     """
+    # An artifact's events name its flow run, and only the run's own events name the flow.
+    our_runs: deque[str] = deque(maxlen=_REMEMBERED_RUNS)
+
+    def is_routine(event: ReceivedEvent) -> bool:
+        related = {each.role: each for each in event.related}
+        is_ours = "flow" in related and related["flow"].name in _OUR_FLOWS
+        if is_ours and event.event == "prefect.flow-run.Running":
+            our_runs.append(event.resource.id)
+        is_ours |= "flow-run" in related and related["flow-run"].id in our_runs
+        return is_ours and event.event.startswith(_ROUTINE)
 
     async def write(session: AsyncSession, events: list[ReceivedEvent]) -> None:
-        await write_events(session, [event for event in events if not _is_routine(event)])
+        await write_events(session, [event for event in events if not is_routine(event)])
 
     event_persister.write_events = write
-
-
-def _is_routine(event: ReceivedEvent) -> bool:
-    return event.event.startswith(_ROUTINE) and any(
-        related.role == "flow" and related.name in _OUR_FLOWS for related in event.related
-    )
 
 
 async def keep_pruning(keep: int) -> None:

@@ -66,6 +66,7 @@ def render_report(inputs: ReportInputs) -> str:
         decisions={
             name: int(equals(samples["decision"], name).sum()) for name in ("keep", "drop", "relabel")
         },
+        has_file=inputs.decisions is not None,
         previous=inputs.previous and inputs.previous[0],
         changes=changes,
         map=drawn,

@@ -74,13 +74,13 @@ def test_only_old_runs_of_our_flows_on_an_embedded_server_are_deleted(prefect_se
     kept = [users_own, on_their_server, parent, child, retried, last]
     eventually(lambda: all(all(rows_of(run)) for run in [old, *kept]), "the runs to be recorded")
 
-    def task_events(run):
+    def routine_events(run):
         related = {"id": [f"prefect.flow-run.{run}"]}
-        chosen = {"event": {"prefix": ["prefect.task-run."]}, "related": related}
+        chosen = {"event": {"prefix": ["prefect.task-run.", "prefect.artifact"]}, "related": related}
         return api.ask("POST", "/events/filter", {"filter": chosen})["total"]
 
-    eventually(lambda: task_events(child) == 3, "the events")
-    assert task_events(on_their_server) == 0
+    eventually(lambda: routine_events(child) >= 5, "the events")
+    assert routine_events(on_their_server) == 0
 
     monkeypatch.setenv(KEEP_VARIABLE, "1")
     second = server.Server(full=False)
