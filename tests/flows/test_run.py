@@ -115,12 +115,15 @@ def test_a_changed_select_or_decision_reruns_nothing_before_it(photos, store, mo
     decisions = tmp_path / "decisions.csv"
     decisions.write_text(
         f"id,decision,label\n{rows['cat/001.jpg']['id']},relabel,owl\n{rows['dog/002.jpg']['id']},drop,\n"
+        "missing/today.jpg,drop,\n"
     )
     reviewed = flows.run(recipe, overrides=[f"audit.decisions={decisions}"])
 
     assert set(computed(reviewed)) == {"select", "write", "publish"}
     assert rows_of(reviewed)["cat/001.jpg"]["label"] == "owl"
     assert rows_of(reviewed)["dog/002.jpg"]["status"] == "filtered"
+    # For the next download, though it decides on no sample of this version.
+    assert '["missing/today.jpg","drop","",""]' in Path(reviewed.uri, "report.html").read_text()
 
 
 def test_a_moved_source_keeps_its_version_and_its_vectors(photos, store, model, tmp_path):
