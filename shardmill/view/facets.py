@@ -10,6 +10,7 @@ from shardmill.report.columns import list_items
 from shardmill.samples.codes import encode, equals
 from shardmill.samples.schema import STATUSES
 
+FACETS = ("status", "flag", "decision", "split", "source", "class")
 # Stands for every status but kept.
 DROPPED = "dropped"
 NO_LABEL = ""

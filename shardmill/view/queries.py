@@ -12,7 +12,7 @@ from shardmill.report.columns import list_items
 from shardmill.samples import where
 from shardmill.samples.cells import holds_numbers, is_text, to_numbers
 from shardmill.samples.codes import equals
-from shardmill.view.facets import Facet, decision_facet, facets_of
+from shardmill.view.facets import FACETS, Facet, decision_facet, facets_of
 from shardmill.view.featuremap import Atlas
 from shardmill.view.lazy import once
 from shardmill.view.review import Review
@@ -50,8 +50,7 @@ class Queries:
         self._tested = tuple(tests)
 
     def rows(self, query: Query) -> np.ndarray:
-        masks = self._masks(query, self._all_facets(query))
-        rows = np.flatnonzero(self._all_of(masks))
+        rows = np.flatnonzero(self._all_of(self._masks(query)))
         if first(query, "sort") == SHUFFLED:
             return np.random.default_rng(0).permutation(rows)
         if (values := self.values(query)) is None:
@@ -67,20 +66,18 @@ class Queries:
 
     def counts(self, query: Query) -> dict[str, list[tuple[str, int]]]:
         """For each value of each facet, the samples that have it and pass the other filters."""
-        facets = self._all_facets({"decision": []})
-        masks = self._masks(query, facets)
+        facets, masks = {name: self._facet(name) for name in FACETS}, self._masks(query)
         return {
             name: list(zip(facet.values, facet.counts(self._all_of(masks, but=name)), strict=True))
             for name, facet in facets.items()
         }
 
-    def _all_facets(self, query: Query) -> dict[str, Facet]:
-        decided = {"decision": decision_facet(self._review.codes())} if "decision" in query else {}
-        return self._facets() | decided
+    def _facet(self, name: str) -> Facet:
+        return decision_facet(self._review.codes()) if name == "decision" else self._facets()[name]
 
-    def _masks(self, query: Query, facets: dict[str, Facet]) -> dict[str, np.ndarray]:
+    def _masks(self, query: Query) -> dict[str, np.ndarray]:
         count = len(self._samples)
-        masks = {name: facet.having(query[name], count) for name, facet in facets.items() if name in query}
+        masks = {name: self._facet(name).having(query[name], count) for name in FACETS if name in query}
         masks |= {
             name: self._test(name, text) for name in self._tested if (text := first(query, name).strip())
         }
