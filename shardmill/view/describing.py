@@ -13,12 +13,11 @@ from shardmill.report.wording import clip
 from shardmill.samples.codes import equals
 from shardmill.samples.objects import objects_by_rows
 from shardmill.samples.schema import OBJECTS as OBJECTS_SCHEMA
-from shardmill.samples.schema import from_published
 from shardmill.store.files import redact
 from shardmill.store.versions import OBJECTS, Version
 from shardmill.view.lazy import once
 from shardmill.view.review import Review
-from shardmill.view.search import rows_of
+from shardmill.view.table import own_columns, rows_of
 
 _ON_CARD = [
     *("id", "source", "split", "label", "labels", "width", "height", "status", "flags"),
@@ -34,8 +33,7 @@ _LONGEST_VALUE = 2000
 class Describer:
     def __init__(self, version: Version, samples: pa.Table, review: Review) -> None:
         self._version, self._samples, self._review = version, samples, review
-        # With the columns that an earlier release lacked.
-        self._ours = from_published(samples)
+        self._ours = own_columns(samples)
         self._objects = once(self._read_objects)
 
     def cards(self, rows: Iterable[int], values: Iterable[float] | None = None) -> list[dict[str, Any]]:

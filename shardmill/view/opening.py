@@ -10,14 +10,16 @@ if TYPE_CHECKING:
 
 
 def open_server(dataset: str, decisions: str | None = None, port: int = 0) -> "ViewServer":
-    """Listening, and ready for `serve_forever`. The tables are read while the code is imported."""
+    """Listening, and ready for `serve_forever`.
+
+    The table is read while the code is imported, and the output's index while the browser starts.
+    """
     version, reader = open_version(dataset), ThreadPoolExecutor(1)
     samples = reader.submit(version.table)
-    from shardmill.view.originals import read_best_index
-
-    index = reader.submit(read_best_index, version)
-    reader.shutdown(wait=False)
     from shardmill.view.server import ViewServer
     from shardmill.view.viewer import Viewer
 
-    return ViewServer(Viewer(version, samples.result(), index.result, decisions), port)
+    viewer = Viewer(version, samples.result(), decisions)
+    reader.submit(viewer.prepare)
+    reader.shutdown(wait=False)
+    return ViewServer(viewer, port)

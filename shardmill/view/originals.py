@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
@@ -11,13 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import DamagedError, InputError, ShardmillError
-from shardmill.formats.index import IMAGE_PLACE, INDEX, MASK_PLACE, read_index, read_places
 from shardmill.images.deep import with_levels
 from shardmill.images.limits import MAX_FILE_BYTES
 from shardmill.images.masks import standard_mask
-from shardmill.samples.codes import numbers, places
+from shardmill.samples.codes import places
 from shardmill.samples.masks import MASK_FILE
-from shardmill.samples.schema import from_published
 from shardmill.store import files
 from shardmill.store.history import PACKS, PACKS_FORMAT, history_of
 from shardmill.store.locators import Locator, read_locators
@@ -25,6 +22,7 @@ from shardmill.store.results import find_result
 from shardmill.store.segments import SPAN, Segments, read_records
 from shardmill.store.versions import SAMPLES, Version
 from shardmill.view.lazy import once
+from shardmill.view.output import Output
 
 
 class Found(NamedTuple):
@@ -47,13 +45,11 @@ class _Lookup(NamedTuple):
 class Originals:
     """Each index is read when it is first needed."""
 
-    def __init__(self, version: Version, samples: pa.Table, index: Callable[[], pa.Table | None]) -> None:
-        self._version, self._samples, self._format = version, from_published(samples), best_output(version)
+    def __init__(self, version: Version, samples: pa.Table, output: Output) -> None:
+        self._version, self._samples, self._output = version, samples, output
         history = history_of(version)
         # An exported version has no store around it.
         self._history = history if history.store.uri(history.folder(version.version)) == version.uri else None
-        self._output = once(lambda: self._by_id(index()))
-        self._twins = once(self._find_twins)
         self._ingested = once(self._read_ingested)
         self._downloads = once(partial(self._read_segments, f"{PACKS}/{PACKS_FORMAT}", "original"))
         self._thumbnails = once(partial(self._read_segments, "cache/ingest", "preview"))
@@ -67,13 +63,11 @@ class Originals:
             ("original", lambda: _read_checked(Locator(sample["source"]), sample["sha256"])),
             ("original", lambda: files.is_web(sample["source"]) and self._record(self._downloads(), row)),
             ("original", lambda: self._as_ingested(row, sample["sha256"])),
-            ("output", lambda: self._from_output(self._place(row), IMAGE_PLACE)),
+            ("output", lambda: self._output.image(row)),
             ("thumbnail", lambda: self._record(self._thumbnails(), row)),
         ]
-        if side and (place := self._place(row)):
-            stored = max(place[name][0].as_py() for name in ("width", "height"))
-            if stored >= min(side, max(sample["width"], sample["height"])):
-                ways.insert(0, ways.pop(3))
+        if side and self._output.side(row) >= min(side, max(sample["width"], sample["height"])):
+            ways.insert(0, ways.pop(3))
         failure = None
         for origin, read in ways:
             try:
@@ -91,7 +85,7 @@ class Originals:
         if sample["mask_sha256"] is None:
             return None
         with suppress(DamagedError):
-            if data := self._from_output((output := self._output()) and output.of(row), MASK_PLACE):
+            if data := self._output.mask(row):
                 return data
         locator, orientation = Locator(sample["mask_source"]), 1
         if (ingested := self._ingested()) and (found := ingested.of(row)):
@@ -106,30 +100,6 @@ class Originals:
     def _sample(self, row: int, *names: str) -> dict[str, Any]:
         return {name: self._samples[name][row].as_py() for name in names}
 
-    def _by_id(self, table: pa.Table | None) -> _Lookup | None:
-        if table is None:
-            return None
-        return _Lookup(table, places(self._samples["id"], table["id"].combine_chunks()))
-
-    def _place(self, row: int) -> pa.Table | None:
-        """Its row of the output's index, or that of an identical file."""
-        output, twins = self._output(), self._twins()
-        image = self._samples["image"][row].as_py()
-        return output and (output.of(row) or (twins.of(image) if twins and image is not None else None))
-
-    def _find_twins(self) -> _Lookup | None:
-        if (output := self._output()) is None:
-            return None
-        images = numbers(self._samples["image"])
-        rows, stored = np.full(images.max(initial=0) + 1, -1), (output.rows >= 0) & (images >= 0)
-        rows[images[stored]] = output.rows[stored]
-        return _Lookup(output.table, rows)
-
-    def _from_output(self, place: pa.Table | None, columns: pa.Schema) -> bytes | None:
-        if not (place and self._format) or columns.names[0] not in place.column_names:
-            return None
-        return next(read_places(self._version, self._format, place, columns))
-
     def _read_ingested(self) -> _Lookup | None:
         """The table that the run ingested, which alone knows where an archive's members lie."""
         record = self._history and self._history.record(self._version.version)
@@ -138,7 +108,8 @@ class Originals:
             if folder.startswith("cache/ingested/") and (found := find_result(self._history.store, folder)):
                 with suppress(DamagedError):
                     columns = ["id", *Locator._fields, MASK_FILE, "mask_orientation"]
-                    return self._by_id(found.table(SAMPLES, columns))
+                    table = found.table(SAMPLES, columns)
+                    return _Lookup(table.drop_columns("id"), places(self._samples["id"], table["id"]))
         return None
 
     def _as_ingested(self, row: int, sha256: str) -> bytes | None:
@@ -158,25 +129,6 @@ class Originals:
         if not (self._history and segments and (found := segments.of(row))):
             return None
         return next(read_records(self._history.store, *found.columns))
-
-
-def best_output(version: Version) -> str | None:
-    """Of those with an index, the one whose images are largest."""
-
-    def size(format: str) -> float:
-        resize = version.outputs[format].get("resize")
-        return resize if isinstance(resize, int) else np.inf
-
-    listed = version.manifest["files"]
-    return max((name for name in version.outputs if f"{name}/{INDEX}" in listed), key=size, default=None)
-
-
-def read_best_index(version: Version) -> pa.Table | None:
-    """None also if it is damaged, since the sources may still serve."""
-    with suppress(DamagedError):
-        if format := best_output(version):
-            return read_index(version, format).drop_columns(["key", "split", "shard"])
-    return None
 
 
 def _read_checked(locator: Locator, sha256: str) -> bytes | None:

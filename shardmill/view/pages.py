@@ -17,13 +17,14 @@ from shardmill.report.templates import environment, resource
 from shardmill.report.wording import SCORES, TITLES
 from shardmill.samples.blocks import spread
 from shardmill.samples.codes import equals, numbers
-from shardmill.samples.schema import AVOID, from_published, with_columns
+from shardmill.samples.schema import AVOID, with_columns
 from shardmill.store.files import redact
 from shardmill.store.versions import NEIGHBORS, OBJECTS, Version
 from shardmill.view.destination import Destination
 from shardmill.view.queries import SHUFFLED, score_columns
 from shardmill.view.rendering import File
 from shardmill.view.search import NEAREST
+from shardmill.view.table import own_columns
 
 _TYPES = {"css": "text/css; charset=utf-8", "js": "text/javascript; charset=utf-8"}
 _MAP_PICTURE_SIDE = 128
@@ -41,7 +42,7 @@ def static_files() -> dict[str, File]:
 def front_page(version: Version, dataset: Dataset, destination: Destination) -> str:
     listed, samples, scores = (
         version.manifest["files"],
-        from_published(dataset.samples),
+        own_columns(dataset.samples),
         score_columns(dataset.samples),
     )
     return _render(
@@ -80,9 +81,8 @@ def _usual_shape(samples: pa.Table) -> dict[str, float]:
     return {"aspect": float(aspect), "width": float(np.median(widths[known]))}
 
 
-def overview(version: Version, published: pa.Table) -> str:
+def overview(version: Version, samples: pa.Table) -> str:
     """The report's counts, each a link to its samples."""
-    samples = from_published(published)
     avoided, classes = equals(samples["split"], AVOID), counts.class_counts(samples, version.classes)
     funnel = counts.funnel(samples)
 

@@ -13,11 +13,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.audit.decisions import class_names
-from shardmill.audit.decisions_file import DECISIONS, Decision
 from shardmill.errors import InputError, ShardmillError
 from shardmill.report.columns import pick
 from shardmill.samples.codes import equals, places
+from shardmill.samples.decisions_file import DECISIONS, Decision
+from shardmill.samples.decisions_names import class_names
 from shardmill.samples.schema import AVOID
 from shardmill.store import files
 from shardmill.store.versions import Version

@@ -6,28 +6,14 @@ import threading
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from shardmill.dataset import Dataset, read_query
 from shardmill.errors import InputError
-from shardmill.samples.codes import places
+from shardmill.view.table import row_of, rows_of
 
 NEAREST = 1000
 _NEIGHBORS = 12
 _UPLOADS = 8
-
-
-def rows_of(samples: pa.Table, ids: list[str]) -> list[int]:
-    """The row of each id, or −1. It hashes the ids asked for, which are far fewer than the table's."""
-    asked = places(samples["id"], ids) if ids else np.empty(0, int)
-    found = {ids[asked[row]]: row for row in np.flatnonzero(asked >= 0).tolist()}
-    return [found.get(id, -1) for id in ids]
-
-
-def row_of(samples: pa.Table, id: str) -> int:
-    if (row := rows_of(samples, [id])[0]) < 0:
-        raise InputError(f"This version has no sample {id[:80]!r}.")
-    return row
 
 
 class Search:

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import pyarrow as pa
 
-from shardmill.audit.decisions import find_samples
-from shardmill.audit.decisions_file import HEADER, Decision, Decisions, Layout, decision_of, split_file
 from shardmill.errors import InputError
+from shardmill.samples.decisions_file import HEADER, Decision, Decisions, Layout, decision_of, split_file
+from shardmill.samples.decisions_names import find_samples
 from shardmill.store import files
 
 # Each with the byte order mark that it starts with, if any.

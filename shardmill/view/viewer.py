@@ -17,10 +17,12 @@ from shardmill.view.describing import Describer
 from shardmill.view.featuremap import Atlas
 from shardmill.view.lazy import once
 from shardmill.view.originals import Found, Originals
+from shardmill.view.output import Output
 from shardmill.view.queries import Queries, Query, first
 from shardmill.view.rendering import File
 from shardmill.view.review import Review
-from shardmill.view.search import Search, row_of
+from shardmill.view.search import Search
+from shardmill.view.table import own_columns, row_of
 
 _LARGEST_THUMBNAIL = 1024
 _HTML = "text/html; charset=utf-8"
@@ -29,18 +31,17 @@ _HTML = "text/html; charset=utf-8"
 class Viewer:
     """A request names samples by their rows in the table. An answer is a File, or what JSON can hold."""
 
-    def __init__(
-        self, version: Version, samples: pa.Table, index: Callable[[], pa.Table | None], decisions: str | None
-    ) -> None:
+    def __init__(self, version: Version, published: pa.Table, decisions: str | None) -> None:
         dataset = Dataset(version)
-        self.version = version
-        self.samples = dataset.samples = samples
+        dataset.samples = published
+        self.version, self.samples = version, own_columns(published)
         self.review = Review(version, self.samples, decisions)
         self._search = Search(dataset)
         self._atlas = Atlas(self.samples, version.classes, self._search)
-        self._queries = Queries(self.samples, self.review, self._search, self._atlas)
-        self._describer = Describer(version, self.samples, self.review)
-        self._originals = Originals(version, self.samples, index)
+        self._queries = Queries(published, self.review, self._search, self._atlas)
+        self._describer = Describer(version, published, self.review)
+        self._output = Output(version, self.samples)
+        self._originals = Originals(version, self.samples, self._output)
         self._best = functools.lru_cache(4)(self._image)
 
         static = pages.static_files()
@@ -71,6 +72,10 @@ class Viewer:
             "upload": lambda _, body: {"name": self._search.upload(body)},
         }
 
+    def prepare(self) -> None:
+        """Do now what the first pictures would wait for."""
+        self._output.index()
+
     def _rows(self, query: Query) -> File:
         """All that match, so that the page's order and selection stay as they are while it decides."""
         if "decision" in query:
@@ -79,7 +84,14 @@ class Viewer:
 
     def _cards(self, query: Query) -> list[dict[str, Any]]:
         rows, values = self._named_rows(query), self._queries.values(query)
-        return self._describer.cards(rows, None if values is None else values[rows])
+        return self._located(self._describer.cards(rows, None if values is None else values[rows]))
+
+    def _located(self, cards: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """Their pictures will be asked for next."""
+        self._output.locate(
+            [row for card in cards for row in (card["row"], card["match"]) if row is not None]
+        )
+        return cards
 
     def _sample(self, query: Query) -> dict[str, Any]:
         row = row_of(self.samples, first(query, "id")) if "id" in query else self._named_rows(query, 1)[0]
@@ -87,11 +99,13 @@ class Viewer:
 
     def _neighbors(self, query: Query) -> list[dict[str, Any]]:
         nearest = self._search.neighbors(self._named_rows(query, 1)[0])
-        return self._describer.cards(nearest, nearest.values())
+        return self._located(self._describer.cards(nearest, nearest.values()))
 
     def _map(self, _: Query) -> dict[str, Any] | None:
-        drawn = self._atlas.drawn()
-        return drawn and pages.map_section(self.version, self.samples, drawn)
+        if (drawn := self._atlas.drawn()) is None:
+            return None
+        self._output.locate(drawn.rows[drawn.pictured].tolist())
+        return pages.map_section(self.version, self.samples, drawn)
 
     def _picture(self, query: Query) -> File:
         (row,) = self._named_rows(query, 1)
