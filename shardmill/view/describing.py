@@ -16,12 +16,13 @@ from shardmill.samples.schema import OBJECTS as OBJECTS_SCHEMA
 from shardmill.store.files import redact
 from shardmill.store.versions import OBJECTS, Version
 from shardmill.view.lazy import once
+from shardmill.view.originals import was_never_read
 from shardmill.view.review import Review
 from shardmill.view.table import own_columns, rows_of
 
 _ON_CARD = [
     *("id", "source", "split", "label", "labels", "width", "height", "status", "flags"),
-    *("suggested_label", "duplicate_of", "sha256", "mask_sha256"),
+    *("suggested_label", "duplicate_of", "sha256", "mask_sha256", "reason"),
 ]
 _CAPTIONS = ("captions", "caption_scores", "bad_captions")
 # These have places of their own beside the list of columns, or only point at something.
@@ -45,13 +46,14 @@ class Describer:
             rows, cards, [math.nan] * len(rows) if values is None else values, strict=True
         ):
             match = next(matches) if card["duplicate_of"] else -1
+            has_picture = card.pop("sha256") is not None or was_never_read(card)
             card.update(
                 row=row,
                 name=clip(card.pop("source").rstrip("/").rpartition("/")[2], 60),
                 label=card["label"] or ", ".join(card["labels"] or []),
                 suggested_label=card["suggested_label"] if card["suggested_label"] != card["label"] else None,
                 flags=card["flags"] or [],
-                read=card.pop("sha256") is not None,
+                read=has_picture,
                 masked=card.pop("mask_sha256") is not None,
                 decidable=bool(self._review.decidable[row]),
                 match=match if match >= 0 else None,
@@ -67,10 +69,10 @@ class Describer:
         copies = np.flatnonzero(equals(samples["duplicate_of"], card["id"]))
         cells = ((name, samples[name][row]) for name in samples.column_names if name not in _NOT_LISTED)
         return card | {
-            "reason": samples["reason"][row].as_py(),
             "captions": self._captions(row),
             "columns": [(name, _text(cell)) for name, cell in cells if cell.is_valid],
             "copies": self.cards(copies[:_COPIES].tolist()),
+            "embedded": samples["image"][row].is_valid,
             "copy_count": len(copies),
             "objects": self.objects([row], OBJECTS_SCHEMA.names[2:])[0],
         }

@@ -12,6 +12,8 @@ from shardmill.store import disk, files, s3
 from shardmill.store.objects import Store
 from shardmill.store.versions import Version
 
+_is_table = re.compile(r"(/|s3://).*\.(csv|tsv|txt)", re.IGNORECASE).fullmatch
+
 
 @dataclass(frozen=True)
 class Destination:
@@ -71,10 +73,10 @@ def choose_destination(
         return Destination(uri, in_recipe=uri == named)
     note = None
     if isinstance(named, str):
-        if named.startswith(("/", "s3://")) and named.isprintable() and is_about_it(named):
+        if _is_table(named) and named.isprintable() and is_about_it(named):
             return Destination(named, in_recipe=True)
         note = (
-            f"The recipe names {files.redact(named)}, which can't be read here or names none of these "
+            f"The recipe names {files.redact(named)}, which is no CSV here with a row for any of these "
             "samples. To write to it anyway, give it with --decisions."
         )
     name = re.sub(r"[^A-Za-z0-9._-]", "_", version.name).lstrip(".-")[:100]

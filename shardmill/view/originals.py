@@ -20,13 +20,14 @@ from shardmill.store.history import PACKS, PACKS_FORMAT, history_of
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.results import find_result
 from shardmill.store.segments import SPAN, Segments, read_records
+from shardmill.store.tombstones import FORGOTTEN
 from shardmill.store.versions import SAMPLES, Version
 from shardmill.view.lazy import once
 from shardmill.view.output import Output
 
 
 class Found(NamedTuple):
-    """`origin` is original, output or thumbnail."""
+    """`origin` is original, output, thumbnail, or unread for a source's file that no run has seen."""
 
     data: bytes
     origin: str
@@ -58,7 +59,8 @@ class Originals:
         """The best copy, or the nearest one that has a longer side of `side`."""
         sample = self._sample(row, "source", "sha256", "width", "height", "black_level", "white_level")
         if sample["sha256"] is None:
-            return None
+            unread = was_never_read(self._sample(row, "source", "status", "reason"))
+            return Found(data, "unread") if unread and (data := _read(Locator(sample["source"]))) else None
         ways = [
             ("original", lambda: _read_checked(Locator(sample["source"]), sample["sha256"])),
             ("original", lambda: files.is_web(sample["source"]) and self._record(self._downloads(), row)),
@@ -131,8 +133,22 @@ class Originals:
         return next(read_records(self._history.store, *found.columns))
 
 
+def was_never_read(sample: dict[str, Any]) -> bool:
+    """Whether a sample without a hash was merely filtered out before ingest, and its file may be shown."""
+    return (
+        sample["status"] == "filtered"
+        and sample["reason"] != FORGOTTEN
+        and not files.is_web(sample["source"])
+    )
+
+
 def _read_checked(locator: Locator, sha256: str) -> bytes | None:
-    """Anyone may have written the table, so only a plain file is read, and only the known bytes count."""
+    data = _read(locator)
+    return data if data and hashlib.sha256(data).hexdigest() == sha256 else None
+
+
+def _read(locator: Locator) -> bytes | None:
+    """Anyone may have written the table, so only a plain file is read, on a disk or on S3."""
     uri = locator.uri or ""
     if files.is_local(uri):
         path = files.local_path(uri)
@@ -142,6 +158,5 @@ def _read_checked(locator: Locator, sha256: str) -> bytes | None:
         return None
     with suppress(InputError, PermissionError):
         (data,) = read_locators([locator])
-        if isinstance(data, bytes) and hashlib.sha256(data).hexdigest() == sha256:
-            return data
+        return data if isinstance(data, bytes) else None
     return None

@@ -16,12 +16,13 @@ import pyarrow.compute as pc
 from shardmill.errors import InputError, ShardmillError
 from shardmill.report.columns import pick
 from shardmill.samples.codes import equals, places
-from shardmill.samples.decisions_file import DECISIONS, Decision
-from shardmill.samples.decisions_names import class_names
+from shardmill.samples.decisions_file import DECISIONS, Decision, Decisions
+from shardmill.samples.decisions_names import class_names, find_samples
 from shardmill.samples.schema import AVOID
 from shardmill.store import files
 from shardmill.store.versions import Version
-from shardmill.view.destination import Destination, choose_destination
+from shardmill.view.destination import Destination, choose_destination, recipe_option
+from shardmill.view.lazy import once
 from shardmill.view.sheet import Change, Mark, Sheet, names_a_sample, parse_sheet
 
 T = TypeVar("T")
@@ -33,8 +34,7 @@ _UNDOABLE_MARKS = 1_000_000
 class Review:
     def __init__(self, version: Version, samples: pa.Table, given: str | None = None) -> None:
         self._samples, self._classes = samples, version.classes
-        # A version doesn't publish the keys, and the end of a source finds the same samples.
-        self._named = samples.select(["id", "source", "split"]).append_column("key", samples["source"])
+        self._keys = once(lambda: _keys(version, samples["source"]))
         self.destination = choose_destination(version, given, self._is_about_these)
         self._lock = threading.RLock()
         self._read: tuple[bytes, Sheet] | None = None
@@ -99,16 +99,21 @@ class Review:
         barred = equals(self._samples["status"], "failed") | equals(self._samples["split"], AVOID)
         return np.asarray(self._samples["sha256"].is_valid()) & ~barred
 
+    def _find(self, decisions: Decisions) -> dict[str, list[int]]:
+        by_id = all(line.sample.isalnum() for line in decisions.lines)
+        named = self._samples.select(["id", "source", "split"])
+        return find_samples(named.append_column("key", named["source"] if by_id else self._keys()), decisions)
+
     def _is_about_these(self, uri: str) -> bool:
         try:
-            return names_a_sample(Destination(uri).read(), uri, self._named)
+            return names_a_sample(Destination(uri).read(), uri, self._find)
         except (ShardmillError, FileNotFoundError, PermissionError):
             return False
 
     def _reread(self) -> tuple[bytes, Sheet]:
         data = self.destination.read()
         if self._read is None or self._read[0] != data:
-            self._read = data, parse_sheet(data, self.destination.uri, self._named)
+            self._read = data, parse_sheet(data, self.destination.uri, self._find)
         return self._read
 
     def _edit(self, edit: Callable[[Sheet], tuple[Sheet, T]]) -> T:
@@ -174,3 +179,13 @@ class Review:
             }
             self._summary = sheet, codes, summary
         return self._summary[1:]
+
+
+def _keys(version: Version, sources: pa.ChunkedArray) -> pa.ChunkedArray:
+    """Each path within its source, which a run prefers to any other that ends alike. It isn't published."""
+    listed = recipe_option(version, "sources")
+    roots = [one.get("uri") for one in listed if isinstance(one, dict)] if isinstance(listed, list) else []
+    for root in sorted({root for root in roots if isinstance(root, str)}, key=len, reverse=True):
+        inside = pc.starts_with(sources, f"{root}/")
+        sources = pc.if_else(inside, pc.utf8_slice_codeunits(sources, len(root) + 1), sources)
+    return sources

@@ -9,11 +9,8 @@ from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
-import pyarrow as pa
-
 from shardmill.errors import InputError
 from shardmill.samples.decisions_file import HEADER, Decision, Decisions, Layout, decision_of, split_file
-from shardmill.samples.decisions_names import find_samples
 from shardmill.store import files
 
 # Each with the byte order mark that it starts with, if any.
@@ -21,6 +18,8 @@ _ENCODINGS = (
     *((b"", "utf-8"), (codecs.BOM_UTF8, "utf-8"), (b"", "cp1252"), (b"", "utf-16-le")),
     *((codecs.BOM_UTF16_LE, "utf-16-le"), (codecs.BOM_UTF16_BE, "utf-16-be")),
 )
+# Gives the rows of the samples that each line names.
+Finder = Callable[[Decisions], dict[str, list[int]]]
 
 
 class Mark(NamedTuple):
@@ -121,8 +120,8 @@ class Sheet:
         return undone, [row for row in rows if undone.marks.get(row) != change.marks[row]]
 
 
-def parse_sheet(data: bytes, uri: str, samples: pa.Table) -> Sheet:
-    """`samples` has the `id`, `source`, `key` and `split` that lines may name. No bytes are a new file."""
+def parse_sheet(data: bytes, uri: str, find: Finder) -> Sheet:
+    """No bytes are a new file."""
     name = files.redact(uri)
     # Without the byte order mark, Excel misreads UTF-8.
     data = data or f"{HEADER}\n".encode("utf-8-sig")
@@ -135,7 +134,7 @@ def parse_sheet(data: bytes, uri: str, samples: pa.Table) -> Sheet:
         bare.append(all(column in ours for column, cell in record.cells.items() if cell))
         # Cells beyond the header are the owner's too.
         bare[-1] &= record.text.count(layout.delimiter) < len(layout.columns) or '"' in record.text
-    rows_of = find_samples(samples, Decisions(uri, list(filter(None, decided))))
+    rows_of = find(Decisions(uri, list(filter(None, decided))))
     marks: dict[Mark, Mark] = {}
 
     def line(text: str, decision: Decision | None, is_bare: bool) -> Line:
@@ -148,18 +147,19 @@ def parse_sheet(data: bytes, uri: str, samples: pa.Table) -> Sheet:
     return Sheet(layout, list(map(line, texts, decided, bare)), _encoding(data, text, name))
 
 
-def names_a_sample(data: bytes, uri: str, samples: pa.Table) -> bool:
+def names_a_sample(data: bytes, uri: str, find: Finder) -> bool:
     """Whether a file with a decisions header has a row for one of these samples, or has no row yet."""
     _, records = split_file(files.to_text(data), files.redact(uri))
-    lines = [Decision(one.line, one.sample, "", None, None) for one in records if any(one.cells.values())]
-    return not lines or any(_finds(samples, uri, part) for part in (lines[-100:], lines))
+    lines = (Decision(one.line, one.sample, "", None, None) for one in records if any(one.cells.values()))
 
+    def finds(some: Iterable[Decision]) -> bool:
+        try:
+            return any(find(Decisions(uri, [line for line in some if line.sample])).values())
+        except InputError:  # a path fits several
+            return True
 
-def _finds(samples: pa.Table, uri: str, lines: Iterable[Decision]) -> bool:
-    try:
-        return any(find_samples(samples, Decisions(uri, [line for line in lines if line.sample])).values())
-    except InputError:  # a path fits several
-        return True
+    first = list(islice(lines, 100))
+    return not first or finds(first) or finds(lines)
 
 
 def _encoding(data: bytes, text: str, name: str) -> tuple[bytes, str]:

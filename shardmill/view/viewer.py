@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from shardmill.dataset import Dataset
 from shardmill.errors import InputError
-from shardmill.images import probe
+from shardmill.images import ImageError, probe
 from shardmill.store.versions import Version
 from shardmill.view import pages, rendering
 from shardmill.view.describing import Describer
@@ -73,8 +73,9 @@ class Viewer:
         }
 
     def prepare(self) -> None:
-        """Do now what the first pictures would wait for."""
+        """Do now what the first screen would wait for."""
         self._output.index()
+        self._queries.counts({})
 
     def _rows(self, query: Query) -> File:
         """All that match, so that the page's order and selection stay as they are while it decides."""
@@ -95,7 +96,13 @@ class Viewer:
 
     def _sample(self, query: Query) -> dict[str, Any]:
         row = row_of(self.samples, first(query, "id")) if "id" in query else self._named_rows(query, 1)[0]
-        return self._describer.details(row)
+        sample = self._describer.details(row)
+        if sample["read"] and sample["width"] is None:
+            try:
+                sample["width"], sample["height"] = probe(self._best(row).data)[1:3]
+            except (ImageError, FileNotFoundError):
+                sample["read"] = False
+        return sample
 
     def _neighbors(self, query: Query) -> list[dict[str, Any]]:
         nearest = self._search.neighbors(self._named_rows(query, 1)[0])

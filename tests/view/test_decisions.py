@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from shardmill.audit import apply_decisions, read_decisions
 from shardmill.errors import InputError
-from shardmill.samples.schema import published_table
+from shardmill.samples.schema import published_table, with_columns
 from shardmill.store import files
 from shardmill.store.versions import Version
 from shardmill.view.review import Review
@@ -176,6 +176,14 @@ def test_only_what_the_version_lacks_is_pending(path):
     decide(reviewer, [0], "clear")
     decide(reviewer, [2], "relabel", "cat")
     assert reviewer.refresh()["pending"] == 2
+
+
+def test_a_path_names_the_sample_that_it_does_for_a_run(path):
+    sources = ["/photos/old/0.jpg", "/photos/0.jpg", *TABLE["source"].to_pylist()[2:]]
+    version = replace(VERSION, manifest=VERSION.manifest | {"recipe": {"sources": [{"uri": "/photos"}]}})
+    path.write_text("path,decision\n0.jpg,drop\n")
+    reviewer = Review(version, with_columns(TABLE, {"source": sources}), str(path))
+    assert reviewer.refresh()["decided"] == 1 and list(reviewer.marks()) == [1]
 
 
 def test_a_slip_in_the_recipes_file_stops_writing_until_it_is_mended(path):

@@ -7,8 +7,9 @@ import { colourOf } from "./shapes.js";
 import { element } from "./shared.js";
 
 const ORIGINS = {
-  output: "The original is out of reach, so this is the output's copy",
-  thumbnail: "The original is out of reach, so this is the store's thumbnail",
+  output: (size) => `The original is out of reach, so this is the output's copy, of ${size}.`,
+  thumbnail: (size) => `The original is out of reach, so this is the store's thumbnail, of ${size}.`,
+  unread: () => "The run never read this file, so no decision brings it back.",
 };
 
 const part = (title, ...children) => element("div", { className: "part" }, element("h2", {}, title), ...children);
@@ -55,7 +56,7 @@ export function showFacts(sample) {
   const parts = [element("div", { className: "part" },
     element("div", { className: "tags" }, ...[...findings].map(tag)),
     sample.reason ? element("p", { id: "reason" }, sample.reason) : "",
-    sample.read ? later("origin", sample, ({ origin, size }) => (origin in ORIGINS ? aside(`${ORIGINS[origin]}, of ${size.join("×")}.`) : "")) : "",
+    sample.read ? later("origin", sample, ({ origin, size }) => (origin in ORIGINS ? aside(ORIGINS[origin](size.join("×"))) : "")) : "",
   )];
   if (sample.captions.length) parts.push(part("Captions", element("ul", { id: "captions" }, ...sample.captions.map(caption))));
   if (sample.objects.length) parts.push(part("Objects", objectLegend(sample.objects)));
@@ -64,7 +65,7 @@ export function showFacts(sample) {
       ...values.map(({ value, color, share }) => swatch(color, `${value}: ${(100 * share).toFixed(1)}%`))))));
   }
   if (sample.copy_count) parts.push(part(`Matched to this one: ${number(sample.copy_count)}`, strip(sample, sample.copies)));
-  if (data.features && sample.read) parts.push(part("Neighbours", later("neighbors", sample, (cards) => strip(sample, cards))));
+  if (data.features && sample.embedded) parts.push(part("Neighbours", later("neighbors", sample, (cards) => strip(sample, cards))));
   const columns = sample.columns.flatMap(([name, text]) => [element("dt", {}, name), element("dd", {}, text)]);
   byId("facts").replaceChildren(...parts, part("Columns", element("dl", {}, ...columns)));
 }
