@@ -161,8 +161,8 @@ def further_steps(page: Page) -> dict[str, Callable[[], None]]:
         "the 1,000 most similar, the first time": lambda: go(page, f"like={id}"),
         "counts and map, the first time": lambda: open_map(page),
         "an area of the map, the first time": lambda: go(page, "area=0,0,0.5,0.5"),
-        "no filter": lambda: go(page, ""),
-        "drop every sample": lambda: press(page, "ad"),
+        "filter: val": lambda: go(page, "split=val"),
+        "drop all of val, a twentieth": lambda: press(page, "ad"),
         "undo that": lambda: press(page, "z"),
     }
 

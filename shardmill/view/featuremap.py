@@ -8,7 +8,7 @@ import pyarrow as pa
 from shardmill.errors import InputError
 from shardmill.report.columns import pick
 from shardmill.report.featuremap import FeatureMap, feature_map
-from shardmill.samples.blocks import blocks, spread
+from shardmill.samples.blocks import blocks, in_threads, spread
 from shardmill.samples.codes import equals, numbers
 from shardmill.samples.schema import AVOID, with_columns
 from shardmill.view.lazy import once
@@ -17,12 +17,13 @@ from shardmill.view.search import Search
 _POINTS = 2500
 # Samples are placed by this many principal components of their features.
 _COMPONENTS = 48
-_READ_AT_ONCE, _PLACED_AT_ONCE = 1 << 16, 1 << 11
+_PLACED_AT_ONCE = 1024
 
 
 class Atlas:
     def __init__(self, samples: pa.Table, classes: list[str], search: Search) -> None:
         self._samples, self._classes, self._search = samples, classes, search
+        self._images = once(lambda: numbers(samples["image"]))
         self.drawn = once(self._draw)
         self._points = once(self._place)
 
@@ -39,10 +40,10 @@ class Atlas:
 
     def _usable(self) -> np.ndarray:
         hidden = equals(self._samples["status"], "failed") | equals(self._samples["split"], AVOID)
-        return np.flatnonzero((numbers(self._samples["image"]) >= 0) & ~hidden)
+        return np.flatnonzero((self._images() >= 0) & ~hidden)
 
     def _features(self, rows: np.ndarray) -> np.ndarray:
-        return self._search.features(pick(self._samples.select(["id"]), rows)["id"].to_pylist())
+        return self._search.features(self._images()[rows])
 
     def _draw(self) -> FeatureMap | None:
         usable = self._usable()
@@ -65,11 +66,12 @@ class Atlas:
         axes = np.linalg.svd(anchors - mean, full_matrices=False)[2][:_COMPONENTS].T
         anchors = (anchors - mean) @ axes
         halves = np.einsum("ij,ij->i", anchors, anchors) / 2
-        for part in blocks(len(others), _READ_AT_ONCE):
-            rows = others[part]
-            vectors = self._features(rows) @ axes - mean @ axes
-            for block in blocks(len(rows), _PLACED_AT_ONCE):
-                closeness = vectors[block] @ anchors.T
-                closeness -= halves
-                points[rows[block]] = np.where(np.isnan(vectors[block, 0]), -1, closeness.argmax(axis=1))
+
+        def nearest(part: slice) -> np.ndarray:
+            vectors = self._features(others[part]) @ axes - mean @ axes
+            closeness = vectors @ anchors.T
+            closeness -= halves
+            return np.where(np.isnan(vectors[:, 0]), -1, closeness.argmax(axis=1))
+
+        points[others] = np.concatenate(in_threads(nearest, blocks(len(others), _PLACED_AT_ONCE)))
         return points

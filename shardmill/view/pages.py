@@ -1,6 +1,7 @@
 """The page, its overview and its static files, made with the report's templates and styles."""
 
 import functools
+import re
 import shlex
 from importlib import resources
 from typing import Any
@@ -9,7 +10,6 @@ from urllib.parse import urlencode
 import numpy as np
 import pyarrow as pa
 
-from shardmill.dataset import Dataset
 from shardmill.report import counts
 from shardmill.report.columns import pick
 from shardmill.report.featuremap import FeatureMap, map_points
@@ -19,8 +19,8 @@ from shardmill.samples.blocks import spread
 from shardmill.samples.codes import equals, numbers
 from shardmill.samples.schema import AVOID, with_columns
 from shardmill.store.files import redact
-from shardmill.store.versions import NEIGHBORS, OBJECTS, Version
-from shardmill.view.destination import Destination
+from shardmill.store.versions import NEIGHBORS, OBJECTS, TEXT_SEARCH, Version
+from shardmill.view.destination import Destination, recipe_option
 from shardmill.view.queries import SHUFFLED, score_columns
 from shardmill.view.rendering import File
 from shardmill.view.search import NEAREST
@@ -28,6 +28,8 @@ from shardmill.view.table import own_columns
 
 _TYPES = {"css": "text/css; charset=utf-8", "js": "text/javascript; charset=utf-8"}
 _MAP_PICTURE_SIDE = 128
+# This only picks the search that is offered first. To know for sure takes the features and the model's files.
+_reads_text = re.compile("clip|siglip", re.IGNORECASE).search
 
 
 @functools.cache
@@ -39,11 +41,11 @@ def static_files() -> dict[str, File]:
     return {name: File(data, _TYPES[name.rpartition(".")[2]]) for name, data in found.items()}
 
 
-def front_page(version: Version, dataset: Dataset, destination: Destination) -> str:
+def front_page(version: Version, published: pa.Table, destination: Destination) -> str:
     listed, samples, scores = (
         version.manifest["files"],
-        own_columns(dataset.samples),
-        score_columns(dataset.samples),
+        own_columns(published),
+        score_columns(published),
     )
     return _render(
         "view.html.j2",
@@ -52,7 +54,7 @@ def front_page(version: Version, dataset: Dataset, destination: Destination) -> 
         scores=scores,
         shuffled=SHUFFLED,
         modules=sorted(name for name in static_files() if name.endswith(".js")),
-        searches_text=getattr(dataset, "searches_text", False),
+        by_meaning=TEXT_SEARCH in listed or bool(_reads_text(str(recipe_option(version, "embed", "model")))),
         destination=destination,
         setting=shlex.quote(f"audit.decisions={redact(destination.uri)}"),
         data={

@@ -38,9 +38,11 @@ class Search:
         with self._lock:
             return self._by_row(self._dataset.similar(self._dataset.samples["id"][row].as_py(), _NEIGHBORS))
 
-    def features(self, ids: list[str]) -> np.ndarray:
+    def features(self, images: np.ndarray) -> np.ndarray:
+        """By the samples' `image`, which spares the lookup of a million ids."""
         with self._lock:
-            return self._dataset.features(ids)
+            vectors = self._dataset._vectors
+        return vectors.take(images)
 
     def upload(self, data: bytes) -> str:
         """The name under which the picture can be searched by. It stays in memory."""

@@ -45,7 +45,7 @@ class Viewer:
         self._best = functools.lru_cache(4)(self._image)
 
         static = pages.static_files()
-        front = once(lambda: pages.front_page(version, dataset, self.review.destination))
+        front = once(lambda: pages.front_page(version, published, self.review.destination))
         overview = once(lambda: pages.overview(version, self.samples))
         self.gets: dict[str, Callable[[Query], Any]] = {
             **{name: functools.partial(lambda file, _: file, file) for name, file in static.items()},

@@ -149,7 +149,7 @@ def test_a_store_of_the_first_release_shows_its_dropped_downloads(tmp_path):
     names = [source.rsplit("/", 1)[-1] for source in open_version(dataset).table()["source"].to_pylist()]
     with viewing(dataset, tmp_path / "d.csv") as view:
         assert b"shapes" in view.ask("") and view.ask("overview") and view.ask("map")
-        assert view.ask("decisions")["pending"] == 1  # its drop is not in this new file
+        assert view.ask("decisions")["decided"] == 0
         assert ["filtered", 1] in view.ask("counts")["status"]
         for row, name in enumerate(names):
             assert view.ask("sample", row=row)["status"] == SAMPLES[name].status
