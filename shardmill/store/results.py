@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import DamagedError
-from shardmill.store import files, schemas
+from shardmill.store import files, local_copies, schemas
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.tables import from_parquet, to_parquet
 
@@ -58,6 +58,9 @@ class Result:
     def file(self, name: str) -> Iterator[Path]:
         """The file on this machine's disk, to be memory-mapped."""
         with ExitStack() as stack:
+            if not self.store.is_local and (own := stack.enter_context(local_copies.kept(self.hashes[name]))):
+                yield own
+                return
             try:
                 path = stack.enter_context(files.local_copy(self.uri(name)))
                 intact = _sha256_once(path) == self.hashes[name]
@@ -65,6 +68,8 @@ class Result:
                 intact = False
             if not intact:
                 raise self._damaged(name)
+            if not self.store.is_local:
+                local_copies.keep(path, self.hashes[name])
             yield path
 
     def _damaged(self, name: str) -> DamagedError:
@@ -101,6 +106,8 @@ def save_result(
     for name, content in contents.items():
         if isinstance(content, Path):
             result.hashes[name], sizes[name] = file_sha256(content), content.stat().st_size
+            if not store.is_local:
+                local_copies.keep(content, result.hashes[name])
         else:
             content = content if isinstance(content, bytes) else to_parquet(content)
             result.hashes[name], sizes[name] = hashlib.sha256(content).hexdigest(), len(content)

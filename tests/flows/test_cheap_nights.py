@@ -175,6 +175,7 @@ def test_requests_to_s3_do_not_grow_from_night_to_night(
             requests.append(sum("/leases/" not in path for _, path, *_ in proxy.seen))
             uploads = [path for _, path, sent, _ in proxy.seen if path.endswith("000000.tar") and sent]
             assert count == 30 or (uploads, computed(result)["embed"]) == ([], 1)
+            assert not [path for method, path, *_ in proxy.seen if method == "GET" and "features.npy" in path]
             if count == 34:
                 Store(result.uri).write("webdataset/train-000001.tar", b"edited")
         assert verify(open_version(result.uri)) == {} and len(site.asked()) == 35
