@@ -64,7 +64,7 @@ def main() -> None:
         [name, *own, sum(own), f"{sum(own) / sum(seconds['first']):.1%}"] for name, own in seconds.items()
     ]
     common.show(f"Seconds for {count:,} photos", ["run", *runs["first"].stages, "all", "share"], rows)
-    kinds, rows = list(KINDS.values()), []
+    kinds, rows, total = list(KINDS.values()), [], growth["first"].total()
     for name, own in growth.items():
         run = runs[name]
         sizes = [
@@ -74,7 +74,7 @@ def main() -> None:
             run.bytes_freed,
             run.bytes_shared,
         ]
-        rows.append([name, *(size / 1e6 for size in sizes), f"{own.total() / growth['first'].total():.1%}"])
+        rows.append([name, *(size / 1e6 for size in sizes), f"{max(own.total(), 0) / total:.1%}"])
     common.show("MB", ["run", *kinds, "growth", "added", "freed", "linked or copied", "share"], rows)
 
 
