@@ -87,6 +87,8 @@ def _load(model: str, identity: str, device: str) -> _Classifier:
         device = str(torch.accelerator.current_accelerator(check_available=True) or "cpu")
     source, safe = os.path.expanduser(model), {"trust_remote_code": False}
     transformers.logging.disable_progress_bar()
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()
     try:
         processor = transformers.AutoImageProcessor.from_pretrained(source, **safe)
         network, report = transformers.AutoModelForImageClassification.from_pretrained(
@@ -99,6 +101,8 @@ def _load(model: str, identity: str, device: str) -> _Classifier:
             f"{model} can't be loaded on {device} ({problem}). Code that comes with a model is never run; "
             "name an image classifier of transformers or timm, with its config and its preprocessor's."
         ) from error
+    finally:
+        transformers.logging.set_verbosity(verbosity)
     # transformers would make up the weights that are missing.
     if missing := sorted(key for key in report["missing_keys"] if not key.endswith("num_batches_tracked")):
         raise InputError(
