@@ -13,7 +13,7 @@ import h5py
 import numpy as np
 
 from shardmill.errors import DamagedError, InputError
-from shardmill.knn import Neighbors, search
+from shardmill.knn import Neighbors
 from shardmill.knn.files import open_features
 from shardmill.knn.job import no_neighbors
 from shardmill.samples.blocks import blocks, copy_rows, in_threads
@@ -60,7 +60,7 @@ class Vectors:
         known = np.flatnonzero(images >= 0)
         for start in range(0, len(known), _ROWS_AT_ONCE):
             rows = known[start : start + _ROWS_AT_ONCE]
-            found[rows] = self._features[images[rows]]
+            found[rows] = copy_rows(self._features, images[rows])
         return found
 
     def graph(self, images: np.ndarray) -> Neighbors:
@@ -81,10 +81,7 @@ class Vectors:
             distances[query] = 0
         if np.isfinite(distances[images]).sum() < min(count, len(images)):
             vector = self._features[query] if isinstance(query, int) else self._model.embed([query])[0]
-            unwanted = len(self) - int(np.count_nonzero(np.bincount(images)))
-            k = min(count + unwanted, len(self))
-            found = search(self._features, k=k, queries=np.asarray(vector)[None], metric=self.metric)
-            distances[found.indices[0]] = found.distances[0]
+            distances = self._distances(np.asarray(vector, np.float32), self.metric)
         return _closest(distances[images], count)
 
     @property
@@ -103,14 +100,19 @@ class Vectors:
 
         spec, resolved = (json.loads(self._attributes[name]) for name in ("spec", "resolved"))
         (query,) = embed_phrases(FeatureSpec(**spec), Resolved(**resolved), "auto", [text])
+        return _closest(self._distances(query, "cosine")[images], count)
 
-        def distances(rows: slice) -> np.ndarray:
-            vectors = copy_rows(self._features, rows).astype(np.float32)
-            return np.where(vectors.any(1), 1 - unit_rows(vectors) @ query, np.inf)
+    def _distances(self, query: np.ndarray, metric: str) -> np.ndarray:
+        """To every image, a block at a time. By cosine, a blank vector is at infinity."""
 
-        return _closest(
-            np.concatenate(in_threads(distances, blocks(len(self), _ROWS_AT_ONCE)))[images], count
-        )
+        def to_block(rows: slice) -> np.ndarray:
+            vectors = copy_rows(self._features, rows).astype(np.float64)
+            if metric == "l2":
+                return np.linalg.norm(vectors - query, axis=1)
+            cosines = unit_rows(vectors) @ unit_rows(query[None].astype(np.float64))[0]
+            return np.where(vectors.any(1), (1 - cosines).clip(0), np.inf)
+
+        return np.concatenate(in_threads(to_block, blocks(len(self), _ROWS_AT_ONCE)))
 
     @cached_property
     def _model(self) -> "Embedder":
