@@ -1,4 +1,4 @@
-"""The near-linear graph beside its fastest peer and the exact search, with its growth and an update."""
+"""The near-linear graph beside its fastest peers and the exact search, with its growth and an update."""
 
 import tempfile
 import time
@@ -10,7 +10,7 @@ from typing import TypeVar
 import numpy as np
 from common import parser, show
 from graph_data import features
-from graph_peers import PEERS, RECALL, K, Truth
+from graph_peers import PEERS, PEERS_AT_A_MILLION, RECALL, K, Truth
 
 from shardmill.knn import graph, search
 from shardmill.knn.incremental import Earlier
@@ -32,14 +32,15 @@ def unit(x: np.ndarray) -> np.ndarray:
     return x
 
 
-def truth_of(x: np.ndarray, rows: np.ndarray | None = None) -> Truth:
-    rows = np.random.default_rng(7).choice(len(x), SAMPLED_ROWS, replace=False) if rows is None else rows
-    return Truth(rows, graph.search_rows(x, rows, K, "cosine", "cpu").indices)
+def truth_of(x: np.ndarray, pairs: np.ndarray | None = None) -> Truth:
+    rows = np.random.default_rng(7).choice(len(x), SAMPLED_ROWS, replace=False)
+    copies = rows[:0] if pairs is None else pairs[:, 0]
+    return Truth(rows, graph.search_rows(x, rows, K, "cosine", "cpu").indices, copies)
 
 
-def compare(x: np.ndarray, pairs: np.ndarray | None, peers: list[Callable]) -> tuple[float, Callable | None]:
-    """Show ours beside the peers. Returns our seconds, and the fastest peer that reached the recall."""
-    truth = truth_of(x)
+def compare(x: np.ndarray, pairs: np.ndarray | None, peers: list[Callable]) -> float:
+    """Show ours beside the peers, and return our seconds."""
+    truth = truth_of(x, pairs)
     ours, found = timed(partial(search, x, K, metric="cosine", device="cpu", exact=False))
     if len(x) <= EXACT_ROWS:
         ours = min(ours, timed(partial(search, x, K, metric="cosine", device="cpu", exact=False))[0])
@@ -51,10 +52,9 @@ def compare(x: np.ndarray, pairs: np.ndarray | None, peers: list[Callable]) -> t
     rows = [row(ours, found.indices, "shardmill, exact=False")]
     del found
     rows += [row(*peer(x, truth)) for peer in peers]
-    reached = [(line[1], number) for number, line in enumerate(rows[1:]) if line[3] >= RECALL]
     rows.append(exact_row(x, ours))
     show(f"{len(x):,} × {x.shape[1]}, k = {K}", HEADER, rows)
-    return ours, peers[min(reached)[1]] if reached else None
+    return ours
 
 
 def exact_row(x: np.ndarray, ours: float) -> tuple:
@@ -125,9 +125,9 @@ def main() -> None:
     if options.nights:
         nights(load(options.rows)[0], options.nights)
         return
-    smaller, fastest = compare(*load(options.rows // 10), peers)
+    smaller = compare(*load(options.rows // 10), peers)
     if not options.pooled:
-        larger, _ = compare(*load(options.rows), [fastest] if fastest else [])
+        larger = compare(*load(options.rows), PEERS_AT_A_MILLION if options.peer else [])
         print(f"Ten times the rows take {larger / smaller:.1f} times as long.")
 
 

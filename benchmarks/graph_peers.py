@@ -4,9 +4,10 @@ A peer that searches an index is given, outside its time, the least effort that 
 """
 
 import time
-from collections.abc import Callable, Iterable
+from bisect import bisect_left
+from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,14 +15,16 @@ from shardmill.cores import core_count
 
 K = 50
 RECALL = 0.95
+TIMED_QUERIES = 30_000
 Answer = tuple[float, np.ndarray, str]
 
 
 class Truth(NamedTuple):
-    """Sampled rows, and their exact K nearest."""
+    """Sampled rows, their exact K nearest, and the rows that are planted copies."""
 
     rows: np.ndarray
     indices: np.ndarray
+    copies: np.ndarray
 
     def recall(self, lists: np.ndarray, at: int = 10) -> float:
         """`lists` are ordered by exact distance, so a true neighbour that is in one is in its right place."""
@@ -29,34 +32,34 @@ class Truth(NamedTuple):
 
 
 def _searched(
-    built: float, ask: Callable[[Any, Any], np.ndarray], efforts: Iterable[Any], count: int, truth: Truth
-) -> tuple[float, np.ndarray, Any]:
-    for effort in efforts:
-        if truth.recall(ask(truth.rows, effort)) >= RECALL:
-            break
-    start = time.perf_counter()
-    lists = np.concatenate(
-        [ask(rows, effort) for rows in np.array_split(np.arange(count), count // 50_000 + 1)]
+    built: float, ask: Callable[[np.ndarray, int], np.ndarray], efforts: list[int], count: int, truth: Truth
+) -> tuple[float, np.ndarray, str]:
+    """Queries cost alike, so some are timed for all. Only the lists that are judged are filled."""
+    enough = bisect_left(
+        efforts[:-1], True, key=lambda effort: truth.recall(ask(truth.rows, effort)) >= RECALL
     )
-    return built + time.perf_counter() - start, lists, effort
+    effort, timed, lists = efforts[enough], min(count, TIMED_QUERIES), np.full((count, K + 1), -1, np.int32)
+    start = time.perf_counter()
+    ask(np.arange(timed), effort)
+    taken = built + (time.perf_counter() - start) * count / timed
+    judged = np.union1d(truth.rows, truth.copies)
+    lists[judged] = ask(judged, effort)
+    return taken, lists, f"{effort} (queries timed on {timed:,})"
 
 
 def _rising(first: float, last: float) -> list[int]:
     return np.unique(np.geomspace(first, last, round(12 * np.log2(last / first))).astype(int)).tolist()
 
 
-def faiss_ivf(
-    x: np.ndarray, truth: Truth, codes: str, cells_a_root: float, coarse: str = "", k_factor: float = 1
-) -> Answer:
+def faiss_ivf(x: np.ndarray, truth: Truth, codes: str, cells_a_root: float, k_factor: float = 1) -> Answer:
     import faiss
 
     start = time.perf_counter()
-    recipe = f"IVF{round(cells_a_root * len(x) ** 0.5)}{coarse},{codes},RFlat"
+    recipe = f"IVF{round(cells_a_root * len(x) ** 0.5)},{codes},RFlat"
     index = faiss.index_factory(x.shape[1], recipe, faiss.METRIC_L2)
     ivf = faiss.downcast_index(faiss.extract_index_ivf(index))
     ivf.cp.niter, ivf.cp.max_points_per_centroid, ivf.cp.min_points_per_centroid = 5, 40, 1
-    if hasattr(ivf, "pq"):
-        ivf.pq.cp.niter, ivf.pq.cp.max_points_per_centroid = 8, 128
+    ivf.pq.cp.niter, ivf.pq.cp.max_points_per_centroid = 8, 128
     index.k_factor = k_factor
     index.train(x)
     index.add(x)
@@ -64,12 +67,10 @@ def faiss_ivf(
 
     def ask(rows: np.ndarray, probes: int) -> np.ndarray:
         ivf.nprobe = probes
-        if coarse:
-            faiss.downcast_index(ivf.quantizer).k_factor = 2
         return index.search(x[rows], K + 1)[1]
 
-    taken, lists, probes = _searched(built, ask, _rising(4, 256), len(x), truth)
-    return taken, lists, f"faiss {faiss.__version__}: {recipe}, nprobe {probes}, k_factor {k_factor}"
+    taken, lists, probes = _searched(built, ask, _rising(8, 512), len(x), truth)
+    return taken, lists, f"faiss {faiss.__version__}: {recipe}, k_factor {k_factor}, nprobe {probes}"
 
 
 def deglib_graph(x: np.ndarray, truth: Truth, edges: int, extend_eps: float) -> Answer:
@@ -95,28 +96,28 @@ def deglib_graph(x: np.ndarray, truth: Truth, edges: int, extend_eps: float) -> 
         return deglib.search.rerank(space, x[rows], near, x, return_distances=True)[0]
 
     taken, lists, budget = _searched(built, ask, _rising(100, 12_800), len(x), truth)
-    return taken, lists, f"deglib: int8, {edges} edges, extend_eps {extend_eps}, {budget} distances a row"
+    return taken, lists, f"deglib: int8, {edges} edges, extend_eps {extend_eps}, distances a row {budget}"
 
 
-def nn_descent(x: np.ndarray, truth: Truth, **settings: Any) -> Answer:
-    """Its effort is fixed before it builds, so it builds again with another round until that is enough."""
+def nn_descent(x: np.ndarray, truth: Truth, **settings: int) -> Answer:
+    """From overlapping leaders, on int8 codes. Its effort is fixed before it builds."""
     import pynndescent
 
-    build = partial(
-        pynndescent.NNDescent, metric="dot", n_neighbors=K + 1, random_state=0, n_jobs=core_count()
-    )
-    build(x[:20_000], **settings)  # compiles
-    while True:
-        start = time.perf_counter()
-        lists = build(x, **settings).neighbor_graph[0]
-        taken = time.perf_counter() - start
-        if truth.recall(lists[truth.rows]) >= RECALL or settings["n_iters"] > 8:
-            return taken, lists, f"pynndescent {pynndescent.__version__}: {settings}"
-        settings["n_iters"] += 1
+    fixed = {"metric": "dot", "n_neighbors": K + 1, "tree_init": "leaders", "progressive_build": True}
+    build = partial(pynndescent.NNDescent, random_state=0, n_jobs=core_count(), **fixed, **settings)
+    build(x[:5000])  # compiles
+    start = time.perf_counter()
+    lists = build(x).neighbor_graph[0]
+    return time.perf_counter() - start, lists, f"pynndescent {pynndescent.__version__}: {settings}"
 
 
+# The best settings of those tried at 100,000 rows. The two fastest go on, with more effort or more cells.
 PEERS = [
-    partial(faiss_ivf, codes="PQ96x4fs", cells_a_root=2),
+    partial(faiss_ivf, codes="PQ96x4fs", cells_a_root=2, k_factor=1.5),
+    partial(nn_descent, propagation_width=20, n_iters=3),
     partial(deglib_graph, edges=24, extend_eps=0.0),
-    partial(nn_descent, tree_init="leaders", progressive_build=True, propagation_width=20, n_iters=2),
+]
+PEERS_AT_A_MILLION = [
+    partial(faiss_ivf, codes="PQ96x4fs", cells_a_root=4, k_factor=2),
+    partial(nn_descent, propagation_width=32, n_iters=4),
 ]
