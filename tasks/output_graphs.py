@@ -24,6 +24,7 @@ from shardmill.tasks.execution.gpus import gpu_task
 from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.support.arrays import MATRIX, mapped_neighbors
 from shardmill.tasks.support.caching import Contents, Outcome, reuse_or_compute
+from shardmill.tasks.support.graphs import save_neighbors
 from shardmill.tasks.support.state import Run, RunState
 
 VERSION = 1
@@ -68,11 +69,7 @@ def search_output_graph(run: Run, graph: Graph, inputs: Result) -> Outcome[Resul
             matrix[block] = read_matrix(run.store, segments[block], spans[block], np.float32)
         device = run.recipe.embedding.device.replace("mps", "cpu")
         units, progress = unit_rows(matrix, graph.name, matrix), partial(meter().set, graph.name)
-        found = self_search(units, graph.k, "l2", device, progress)
-        paths = {f"{name}.npy": scratch / f"{name}.npy" for name in found._fields}
-        for path, values in zip(paths.values(), found, strict=True):
-            np.save(path, values)
-        return paths, {}
+        return save_neighbors(self_search(units, graph.k, "l2", device, progress), scratch), {}
 
     vectors = table_key(pa.table({"sha256": samples["sha256"], "crc": pc.struct_field(spans, "crc")}))
     return reuse_or_compute(run, "neighbors", key_of("output graph", VERSION, vectors, graph.k), 0, search)

@@ -21,8 +21,8 @@ _ENOUGH_QUERIES = 4096
 # Tiles on the diagonal gain nothing from symmetry, and small ones leave a GPU idle.
 _FEWEST_BLOCKS = 6
 _SMALLEST_BLOCK = 8192
-# An open shortlist has up to three times its length in keys and positions.
-_LIST_BYTES_AN_ENTRY = 3 * 8
+# A waiting shortlist has up to twice its length in keys and positions.
+_LIST_BYTES_AN_ENTRY = 2 * 8
 
 
 def product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
