@@ -16,6 +16,7 @@ from shardmill import embed, knn
 from shardmill.audit import audit, proof
 from shardmill.recipe.audit import Audit
 from shardmill.recipe.stages import DEFAULT_MODEL
+from shardmill.samples.blocks import in_threads
 from shardmill.samples.features import FeatureSpec
 from shardmill.store.files import machine_cache
 
@@ -72,7 +73,8 @@ def compare(name: str, labelled: Labelled, spec: FeatureSpec, other: str, cache:
         return tuple(proof.compare(files[one], files[another]))
 
     def verdicts(ones: np.ndarray, others: np.ndarray) -> np.ndarray:
-        return np.array(list(map(verdict, ones.tolist(), others.tolist())), proof.VERDICT)
+        pairs = zip(ones.tolist(), others.tolist(), strict=True)
+        return np.array(in_threads(lambda pair: verdict(*pair), pairs), proof.VERDICT)
 
     def findings(share: float) -> dict[str, set[int]]:
         features = np.where((rng.random(len(files)) < share)[:, None], second, first)
