@@ -158,5 +158,7 @@ def test_a_first_run_prepares_its_model_in_another_process(tiny, tmp_path, monke
         *_, module, argument = processes.Popen.call_args.args[0]
         assert module == ahead.__name__
         ahead.prepare(argument)
+    monkeypatch.setattr(ahead, "load", load := MagicMock())
     with ahead.preparing(spec, "cpu"):
         assert processes.Popen.call_count == 1
+    load.assert_called_once_with(spec, embed.resolve(spec, "cpu"), "cpu")

@@ -1,17 +1,22 @@
 """One store, used by machines with and without a GPU."""
 
+import dataclasses
 import json
 from pathlib import Path
 from types import SimpleNamespace
 
 import h5py
 import numpy as np
+import pyarrow as pa
 import pytest
 
 from shardmill import flows, open_dataset
-from shardmill.embed import engine_factory, torch_engines
+from shardmill.embed import Resolved, engine_factory, torch_engines
 from shardmill.errors import InputError
+from shardmill.samples.features import FeatureSpec
+from shardmill.store.objects import Store
 from shardmill.tasks.execution.gpus import gpu_task
+from shardmill.tasks.support import vectors
 from shardmill.tasks.support.caching import Outcome
 from support.gpus import OLD_CARD, with_cards
 from support.pictures import picture
@@ -50,6 +55,19 @@ def test_each_machine_adds_with_its_own_hardware(photos, store, model, machine, 
         commonest = json.loads(file.attrs["resolved"])["precision"]
     assert commonest.startswith("fp16" if gpu_first else "int8")
     assert f"24 in {commonest} and 1 in " in said
+
+
+def test_rows_from_before_precisions_were_noted_have_their_folder_s(store):
+    run, hashes = SimpleNamespace(store=Store(str(store))), pa.chunked_array([["a", "b", "c"]])
+    segments = vectors.segments_of(run.store, "0" * 32)
+    older = dataclasses.replace(segments, schema=pa.schema(list(segments.schema)[:3]))
+    with older.append() as writer:
+        spans = [writer.add(np.ones(2, np.float32).tobytes()) for _ in range(2)]
+        writer.commit(pa.table({"key": hashes[:2], "vector": spans, "usable": [True, True]}))
+    vectors.append_vectors(segments, hashes[2:], np.ones((1, 2)), "fp16")
+    model = FeatureSpec("model"), Resolved("revision", "int8", 2)
+    (note,) = vectors.index_vectors(run, [(segments, np.arange(3))], hashes, model).notes
+    assert note.endswith("2 in int8 and 1 in fp16.")
 
 
 def test_a_gpu_that_cannot_be_used_stops_a_pool_before_it_works(monkeypatch):
