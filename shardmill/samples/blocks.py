@@ -52,6 +52,8 @@ def _blas() -> ThreadpoolController:
 def copy_rows(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
     """A copy of these rows. The pages of a read-only map are handed back, or they would stay resident."""
     plain, file = np.asarray(array), array.base
+    if isinstance(file, np.memmap) and file.shape == array.shape:  # a plain view of the whole map
+        file = file.base
     if not isinstance(file, mmap.mmap) or array.flags.writeable or array.nbytes <= _MAPPED_BYTES:
         return plain[rows].copy() if isinstance(rows, slice) else plain.take(rows, 0)
     wanted = np.arange(*rows.indices(len(array))) if isinstance(rows, slice) else rows
