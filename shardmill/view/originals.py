@@ -1,15 +1,15 @@
 """A sample's image and mask, from wherever they still are. Nothing is downloaded from the web."""
 
+import functools
 import hashlib
 import os
 from contextlib import suppress
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.errors import DamagedError, InputError, ShardmillError
+from shardmill.errors import DamagedError, InputError
 from shardmill.images.deep import with_levels
 from shardmill.images.limits import MAX_FILE_BYTES
 from shardmill.images.masks import standard_mask
@@ -52,8 +52,8 @@ class Originals:
         # An exported version has no store around it.
         self._history = history if history.store.uri(history.folder(version.version)) == version.uri else None
         self._ingested = once(self._read_ingested)
-        self._downloads = once(partial(self._read_segments, f"{PACKS}/{PACKS_FORMAT}", "original"))
-        self._thumbnails = once(partial(self._read_segments, "cache/ingest", "preview"))
+        self._downloads = once(functools.partial(self._read_segments, f"{PACKS}/{PACKS_FORMAT}", "original"))
+        self._thumbnails = once(functools.partial(self._read_segments, "cache/ingest", "preview"))
 
     def image(self, row: int, side: int | None = None) -> Found | None:
         """The best copy, or the nearest one that has a longer side of `side`."""
@@ -61,21 +61,23 @@ class Originals:
         if sample["sha256"] is None:
             unread = was_never_read(self._sample(row, "source", "status", "reason"))
             return Found(data, "unread") if unread and (data := _read(Locator(sample["source"]))) else None
+        stored = functools.cache(lambda: self._output.image(row))
         ways = [
+            ("original", lambda: _if_intact(stored(), sample["sha256"])),
             ("original", lambda: _read_checked(Locator(sample["source"]), sample["sha256"])),
             ("original", lambda: files.is_web(sample["source"]) and self._record(self._downloads(), row)),
             ("original", lambda: self._as_ingested(row, sample["sha256"])),
-            ("output", lambda: self._output.image(row)),
+            ("output", stored),
             ("thumbnail", lambda: self._record(self._thumbnails(), row)),
         ]
         if side and self._output.side(row) >= min(side, max(sample["width"], sample["height"])):
-            ways.insert(0, ways.pop(3))
+            ways.insert(0, ways.pop(-2))
         failure = None
         for origin, read in ways:
             try:
                 if data := read():
                     return Found(with_levels(data, sample["black_level"], sample["white_level"]), origin)
-            except (ShardmillError, OSError) as error:
+            except Exception as error:  # such as a bucket that is out of reach; another way may serve
                 failure = error
         if failure:
             raise failure
@@ -143,7 +145,10 @@ def was_never_read(sample: dict[str, Any]) -> bool:
 
 
 def _read_checked(locator: Locator, sha256: str) -> bytes | None:
-    data = _read(locator)
+    return _if_intact(_read(locator), sha256)
+
+
+def _if_intact(data: bytes | None, sha256: str) -> bytes | None:
     return data if data and hashlib.sha256(data).hexdigest() == sha256 else None
 
 

@@ -142,7 +142,7 @@ def test_a_changed_source_is_never_shown_and_a_resized_output_stands_in(tmp_path
         assert view.get("picture", params={"row": 2}).status_code == 404
 
 
-def test_a_store_of_the_first_release_shows_its_dropped_downloads(tmp_path):
+def test_a_store_of_the_first_release_shows_its_dropped_downloads(tmp_path, bucket):
     with tarfile.open(Path(__file__).parents[1] / "release/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     dataset = tmp_path / "store/datasets/shapes"
