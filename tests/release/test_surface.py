@@ -137,6 +137,7 @@ def test_stored_deployments_find_their_flows():
 
 def test_environment_variables():
     between_own_processes = {"SHARDMILL_REPORTS_URL", "SHARDMILL_REPORTS_KEY", "SHARDMILL_SERVED_STORES"}
+    between_own_processes.add("SHARDMILL_EMBEDDED_API")
     read = {name for path in SOURCES for name in re.findall(r'"(SHARDMILL_\w+)"', path.read_text())}
     assert differences(listed_names(PAGE, "Environment"), named(shardmill=read - between_own_processes)) == []
 
