@@ -17,7 +17,7 @@ _TAGS = ("kind", "format")
 _PROTOCOLS = {"__len__", "__iter__", "__next__", "__getitem__", "__call__"}
 # Only shardmill makes these, or their arguments are the recipe's keys.
 _NO_SIGNATURE = {"RunResult", "Neighbors", "Recipe", "ShardmillError", "InputError", "DamagedError"}
-_NO_SIGNATURE |= {"Samples", "SourcePlugin", "FormatPlugin"}
+_NO_SIGNATURE |= {"Model", "Samples", "SourcePlugin", "FormatPlugin"}
 # Classes that callers are handed but don't import, by the package that holds them.
 _HANDED_OUT = {
     "shardmill": ["dataset:Dataset", "steps.batch:Batch"],
