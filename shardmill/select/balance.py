@@ -33,7 +33,7 @@ def balance(pool: Pool, classes: Classes, options: Select, choose: Strategy) -> 
     repeat = (wanted == sizes)[stratum].astype(np.int32)
     chosen = (wanted > 0) & (wanted != sizes)
     open_items = np.flatnonzero(chosen[stratum])
-    parts = members((chosen.cumsum() - 1)[stratum[open_items]], np.count_nonzero(chosen))
+    parts = members((chosen.cumsum() - 1)[stratum[open_items]], int(np.count_nonzero(chosen)))
 
     def fill(job: tuple[np.ndarray, int]) -> None:
         items, count = job

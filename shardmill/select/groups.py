@@ -1,5 +1,6 @@
 """`select.balance_by`: a column's values, standing in for classes."""
 
+import hashlib
 from itertools import pairwise
 
 import numpy as np
@@ -22,7 +23,7 @@ _MOST_VALUES = 20
 def groups_of(samples: pa.Table, rows: np.ndarray, options: Select) -> Classes:
     """The groups of these rows. A list puts its row in several, and a blank in none."""
     if options.balances_by("captions"):
-        return rarest_concepts(samples["captions"].take(rows))
+        return _shuffled(rarest_concepts(samples["captions"].take(rows)), options.seed)
     values, item = whole(balanced_values(samples, rows, options)), np.arange(len(rows))
     if pa.types.is_struct(values.type):
         parts = [_names(part, options) for part in values.flatten()]
@@ -30,9 +31,18 @@ def groups_of(samples: pa.Table, rows: np.ndarray, options: Select) -> Classes:
     elif pa.types.is_nested(values.type) and not pa.types.is_map(values.type):
         values, item = pc.list_flatten(values), np.asarray(pc.list_parent_indices(values))
     values = _names(values, options)
-    # By name, so that the order of the rows decides nothing.
-    names = sorted(pc.unique(values).drop_null().to_pylist())
-    return Classes.paired(names, len(rows), item, places(values, names))
+    names = pc.unique(values).drop_null().to_pylist()
+    return _shuffled(Classes.paired(names, len(rows), item, places(values, names)), options.seed)
+
+
+def _shuffled(groups: Classes, seed: int) -> Classes:
+    """By the seed and each name alone. With more groups than picks, only the first groups get one."""
+    used = np.unique(groups.label).tolist()
+    used.sort(key=lambda label: hashlib.blake2s(f"{seed} {groups.names[label]}".encode()).digest())
+    place = np.full(len(groups.names), -1)
+    place[used] = np.arange(len(used))
+    names = [groups.names[label] for label in used]
+    return Classes.paired(names, groups.items, groups.item, place[groups.label])
 
 
 def _names(values: pa.Array, options: Select) -> Column:
@@ -52,6 +62,7 @@ def _names(values: pa.Array, options: Select) -> Column:
 
 def _ranges(scores: np.ndarray, finite: np.ndarray) -> pa.Array:
     """Of equal width. The outermost take in the strays, which would otherwise leave the rest one range."""
-    edges = np.linspace(*np.quantile(finite, [0.001, 0.999], method="nearest"), _RANGES + 1)
+    least, most = np.quantile(finite, [0.001, 0.999], method="nearest")
+    edges = np.linspace(least, most, _RANGES + 1)
     names = pa.array(f"{low:.6g} to {high:.6g}" for low, high in pairwise(edges))
     return names.take(pa.array(np.searchsorted(edges[1:-1], scores, "right"), mask=np.isnan(scores)))

@@ -69,14 +69,16 @@ def choose_in_split(
     strata, earlier_strata, kind, cluster, notes = labels, earlier_labels, "classes", None, []
     weight = np.ones(len(undecided.rows))
     if options.per_class and not (len(labels.item) or options.clusters or options.balance_by):
+        among = " where novel picks" * (options.strategy == "novel")
         raise InputError(
-            f"select.per_class needs labels, and {name} has none; use select.total or select.fraction, "
-            "or set select.balance_by."
+            f"select.per_class needs labels, and {name} has none{among}; use select.total or "
+            "select.fraction, or set select.balance_by."
         )
     if options.strategy == "top" and not options.per_class:
         strata = Classes.none(len(now.rows))
     if options.balance_by and not options.balances_by("cluster"):
         strata, kind = groups_of(*now, options), f"values of {options.balance_by}"
+        notes += ["select.clusters does nothing beside select.balance_by."] * bool(options.clusters)
         earlier_strata = strata if undecided is now else groups_of(*undecided, options)
         if not len(strata.item):
             raise InputError(

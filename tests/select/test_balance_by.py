@@ -143,3 +143,19 @@ def test_a_samples_concept_does_not_depend_on_the_order_of_the_rows(captions):
     assert found == concepts(captions[::-1])[::-1]
     for concept, texts in zip(found, captions, strict=True):
         assert concept is None or concept.split()[0] in " ".join(filter(None, texts))
+
+
+@pytest.mark.parametrize("column", ["site", "captions"])
+def test_with_more_groups_than_picks_the_alphabet_decides_nothing(column):
+    words = [first + second for first in "abcdefghij" for second in "abcdefghij"]
+    columns = {"site": words, "captions": [[word] for word in words]}
+    one, other = (
+        list(counts(selected({"total": 20, "balance_by": column, "seed": seed}, **columns), words))
+        for seed in (0, 1)
+    )
+    assert len(one) == 20 and len({word[0] for word in one}) > 5 and one != other
+
+
+def test_clusters_are_not_silently_passed_over():
+    found = selected({"total": 9, "clusters": 3, "balance_by": "site"}, site=SITES)
+    assert found.notes == ["select.clusters does nothing beside select.balance_by."]
