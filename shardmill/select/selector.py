@@ -10,6 +10,7 @@ from shardmill.errors import InputError
 from shardmill.knn import Neighbors
 from shardmill.recipe.select import Select
 from shardmill.samples.codes import Column, encode, equals, numbers, places, replace, some
+from shardmill.samples.evaluation import is_for_evaluation
 from shardmill.samples.schema import AVOID, COLUMNS, TRAIN, conform, with_columns
 from shardmill.select.classes import Classes
 from shardmill.select.conditions import unmet_conditions
@@ -17,7 +18,7 @@ from shardmill.select.filters import failures
 from shardmill.select.notes import too_few, unevenness
 from shardmill.select.split import Candidates, Features, choose_in_split
 
-VERSION = 5
+VERSION = 6
 # It also reads the columns that its options name.
 INPUT_COLUMNS = [
     *("id", "split", "label", "labels", "status", "reason", "flags", "decision"),
@@ -50,7 +51,8 @@ def select(
     labelled = np.asarray(samples["label"].is_valid()) | (
         numbers(pc.list_value_length(samples["labels"])) > 0
     )
-    held_out, apply_to = places(split, ["val", "test", AVOID]) >= 0, options.apply_to
+    splits = encode(split)[1].to_pylist()
+    held_out, apply_to = places(split, list(filter(is_for_evaluation, splits))) >= 0, options.apply_to
     if options.strategy == "novel" and apply_to == [TRAIN]:
         # The pool is where the unlabelled samples are, whatever its split is called.
         apply_to = encode(split.filter(kept & ~labelled & ~held_out))[1].to_pylist() or apply_to
@@ -89,7 +91,6 @@ def select(
     _refuse_empty_splits(split, kept, causes)
 
     repeat, cluster = kept.astype(np.int32), np.full(len(samples), -1, np.int32)
-    splits = encode(split)[1].to_pylist()
     known = kept & labelled & ~held_out
     for name in dict.fromkeys(apply_to):
         own = equals(split, name)

@@ -35,8 +35,9 @@ def test_it_picks_the_unseen_kind_and_the_labelled_samples_stay(pool):
     assert KIND[kept & ~LABELLED].tolist() == ["owl"] * 10
 
 
-def test_an_unlabelled_test_split_is_no_pool():
-    kept = picks(split=np.where(LABELLED, "train", "test"))
+@pytest.mark.parametrize("name", ["test", "test2017", "holdout", "dev"])
+def test_an_unlabelled_evaluation_split_is_no_pool(name):
+    kept = picks(split=np.where(LABELLED, "train", name))
     assert kept[~LABELLED].all()
     assert kept[LABELLED].sum() == 10
 
