@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -16,7 +17,7 @@ from shardmill.images.masks import standard_mask
 from shardmill.samples.codes import places
 from shardmill.samples.masks import MASK_FILE
 from shardmill.store import files
-from shardmill.store.history import PACKS, PACKS_FORMAT, history_of
+from shardmill.store.history import PACKS, PACKS_FORMAT, History, history_of
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.results import find_result
 from shardmill.store.segments import SPAN, Segments, read_records
@@ -43,6 +44,36 @@ class _Lookup(NamedTuple):
         return self.table.slice(int(self.rows[row]), 1) if self.rows[row] >= 0 else None
 
 
+class _Records:
+    """One column's records in a folder of the store's segments, by the samples' rows."""
+
+    def __init__(self, history: History | None, samples: pa.Table, folder: str, column: str) -> None:
+        schema = pa.schema({"key": pa.string(), "sha256": pa.string(), column: SPAN})
+        self._segments = Segments(history.store, folder, schema) if history else None
+        self._samples, self._column = samples, column
+        self._lookup = once(self._read_lookup)
+
+    def read(self, row: int) -> bytes | None:
+        known = self._lookup
+        with suppress(DamagedError):
+            return self._record(row)
+        # A run or a gc may have rewritten the segment since, under another name.
+        if self._lookup is known:
+            self._lookup = once(self._read_lookup)
+        return self._record(row)
+
+    def _record(self, row: int) -> bytes | None:
+        if not (self._segments and (found := self._lookup().of(row))):
+            return None
+        return next(read_records(self._segments.store, *found.columns))
+
+    def _read_lookup(self) -> _Lookup:
+        assert self._segments
+        rows = self._segments.rows().drop_columns("key").drop_null()
+        found = places(self._samples["sha256"], rows["sha256"].combine_chunks())
+        return _Lookup(rows.select(["segment", self._column]), found)
+
+
 class Originals:
     """Each index is read when it is first needed."""
 
@@ -52,8 +83,8 @@ class Originals:
         # An exported version has no store around it.
         self._history = history if history.store.uri(history.folder(version.version)) == version.uri else None
         self._ingested = once(self._read_ingested)
-        self._downloads = once(functools.partial(self._read_segments, f"{PACKS}/{PACKS_FORMAT}", "original"))
-        self._thumbnails = once(functools.partial(self._read_segments, "cache/ingest", "preview"))
+        self._downloads = _Records(self._history, samples, f"{PACKS}/{PACKS_FORMAT}", "original")
+        self._thumbnails = _Records(self._history, samples, "cache/ingest", "preview")
 
     def image(self, row: int, side: int | None = None) -> Found | None:
         """The best copy, or the nearest one that has a longer side of `side`."""
@@ -62,13 +93,13 @@ class Originals:
             unread = was_never_read(self._sample(row, "source", "status", "reason"))
             return Found(data, "unread") if unread and (data := _read(Locator(sample["source"]))) else None
         stored = functools.cache(lambda: self._output.image(row))
-        ways = [
+        ways: list[tuple[str, Callable[[], Any]]] = [
             ("original", lambda: _if_intact(stored(), sample["sha256"])),
             ("original", lambda: _read_checked(Locator(sample["source"]), sample["sha256"])),
-            ("original", lambda: files.is_web(sample["source"]) and self._record(self._downloads(), row)),
+            ("original", lambda: files.is_web(sample["source"]) and self._downloads.read(row)),
             ("original", lambda: self._as_ingested(row, sample["sha256"])),
             ("output", stored),
-            ("thumbnail", lambda: self._record(self._thumbnails(), row)),
+            ("thumbnail", lambda: self._thumbnails.read(row)),
         ]
         if side and self._output.side(row) >= min(side, max(sample["width"], sample["height"])):
             ways.insert(0, ways.pop(-2))
@@ -120,19 +151,6 @@ class Originals:
         if not ((ingested := self._ingested()) and (found := ingested.of(row))):
             return None
         return _read_checked(Locator(*(found[name][0].as_py() for name in Locator._fields)), sha256)
-
-    def _read_segments(self, folder: str, column: str) -> _Lookup | None:
-        if self._history is None:
-            return None
-        schema = pa.schema({"key": pa.string(), "sha256": pa.string(), column: SPAN})
-        rows = Segments(self._history.store, folder, schema).rows().drop_columns("key").drop_null()
-        found = places(self._samples["sha256"], rows["sha256"].combine_chunks())
-        return _Lookup(rows.select(["segment", column]), found)
-
-    def _record(self, segments: _Lookup | None, row: int) -> bytes | None:
-        if not (self._history and segments and (found := segments.of(row))):
-            return None
-        return next(read_records(self._history.store, *found.columns))
 
 
 def was_never_read(sample: dict[str, Any]) -> bool:

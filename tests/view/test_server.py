@@ -14,6 +14,8 @@ from PIL import Image, ImageOps
 
 from shardmill.errors import InputError
 from shardmill.images import decode
+from shardmill.store.compaction import open_folder, rewrite, segment_folders
+from shardmill.store.objects import Store
 from shardmill.store.versions import open_version
 from shardmill.view import featuremap
 from shardmill.view.opening import open_server
@@ -142,7 +144,7 @@ def test_a_changed_source_is_never_shown_and_a_resized_output_stands_in(tmp_path
         assert view.get("picture", params={"row": 2}).status_code == 404
 
 
-def test_a_store_of_the_first_release_shows_its_dropped_downloads(tmp_path, bucket):
+def test_a_store_of_the_first_release_shows_its_dropped_downloads_also_after_a_gc(tmp_path, bucket):
     with tarfile.open(Path(__file__).parents[1] / "release/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
     dataset = tmp_path / "store/datasets/shapes"
@@ -155,6 +157,17 @@ def test_a_store_of_the_first_release_shows_its_dropped_downloads(tmp_path, buck
             assert view.ask("sample", row=row)["status"] == SAMPLES[name].status
             if name != "gone.png":
                 assert (np.asarray(decode(view.ask("picture", row=row))) == pixels(SAMPLES[name].seed)).all()
+
+        def thumbnails():
+            return [
+                view.get("picture", params={"row": row, "side": 999}).content for row in range(len(names))
+            ]
+
+        before, store = thumbnails(), Store(str(tmp_path / "store"))
+        for folder in segment_folders(store):
+            for name, index in open_folder(store, store.list(folder)).indexes.items():
+                rewrite(store, name, index)
+        assert thumbnails() == before
 
 
 @pytest.mark.parametrize("name", ["", "main.js", "rows", "picture?row=0", "decide?decision=drop"])
