@@ -37,6 +37,7 @@ class _WritersWait(AioSqliteConfiguration):
 def prepare() -> bool:
     """Returns whether an embedded server made this database. Any other is the user's own."""
     settings = get_current_settings()
+    assert settings.server.database.connection_url
     url = settings.server.database.connection_url.get_secret_value()
     if not url.startswith("sqlite"):
         return False

@@ -80,4 +80,4 @@ async def prune(keep: int) -> None:
                 await session.execute(sa.delete(db.Log).where(db.Log.flow_run_id == id))
                 made = await session.scalars(sa.select(db.Artifact.id).where(db.Artifact.flow_run_id == id))
                 for artifact in made.all():
-                    await delete_artifact(session, artifact)
+                    await delete_artifact(session, artifact)  # type: ignore[attr-defined]
