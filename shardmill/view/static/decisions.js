@@ -107,7 +107,6 @@ async function poll() {
 
 export function startDecisions() {
   for (const button of Object.values(buttons)) button.onclick = () => act(button.value);
-  buttons.relabel.hidden = !data.classes.length;
   buttons.suggested.hidden = !data.suggests;
   byId("select-all").onclick = () => selectAll(!state.selected.size);
   byId("decided").onclick = () => byId("apply").showModal();
