@@ -79,9 +79,9 @@ class Layout:
             found["reason"] = f"{self.delimiter} ".join(filter(None, map(str.strip, cells[self._last :])))
         return found
 
-    def row(self, id: str, decision: str, label: str | None) -> str:
-        cells = {self.naming: _inert(id), "decision": decision, "label": _inert(label or "")}
-        return self._join([cells.get(column, "") for column in self.columns])
+    def row(self, id: str, decision: str, label: str | None, reason: str = "") -> str:
+        cells = {self.naming: id, "decision": decision, "label": label or "", "reason": reason}
+        return self._join([_inert(cells.get(column, "")) for column in self.columns])
 
     def undecided(self, text: str) -> str:
         """The row with its other cells, and no decision."""
@@ -118,7 +118,16 @@ class Layout:
 def read_decisions(uri: str) -> Decisions:
     """The lines that decide something, in the file's order."""
     name = files.redact(uri)
-    _, records = split_file(files.read_text(uri), name)
+    try:
+        text = files.read_text(uri)
+    except InputError as error:
+        # Were it taken for empty, a slip in the path would publish all that a reviewer dropped.
+        if isinstance(error.__cause__, FileNotFoundError):
+            raise InputError(
+                f"{name} does not exist; check the path, or start the file with the line: {HEADER}"
+            ) from error
+        raise
+    _, records = split_file(text, name)
     return Decisions(uri, [line for record in records if (line := decision_of(record, name))])
 
 

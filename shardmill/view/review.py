@@ -15,6 +15,7 @@ import pyarrow.compute as pc
 
 from shardmill.errors import InputError, ShardmillError
 from shardmill.report.columns import pick
+from shardmill.report.earlier import applied_decisions
 from shardmill.samples.codes import equals, places
 from shardmill.samples.decisions_file import DECISIONS, Decision, Decisions
 from shardmill.samples.decisions_names import class_names, find_samples
@@ -23,7 +24,7 @@ from shardmill.store import files
 from shardmill.store.versions import Version
 from shardmill.view.destination import Destination, choose_destination, recipe_option
 from shardmill.view.lazy import once
-from shardmill.view.sheet import Change, Mark, Sheet, names_a_sample, parse_sheet
+from shardmill.view.sheet import Change, Mark, Sheet, names_a_sample, new_file, parse_sheet
 
 T = TypeVar("T")
 _TRIES = 40
@@ -113,7 +114,9 @@ class Review:
     def _reread(self) -> tuple[bytes, Sheet]:
         data = self.destination.read()
         if self._read is None or self._read[0] != data:
-            self._read = data, parse_sheet(data, self.destination.uri, self._find)
+            # A new file takes the place of the recipe's, so the next run would undo what it lacked.
+            content = data or new_file(applied_decisions(self._samples))
+            self._read = data, parse_sheet(content, self.destination.uri, self._find)
         return self._read
 
     def _edit(self, edit: Callable[[Sheet], tuple[Sheet, T]]) -> T:

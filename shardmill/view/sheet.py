@@ -120,11 +120,14 @@ class Sheet:
         return undone, [row for row in rows if undone.marks.get(row) != change.marks[row]]
 
 
-def parse_sheet(data: bytes, uri: str, find: Finder) -> Sheet:
-    """No bytes are a new file."""
-    name = files.redact(uri)
+def new_file(lines: Iterable[tuple[str, str, str, str]]) -> bytes:
+    layout = Layout("", f"{HEADER}\n", ",", "\n")
     # Without the byte order mark, Excel misreads UTF-8.
-    data = data or f"{HEADER}\n".encode("utf-8-sig")
+    return "".join([layout.header, *(layout.row(*line) for line in lines)]).encode("utf-8-sig")
+
+
+def parse_sheet(data: bytes, uri: str, find: Finder) -> Sheet:
+    name = files.redact(uri)
     text = files.to_text(data)
     layout, records = split_file(text, name)
     ours, texts, decided, bare = {layout.naming, "decision", "label"}, [], [], []

@@ -225,3 +225,22 @@ def test_a_link_is_followed_only_to_a_decisions_file(path):
     path.write_text("id,decision\n")
     decide(naming(None), [0], "drop")
     assert link.is_symlink() and applied(path) == {0: "drop"}
+
+
+def test_a_new_file_starts_with_the_decisions_that_the_version_follows(path):
+    path.write_text('path,decision,label,reason\n0.jpg,drop,,"=Dark, blurred"\n1.jpg,relabel,猫,\n2.jpg,keep')
+    reviewed = apply_decisions(SAMPLES, read_decisions(str(path)), CLASSES).samples
+    statuses, reasons = (reviewed[name].to_pylist() for name in ("status", "reason"))
+    statuses[1], reasons[1] = "unselected", "Not needed for select.total of 9."
+    table = published_table(with_columns(reviewed, {"status": statuses, "reason": reasons}))
+    reviewer = Review(VERSION, table)
+    assert (reviewer.refresh()["decided"], reviewer.refresh()["pending"]) == (3, 0)
+    decide(reviewer, [3], "drop")
+    new = reviewer.destination.uri
+    assert applied(new) == {0: "drop", 1: "猫", 2: "keep", 3: "drop"}
+    assert [line.reason for line in read_decisions(new).lines] == ["=Dark, blurred", None, None, None]
+
+
+def test_a_run_says_how_to_start_a_file_that_is_missing(path):
+    with pytest.raises(InputError, match=r"does not exist.*id,decision,label,reason"):
+        read_decisions(str(path))
