@@ -94,7 +94,8 @@ def _write(state: RunState, executor: Executor) -> RunState:
         state, carried, table, objects, [layout_key(own, samples) for own in plans.values()]
     )
     executor.ledger.remember([], check_losses(state, table, objects, written.version))
-    target, outputs, stamps = written.target, [], {}
+    target, outputs = written.target, []
+    stamps: dict[str, str] = {}
     # None: all of its files are to be written.
     repairs = None if target.refresh else target.repairs
     if state.run.dry:
@@ -140,7 +141,8 @@ def _carried_vectors(state: RunState, executor: Executor) -> Carried:
 
 def _appended_plans(state: RunState, table: pa.Table) -> dict[str, list[Part]]:
     """The parts of each output that appends, by format. They follow from the latest version's."""
-    run, plans = state.run, {}
+    run = state.run
+    plans: dict[str, list[Part]] = {}
     for output in run.recipe.outputs:
         if isinstance(output, ImageOutput) and output.append:
             writer = _writer(run, output, state.listing)
@@ -209,7 +211,7 @@ def _stored_parts(store: Store, folders: dict[str, str]) -> dict[str, WrittenPar
 
     def read(folder: str) -> WrittenPart | None:
         result = find_result(store, folder)
-        return result and WrittenPart(result.summary["files"], result.read(_WRITTEN))
+        return WrittenPart(result.summary["files"], result.read(_WRITTEN)) if result else None
 
     found = thread_map(read, folders.values(), 1 if store.is_local else 16)
     return {key: part for key, part in zip(folders, found, strict=True) if part}
