@@ -73,6 +73,7 @@ def audited():
         status=["duplicate", "kept", "mislabeled", "failed"],
         flags=[["duplicate"], [], ["mislabeled", "outlier"], []],
         label_score=[0.1, 0.1, 0.9, None],
+        suggested_confidence=[0.5, 0.5, 0.75, None],
         label=["tea"] * 4,
         labels=[None, None, ["tea"], None],
     )
@@ -85,6 +86,7 @@ def test_decisions_overrule_the_audit_and_name_what_they_cannot_change(read):
     assert found["label"].to_pylist() == ["tea", "tea", "café", "tea"]
     assert found["labels"].to_pylist() == [None, None, ["café"], None]
     assert (found["flags"][2].as_py(), found["label_score"][2].as_py()) == (["outlier"], None)
+    assert found["suggested_confidence"].to_pylist() == [0.5, 0.5, None, None]
     assert [note[-3:] for note in notes[:2]] == ["zz.", "dd."]
 
 
