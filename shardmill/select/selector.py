@@ -97,7 +97,7 @@ def select(
         if options.strategy == "novel" and (kept & own & ~labelled).any():
             if staying := np.count_nonzero(kept & own & labelled):
                 notes.append(
-                    f"novel picks among the unlabelled samples of {name}; its {staying:,} others stay."
+                    f"novel picks among the unlabelled samples of {name}; the others stay ({staying:,})."
                 )
             own = own & ~labelled
         rows = np.flatnonzero(kept & own)
