@@ -85,6 +85,7 @@ class ShardLoader(Catalogued):
     """
 
     _sampling: _Sampling
+    _started: bool
 
     def __init__(
         self,

@@ -58,7 +58,8 @@ def audit_captions(state: RunState, executor: Executor, unaudited: pa.Table, car
     )
     result = executor.take(reuse_or_compute(run, "audit", key, 0, compute))
     auditing.check_losses(result.summary["losses"], run.recipe.max_dropped)
-    captions.check_misfits(*result.summary["misfits"], run.recipe.max_dropped)
+    dropped, of = result.summary["misfits"]
+    captions.check_misfits(dropped, of, run.recipe.max_dropped)
     return replace(state, table=state.table.under(result), text_search=pictures)
 
 

@@ -64,7 +64,7 @@ def audit_captions(
         "bad_captions": _lists(pa.StructArray.from_arrays(records, fields=list(BAD_CAPTION)), has_bad),
         **_without(samples, np.flatnonzero(trimmed), owner, goes),
     }
-    notes = _notes(found, evidence is not None, goes.sum(), np.count_nonzero(kept & (has == 0)))
+    notes = _notes(found, evidence is not None, int(goes.sum()), int((kept & (has == 0)).sum()))
     misfits = np.count_nonzero(goes & (found.fault == Fault.MISFIT)), has[droppable & ~dropped].sum()
     return CaptionFindings(with_columns(samples, columns), notes, (int(misfits[0]), int(misfits[1])))
 
