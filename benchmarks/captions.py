@@ -151,7 +151,8 @@ def accuracy(ours: Ours, photos: list[Photo], seeds: int) -> None:
             marks["truth"].append(
                 np.array([text not in photos[n][1] for n, text in zip(owners, texts, strict=True)])
             )
-            verdicts = judge(pa.array(texts), names.take(owners), pa.nulls(len(texts), pa.string()), evidence)
+            labels, source = pa.nulls(len(texts), pa.string()), np.zeros(len(texts), int)
+            verdicts = judge(pa.array(texts), names.take(owners), labels, source, evidence)
             marks["shardmill"].append((verdicts.fault != Fault.NONE) & verdicts.sure)
             vectors = np.array([vector_of.get(text, 0 * pictures[0]) for text in texts])
             cosines = np.vecdot(unit_rows(pictures)[owners], vectors)

@@ -18,10 +18,11 @@ def subject(name):
     return np.random.default_rng(list(name.encode())).normal(size=DIM)
 
 
-def audited(rows, *, drop=True, model=True, strength=0.55, spared=(), **columns):
+def audited(rows, *, drop=True, model=True, strength=0.55, vague=0.0, spared=(), **columns):
     """A row is a picture's subject and its captions. A caption is about the word before its first space.
 
-    `a|b` has a window for each, and the model can't read one that is not ASCII.
+    `a|b` has a window for each, and the model can't read one that is not ASCII. `strength` may have a
+    number for each row, and `vague` is that of the subject `mood` in every picture.
     """
     count = len(rows)
     hashes, captions = list(map(str, range(count))), [own for _, own in rows]
@@ -31,7 +32,8 @@ def audited(rows, *, drop=True, model=True, strength=0.55, spared=(), **columns)
     table = conform(pa.table(given), COLUMNS)
     texts = [f"reference{n}" for n in range(REFERENCES)] + sorted({t for own in captions for t in own or ()})
     windows = [text.split(" ")[0].split("|") if text.isascii() else [] for text in texts]
-    pictures = np.array([strength * subject(row[0]) + subject(f"#{n}") for n, row in enumerate(rows)])
+    pictures = np.array([subject(row[0]) for row in rows]) * np.reshape(strength, (-1, 1))
+    pictures += [subject(f"#{n}") + vague * subject("mood") for n in range(count)]
     evidence = CaptionEvidence(
         pa.chunked_array([hashes]),
         pictures.__getitem__,
@@ -132,6 +134,32 @@ def test_a_text_under_many_pictures_goes_only_if_it_is_surely_boilerplate(text, 
     assert [(row["status"], row["flags"]) for row in rows] == [(status, flags)] * 12 + [("kept", [])] * 40
 
 
+def test_a_repeated_text_that_fits_its_pictures_weakly_is_only_flagged():
+    given = [("rose", ["rose in a photo"])] * 15 + right(60)
+    _, rows, _ = audited(given, strength=[0.16] * 15 + [0.55] * 60)
+    assert having(rows, "flags", ["miscaptioned"]) == list(range(15))
+    assert len(having(rows, "status", "kept")) == 75
+
+
+def test_each_source_has_its_own_bar():
+    given = right(330)
+    given[:60] = [(given[n][0], given[n + 100][1]) for n in range(60)]
+    found, rows, _ = audited(
+        given, strength=[0.55] * 300 + [0.1] * 30, source_name=["web"] * 300 + ["scans"] * 30
+    )
+    dropped = having(rows, "status", "miscaptioned")
+    assert sum(row < 60 for row in dropped) >= 55
+    assert max(dropped) < 300
+    assert found.notes[0].startswith("The captions of scans fit their pictures hardly better")
+
+
+def test_the_vague_end_of_a_long_caption_does_not_excuse_it():
+    given = [(f"s{n}", [f"s{n + 50 * (n < 20)}|mood and so on"]) for n in range(200)]
+    dropped = having(audited(given, vague=0.22)[1], "status", "miscaptioned")
+    assert sum(row < 20 for row in dropped) >= 15
+    assert sum(row >= 20 for row in dropped) <= 2
+
+
 def test_no_caption_a_long_one_and_another_script_all_stay():
     given = [("a", None), ("b", ["x|y|b is named last"]), ("c", ["一只狗"]), ("d", None), *right(20)]
     found, rows, _ = audited(given, split=["train"] * 3 + ["test"] + ["train"] * 20)
@@ -156,7 +184,7 @@ def test_the_backstop_stops_the_loss_of_most_pictures_or_most_captions():
 @pytest.mark.parametrize(
     ("check", "texts"),
     [
-        (wording.are_empty, ["", " - ", "...", "N/A", "null", "\u200b"]),
+        (wording.are_empty, ["", " - ", "...", "N/A", "null", "\u200b", "[object Object]", "(none)"]),
         (
             wording.are_file_names,
             ["a_b.JPG", "my dog 2.png", "DSC01234", "IMG 2041 (1)", "https://a.example/b"],
@@ -179,7 +207,13 @@ def test_wording_alone_tells_these_from_real_captions(check, texts):
         "DSC alarm panel",
         "$",
     ]
-    real += ["A dog on a sofa, from dog.jpg", "Photo 2020 of the year", "the product"]
+    real += [
+        "A dog on a sofa, from dog.jpg",
+        "Photo 2020 of the year",
+        "the product",
+        "新款 NA 连衣裙",
+        "Naß",
+    ]
     assert check(pa.array(texts + real)).tolist() == [True] * len(texts) + [False] * len(real)
 
 

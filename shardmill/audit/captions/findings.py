@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 from shardmill.audit.captions.fit import CaptionEvidence
 from shardmill.audit.captions.verdicts import Fault, Verdicts, judge
 from shardmill.errors import InputError
-from shardmill.samples.codes import Column, combine, encode, equals, numbers, replace, sentence, whole
+from shardmill.samples.codes import Column, combine, encode, equals, numbers, replace, sentence, some, whole
 from shardmill.samples.schema import BAD_CAPTION, with_columns
 
 FLAG = "miscaptioned"
@@ -40,7 +40,8 @@ def audit_captions(
     owners = np.asarray(lists.value_parent_indices())
     judged = np.flatnonzero(kept[owners])
     owner, captions = owners[judged], lists.flatten().take(judged).fill_null("")
-    found = judge(captions, samples["sha256"].take(owner), samples["label"].take(owner), evidence)
+    source, source_names = encode(samples["source_name"].take(owner).fill_null(""))
+    found = judge(captions, samples["sha256"].take(owner), samples["label"].take(owner), source, evidence)
     bad = found.fault != Fault.NONE
     goes = bad & found.sure & droppable[owner]
     has, has_bad, going = (np.bincount(owner[marks], minlength=count) for marks in (slice(None), bad, goes))
@@ -64,7 +65,8 @@ def audit_captions(
         "bad_captions": _lists(pa.StructArray.from_arrays(records, fields=list(BAD_CAPTION)), has_bad),
         **_without(samples, np.flatnonzero(trimmed), owner, goes),
     }
-    notes = _notes(found, evidence is not None, int(goes.sum()), int((kept & (has == 0)).sum()))
+    distrusted = source_names.take(np.unique(source[found.distrusted])).to_pylist()
+    notes = _notes(found, evidence is not None, distrusted, int(goes.sum()), int((kept & (has == 0)).sum()))
     misfits = np.count_nonzero(goes & (found.fault == Fault.MISFIT)), has[droppable & ~dropped].sum()
     return CaptionFindings(with_columns(samples, columns), notes, (int(misfits[0]), int(misfits[1])))
 
@@ -101,11 +103,11 @@ def _reasons(
 ) -> Column:
     rows = np.flatnonzero(dropped | (trimmed > 0) | ((bad > 0) & _unexplained(samples)))
     first = faults.take((bad.cumsum() - bad)[rows])
-    some = sentence(
+    several = sentence(
         bad[rows], " of its ", has[rows], " captions ", pc.if_else(bad[rows] > 1, "are", "is"), " bad"
     )
     text = pc.if_else(
-        has[rows] == 1, "Its caption ", sentence(some, pc.if_else(bad[rows] > 1, "; one ", ": it "))
+        has[rows] == 1, "Its caption ", sentence(several, pc.if_else(bad[rows] > 1, "; one ", ": it "))
     )
     ending = pc.if_else(trimmed[rows] > 0, sentence("; ", trimmed[rows], " dropped."), ".")
     return replace(samples["reason"], rows, sentence(text, first, ending))
@@ -134,17 +136,19 @@ def _without(samples: pa.Table, rows: np.ndarray, owner: np.ndarray, goes: np.nd
     return columns
 
 
-def _notes(found: Verdicts, has_model: bool, trimmed: int, uncaptioned: int) -> list[str]:
+def _notes(
+    found: Verdicts, has_model: bool, distrusted: list[str], trimmed: int, uncaptioned: int
+) -> list[str]:
     if not len(found.fault):
         return ["audit.captions had nothing to check: no sample has a caption."]
     bad, notes = found.fault != Fault.NONE, []
     if trimmed:
         notes.append(f"{trimmed:,} bad captions were dropped from pictures that stay; bad_captions has them.")
-    if not found.trusts_model:
+    if distrusted:
         notes.append(
-            "The captions fit their pictures hardly better than captions of other things do, so none was "
-            "dropped for its fit. Check that they belong to these pictures, or name another "
-            "audit.caption_model."
+            f"The captions of {some(distrusted)} fit their pictures hardly better than captions of other "
+            "things do, so none was dropped for its fit. Check that they belong to these pictures, or name "
+            "another audit.caption_model."
         )
     if unsure := np.count_nonzero(bad & ~found.sure & (found.fault == Fault.BOILERPLATE)):
         notes.append(

@@ -26,6 +26,8 @@ _WRONG_SHARES = (0.002, 0.85)
 # Unless the right captions typically reach this, the model doesn't know the pictures. Where most captions
 # seem wrong, the best of the rest must be beyond what chance gives.
 _CLEAR_FIT, _BEYOND_CHANCE = 2.0, 3.5
+# A long caption goes on about light, mood and framing, which fits any picture about this well, and at best.
+_VAGUE_FIT, _BEST_VAGUE_FIT = 2.0, 3.0
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,10 @@ class Bar(NamedTuple):
 
 
 def measure_fits(evidence: CaptionEvidence, picture: np.ndarray, text: np.ndarray) -> np.ndarray:
-    """For rows of `hashes` and of `texts`; NaN without both vectors. A long caption's best window counts."""
+    """For rows of `hashes` and of `texts`; NaN without both vectors.
+
+    A long caption's best window counts. Unless it clearly fits, one after the first is taken to be vague.
+    """
     fits, windows = np.full(len(text), np.nan, np.float32), evidence.windows
     readable = evidence.references[windows[evidence.references] > 0]
     if len(readable) < 2:
@@ -64,16 +69,26 @@ def measure_fits(evidence: CaptionEvidence, picture: np.ndarray, text: np.ndarra
         own = pairs[block]
         rows, places = np.unique(picture[own], return_inverse=True)
         pictures, counts = unit_rows(evidence.pictures(rows)), windows[text[own]]
-        others = pictures @ references.T
-        cosines = np.vecdot(unit_rows(evidence.text_vectors(text[own])), pictures[places.repeat(counts)])
-        best = np.maximum.reduceat(cosines, counts.cumsum() - counts)
-        fits[own] = (best - others.mean(1)[places]) / np.maximum(others.std(1), 1e-6)[places]
+        others, places, firsts = pictures @ references.T, places.repeat(counts), counts.cumsum() - counts
+        cosines = np.vecdot(unit_rows(evidence.text_vectors(text[own])), pictures[places])
+        each = (cosines - others.mean(1)[places]) / np.maximum(others.std(1), 1e-6)[places]
+        vague = each < _BEST_VAGUE_FIT
+        vague[firsts] = False
+        fits[own] = np.maximum.reduceat(each - _VAGUE_FIT * vague, firsts)
 
     in_threads(measure, blocks(len(pairs), _PAIRS_AT_ONCE))
     return fits
 
 
-def find_bar(fits: np.ndarray) -> Bar:
+def find_bars(fits: np.ndarray, source: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The fields of each caption's `Bar`. A source has its own, as the model knows some pictures better."""
+    known = ~np.isnan(fits)
+    bars = [_find_bar(fits[known & (source == number)]) for number in range(source.max(initial=0) + 1)]
+    fit, usual, trusted = (np.array(field)[source] for field in zip(*bars, strict=True))
+    return fit, usual, trusted
+
+
+def _find_bar(fits: np.ndarray) -> Bar:
     """The highest bar under which nearly all are wrong. A clean dataset or a weak model gets a low one."""
     if not len(fits):
         return Bar()

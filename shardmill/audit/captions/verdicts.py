@@ -7,11 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.audit.captions import wording
-from shardmill.audit.captions.fit import CaptionEvidence, find_bar, measure_fits, scores_of
+from shardmill.audit.captions.fit import CaptionEvidence, find_bars, measure_fits, scores_of
 from shardmill.samples.codes import Column, encode, places
 
 # A text that suits most of its many pictures is a class's name. It is wrong only where it suits not at all.
 _TEMPLATE_BAR = 0.5
+# A repeated text that mostly reaches this may be a right one that the model is unsure of.
+_SLIGHT_FIT = 1.0
 
 
 class Fault(IntEnum):
@@ -24,16 +26,21 @@ class Fault(IntEnum):
 
 @dataclass(frozen=True)
 class Verdicts:
-    """An item for each caption. The score is NaN where nothing could judge. What is not `sure` must stay."""
+    """An item for each caption. The score is NaN where nothing could judge. What is not `sure` must stay.
+
+    `distrusted` marks the captions of a source in which the model can't tell right from wrong.
+    """
 
     fault: np.ndarray
     score: np.ndarray
     sure: np.ndarray
-    trusts_model: bool
+    distrusted: np.ndarray
 
 
-def judge(captions: pa.Array, hashes: Column, labels: Column, evidence: CaptionEvidence | None) -> Verdicts:
-    """Each caption comes with its picture's hash and its sample's label."""
+def judge(
+    captions: pa.Array, hashes: Column, labels: Column, source: np.ndarray, evidence: CaptionEvidence | None
+) -> Verdicts:
+    """Each caption comes with its picture's hash, its sample's label and its source's number."""
     text, texts = encode(captions)
     fault = np.select(
         [wording.are_empty(texts), wording.are_file_names(texts), wording.say_nothing(texts)],
@@ -47,17 +54,20 @@ def judge(captions: pa.Array, hashes: Column, labels: Column, evidence: CaptionE
         rows = np.where(worded, places(texts, evidence.texts)[text], -1)
         fits = measure_fits(evidence, places(hashes, evidence.hashes), rows)
     known = ~np.isnan(fits)
-    bar = find_bar(fits[known])
+    bar, usual, trusted = find_bars(fits, source)
+
+    def mostly(marks: np.ndarray) -> np.ndarray:
+        """For each caption, whether most uses of its text that the model can judge have the mark."""
+        counted = known & trusted
+        return (2 * np.bincount(text, marks & counted) > np.bincount(text, counted))[text]
 
     # Boilerplate is vague, and so fits any picture a little.
-    fit_enough = fits >= np.where(repeats.suspect, bar.usual, bar.fit)[text]
-    measured, fitting = (np.bincount(text, marks, len(texts)) for marks in (known, fit_enough))
-    has_opinion = (measured > 0) & bar.trusted
-    suits = has_opinion & (2 * fitting > measured)
-    score = scores_of(fits, np.where(repeats.many & suits, min(bar.fit, _TEMPLATE_BAR), bar.fit)[text])
-    boilerplate = worded & (repeats.suspect & ~suits)[text]
+    suspect = worded & repeats.suspect[text]
+    suits = mostly(fits >= np.where(suspect, usual, bar))
+    score = scores_of(fits, np.where(repeats.many[text] & suits, np.minimum(bar, _TEMPLATE_BAR), bar))
+    boilerplate = suspect & ~suits
     fault[worded & (score > 0.5)] = Fault.MISFIT
     fault[boilerplate] = Fault.BOILERPLATE
     score[~worded | boilerplate] = 1
-    sure = np.where(boilerplate, (has_opinion | repeats.sure)[text], ~worded | bar.trusted)
-    return Verdicts(fault, score, sure, bar.trusted or not known.any())
+    sure = np.where(boilerplate, repeats.sure[text] | mostly(fits < _SLIGHT_FIT), ~worded | trusted)
+    return Verdicts(fault, score, sure, known & ~trusted)

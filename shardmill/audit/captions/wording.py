@@ -12,7 +12,8 @@ from shardmill.samples.codes import Column, combine
 _MANY_PICTURES = 10
 _MANY_CLASSES = 3
 
-_EMPTY = r"^[\pP\pZ\pC\s=+~|<>^`]*$|^\W*(n/?a|nan|null|none|nil|undefined|\[object object\])\W*$"
+# Arrow's \W would take in every letter that is not ASCII.
+_EMPTY = r"^[\pP\pZ\pC\s=+~|<>^`]*((n/?a|nan|null|none|nil|undefined|object object)[\pP\pZ\pC\s=+~|<>^`]*)?$"
 _SUFFIX = r"\.(jpe?g|jfif|png|gif|webp|bmp|tiff?|heic|heif|avif|svg)"
 _FILE_NAME = (
     rf"^\s*(\S+|(file:)?([^\s,:]+ ){{1,4}}[^\s,:]+){_SUFFIX}\s*$|^\s*(https?://|www\.)\S+\s*$"
