@@ -1,8 +1,10 @@
 import numpy as np
+import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from PIL import Image
 
+from shardmill.loaders import resizing
 from shardmill.loaders.resizing import crop_and_resize
 
 SIDES = st.tuples(st.integers(1, 150), st.integers(1, 150))
@@ -38,6 +40,16 @@ def test_nothing_outside_the_box_shows(old, new, left, top):
 @given(SIDES, SIDES)
 def test_a_flip_is_the_exact_mirror_image(old, new):
     assert np.array_equal(resized(noise(old), new, flip=True), resized(noise(old), new)[:, ::-1])
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_a_cpu_without_avx2_gets_the_same_picture(monkeypatch, flip):
+    arguments = noise((90, 70)), (33, 17), (5, 9, 80, 60), flip
+    monkeypatch.setattr(resizing, "_BY_TORCH", True)
+    by_torch = resized(*arguments).astype(int)
+    monkeypatch.setattr(resizing, "_BY_TORCH", False)
+    monkeypatch.delattr(resizing, "interpolate")
+    assert np.abs(resized(*arguments) - by_torch).max() <= 2
 
 
 @given(SIDES)
