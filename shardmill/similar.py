@@ -100,6 +100,8 @@ class Vectors:
 
         spec, resolved = (json.loads(self._attributes[name]) for name in ("spec", "resolved"))
         (query,) = embed_phrases(FeatureSpec(**spec), Resolved(**resolved), "auto", [text])
+        if np.isnan(query).any():
+            raise InputError(f"The model {spec['model']} can't read {text!r}; search in English.")
         return _closest(self._distances(query, "cosine")[images], count)
 
     def _distances(self, query: np.ndarray, metric: str) -> np.ndarray:

@@ -95,7 +95,7 @@ class Batch:
         return unit_rows(self._matrix(f".{model or ''}"))
 
     def text_vectors(self, texts: Iterable[str], model: str | None = None) -> np.ndarray:
-        """A vector of length 1 for each text, to compare with `vectors(model)`."""
+        """A vector of length 1 for each text, to compare with `vectors(model)`. NaN if it is unreadable."""
         if model and model not in self._models:
             token_count(model)  # before all the images are embedded by a model that reads no text
         found, texts = self._model(model), [texts] if isinstance(texts, str) else list(texts)

@@ -1,14 +1,18 @@
 """Text towers, against transformers' own answers."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from shardmill import embed
-from shardmill.embed.text.encoding import embed_captions, text_spec
+from shardmill.embed.models.files import current_revision
+from shardmill.embed.text.encoding import embed_captions, embed_phrases, text_spec
 from shardmill.embed.text.tokenizer import check_text_model, load_tokenizer, tokenizer_identity
 from shardmill.errors import InputError
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.vectors import unit_rows
+from shardmill.steps import prompts
 from support.models import tiny_model
 from support.pictures import encoded, picture
 from support.towers import SIDE, TOKENS, WORDS, tiny_towers
@@ -56,6 +60,16 @@ def test_a_long_text_is_covered_by_windows_and_a_foreign_one_is_not_read(tmp_pat
     assert (windows[:, [0, -1]] == [len(WORDS) + 2, len(WORDS) + 3]).all()
     texts = ["A puppy, 2020", "ein Hund auf dem Sofa", "一只狗", "puppy 一只狗", "12", ""]
     assert list(map(tokenizer.knows_language, texts)) == [True] + [False] * 5
+
+
+def test_a_phrase_in_an_unknown_script_gets_no_vector_and_is_refused_as_a_prompt(tmp_path):
+    spec = FeatureSpec(tiny_towers(tmp_path), SIDE, precision="fp32")
+    resolved = embed.Resolved(current_revision(spec.model), "fp32", 32)
+    batch = SimpleNamespace(text_vectors=lambda texts, model: embed_phrases(spec, resolved, "cpu", texts))
+    vectors = batch.text_vectors(["a puppy", "a Dalmatian puppy", "一只狗"], None)
+    assert np.isfinite(vectors).all(1).tolist() == [True, True, False]
+    with pytest.raises(InputError, match="can't read '一只狗'"):
+        prompts(batch, puppy="a puppy", dog="一只狗")
 
 
 def test_a_model_without_a_text_tower_or_a_tokenizer_is_refused_by_name(tmp_path):

@@ -92,6 +92,7 @@ def test_captions_are_judged_once_and_can_be_reviewed_searched_and_forgotten(
     reviewed = flows.run(recipe | {"audit": audit | {"decisions": str(tmp_path / "decisions.csv")}})
     assert (reviewed.counts, rows_of(reviewed)["a/1.jpg"]["captions"]) == ({"kept": 12}, given[1])
     assert "embed" not in computed(reviewed)
+    assert flows.run(recipe, dry_run=True).version == first.version
     assert set(store.glob("cache/captions/*/*")) == packs
 
     dataset, ids = store / "datasets/photos", [row["id"] for row in rows.values()]
@@ -142,6 +143,8 @@ def test_the_text_to_image_recipe_takes_urls_to_captioned_shards_in_one_pass(
     assert dataset.searches_text
     found = {match["id"]: match["distance"] for match in dataset.similar(text="a company logo", count=20)}
     assert found[row["id"]] == pytest.approx(1 - expected[7, 0], abs=2e-3)
+    with pytest.raises(InputError, match="can't read '一只狗'"):
+        dataset.similar(text="一只狗")
 
 
 def test_shipped_steps_take_models_beside_the_recipe(photos, store, towers, tmp_path):
@@ -159,6 +162,7 @@ def test_shipped_steps_take_models_beside_the_recipe(photos, store, towers, tmp_
     recipe = recipe_for(photos, store, steps=steps, select=select, embed=EMBED | {"model": towers})
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     result = flows.run(tmp_path / "recipe.yaml")
+    assert flows.run(tmp_path / "recipe.yaml", dry_run=True).version == result.version
 
     rows, image = rows_of(result), Image.open(photos / "cat/000.jpg")
     answers = pipeline("image-classification", safety, device="cpu")(image)

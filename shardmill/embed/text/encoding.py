@@ -45,7 +45,10 @@ def embed_captions(
 def embed_phrases(
     pictures: FeatureSpec, resolved: Resolved, device: str, phrases: Sequence[str]
 ) -> np.ndarray:
-    """Unit vectors to compare with those of `pictures`. A long phrase is the mean of its windows."""
+    """Unit vectors to compare with those of `pictures`. A long phrase is the mean of its windows.
+
+    One in a script that the model doesn't know is NaN.
+    """
     # The pictures may have been embedded on another kind of machine.
     spec = text_spec(replace(pictures, precision="fp32" if pictures.precision == "fp32" else "auto"))
     tokenizer = load_tokenizer(spec.model, resolved.revision)
@@ -63,4 +66,6 @@ def _phrase_vectors(
     windows = [tokenizer.windows(tokenizer.encode(phrase))[:MOST_WINDOWS] for phrase in phrases]
     rows = engine.rows(np.asarray, itertools.chain.from_iterable(windows))
     sums = [unit_rows(np.array([next(rows) for _ in own], np.float32)).sum(0) for own in windows]
-    return unit_rows(np.array(sums, np.float32).reshape(len(phrases), stored.dim))
+    vectors = unit_rows(np.array(sums, np.float32).reshape(len(phrases), stored.dim))
+    vectors[[not tokenizer.knows_script(phrase) for phrase in phrases]] = np.nan
+    return vectors

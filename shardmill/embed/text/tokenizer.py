@@ -61,6 +61,14 @@ class Tokenizer:
         letters, size = len(words) + 1, len(words.encode()) + 1
         return len(tokens) <= letters and size / len(tokens) >= _SHORTEST_PIECES * self._english_piece
 
+    def knows_script(self, text: str) -> bool:
+        """False if every word is unknown, or falls into bytes. Rare names pass this, unlike the above."""
+        words = _WORD.findall(text)
+        return not words or any(
+            self._unknown not in (tokens := self.encode(word)) and len(tokens) <= len(word) + 1
+            for word in words
+        )
+
     @functools.cached_property
     def _english_piece(self) -> float:
         text = " ".join(_WORD.findall(" ".join(REFERENCE_CAPTIONS)))

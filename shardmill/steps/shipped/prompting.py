@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 import shardmill
 from shardmill.errors import InputError
 
@@ -14,6 +16,9 @@ def prompts(
     if not phrases or not all(phrase.strip() for phrase in phrases.values()):
         raise InputError("give it phrases as options, such as {watermark: a stock photo with a watermark}.")
     texts = batch.text_vectors(list(phrases.values()), model)
+    for phrase, vector in zip(phrases.values(), texts, strict=True):
+        if np.isnan(vector).any():
+            raise InputError(f"the model can't read {phrase!r}; write it in English, or name another model.")
     cosines = batch.vectors(model) @ texts.T
     names = list(phrases)
     columns = dict(zip(names, cosines.T, strict=True))
