@@ -47,7 +47,7 @@ class Ours:
         )
 
     def windows(self, texts: list[str]) -> list[np.ndarray]:
-        return embed_captions(self.texts, texts, lambda count: None)
+        return list(embed_captions(self.texts, texts))
 
     def __call__(self, images: list[bytes], texts: list[str]) -> Vectors:
         return self.pictures.embed(images), np.concatenate(self.windows(texts))

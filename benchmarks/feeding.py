@@ -9,6 +9,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
@@ -19,6 +20,7 @@ import torch
 
 from shardmill import embed, flows
 from shardmill.embed.torch_engines import BATCH, BatchEngine, Lane
+from shardmill.samples.pixels import read_images
 from shardmill.store.objects import Store
 from shardmill.tasks.execution import streams
 
@@ -57,7 +59,7 @@ def idle_share(photos: Path, count: int, gpus: int, rate: float, latency: float,
         replace(embed, "load", load)
         replace(streams, "_MOST_PARTS", most_parts)
         # A part's images take a few rounds of requests.
-        replace(streams, "read_images", delayed(streams.read_images, 4 * latency))
+        replace(import_module("shardmill.tasks.embed"), "read_images", delayed(read_images, 4 * latency))
         replace(Store, "write", delayed(Store.write, latency))
         flows.run(photos, store=photos.with_name("store"), refresh="embed", until="embed")
     starts, ends = zip(*(span for device in devices for span in device.spans), strict=True)

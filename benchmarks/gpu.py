@@ -166,13 +166,13 @@ def text_checks(device: str, count: int, layers: int) -> Iterator[Row]:
         for precision in (each for each in dtypes if each in ("fp32", *fast_precisions(device))):
             spec = text_spec(FeatureSpec(folder, precision=precision))
             ours = partial(embed_captions, embed.load(spec, embed.resolve(spec, device), device))
-            found = np.concatenate(ours(captions[:8], lambda _: None))
+            found = np.concatenate(list(ours(captions[:8])))
             error = np.linalg.norm(found - truth) / np.linalg.norm(truth)
             model.to(device, dtypes[precision])
             plain(captions[:256])
             yield (
                 f"text tower in {precision}",
-                count / seconds(partial(ours, captions, lambda _: None)),
+                count / seconds(partial(list, ours(captions))),
                 count / seconds(partial(plain, captions)),
                 faults({f"off by {error:.1e}": not error < (1e-4 if precision == "fp32" else 0.05)}),
             )

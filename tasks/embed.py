@@ -13,7 +13,7 @@ from shardmill.guard import FAILURE_COLUMNS, check_failures, check_something_is_
 from shardmill.preflight.needs import needs_main_features
 from shardmill.recipe.stages import OwnFeatures
 from shardmill.samples.features import FeatureSpec
-from shardmill.samples.pixels import IMAGE_COLUMNS
+from shardmill.samples.pixels import IMAGE_COLUMNS, read_images
 from shardmill.samples.schema import with_columns
 from shardmill.store.keys import key_of, table_key
 from shardmill.store.results import Result
@@ -149,11 +149,12 @@ def embed_part(run: Run, part: Stream, spec: FeatureSpec, stored: embedding.Reso
     embedder = embedding.load(spec, embedding.resolve(spec, device, stored), device)
     setup_seconds, precision = time.perf_counter() - start, embedder.resolved.precision
 
-    def save(images: pa.Table, matrix: np.ndarray) -> None:
+    def save(images: pa.Table, found: list[np.ndarray]) -> None:
+        matrix = np.stack(found)
         for segments, rows in vectors.model_segments(run.store, spec, stored, images):
             vectors.append_vectors(segments, images["sha256"].take(rows), matrix[rows], precision)
 
-    run_stream(run.store, part, embedder.rows, save)
+    run_stream(run.store, part, read_images, embedder.rows, save)
     notes = [f"Embedded with {spec.model} on {embedder.device_name}, in {precision}.", *embedder.notes]
     return Outcome(None, computed=part.size, setup_seconds=setup_seconds, notes=notes)
 

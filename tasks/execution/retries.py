@@ -19,11 +19,11 @@ _RETRIED = "It failed in a part, which was retried."
 
 def mark_retried(error: BaseException) -> None:
     """A stage does not multiply the retries of its parts."""
-    if _is_transient(error):
+    if is_transient(error):
         error.add_note(_RETRIED)
 
 
-def _is_transient(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     if isinstance(error, OSError):
         return error.errno not in _PERMANENT and not isinstance(error, PermissionError)
     return type(error).__module__.startswith(("botocore", "aiobotocore", "aiohttp", "httpx"))
@@ -31,7 +31,7 @@ def _is_transient(error: BaseException) -> bool:
 
 def _should_retry(task: Task[..., Any], task_run: TaskRun, state: State[Any]) -> bool:
     error: Any = state.data
-    return _is_transient(error) and _RETRIED not in getattr(error, "__notes__", ())
+    return is_transient(error) and _RETRIED not in getattr(error, "__notes__", ())
 
 
 TASK_OPTIONS: dict[str, Any] = {

@@ -6,22 +6,22 @@ import functools
 import itertools
 import uuid
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Generic, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from shardmill.samples.pixels import read_images
 from shardmill.store.objects import SCRATCH, Store
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.meters import meter
+from shardmill.tasks.execution.retries import is_transient
 from shardmill.tasks.support.parts import Part
 
 T = TypeVar("T")
-# A task has its own retries, and on Ray shows progress only as it ends.
+Item = TypeVar("Item", bound=Sized)
+# On Ray, a task shows progress only as it ends.
 _MOST_PARTS = 512
 # The reader stays a window of `read_locators` ahead, in handfuls.
 _HANDFUL_BYTES, _HANDFUL, _HANDFULS_AHEAD = 4 << 20, 128, 40
@@ -64,24 +64,46 @@ def streams_of(executor: Executor, parts: Sequence[Part]) -> Iterator[list[Strea
 def run_stream(
     store: Store,
     stream: Stream,
-    compute: Callable[[Iterable[bytes]], Iterator[np.ndarray]],
-    save: Callable[[pa.Table, np.ndarray], None],
+    read: Callable[[pa.Table], Iterable[Item]],
+    compute: Callable[[Iterable[Item]], Iterator[T]],
+    save: Callable[[pa.Table, list[T]], None],
 ) -> None:
-    """`compute` gives a row for each image of all the parts, and `save` gets each part's table and rows."""
-    saved = int((stream.bookmark and store.read(stream.bookmark)) or 0)
+    """`compute` answers each item that is `read` of the parts. `save` gets each part's table and answers."""
+    while True:
+        saved = _saved_parts(store, stream)
+        try:
+            return _run_from(saved, store, stream, read, compute, save)
+        except Exception as error:
+            # Hours of work may meet many passing faults, so a try that saved a part uses up no retry.
+            if not is_transient(error) or _saved_parts(store, stream) == saved:
+                raise
+
+
+def _saved_parts(store: Store, stream: Stream) -> int:
+    return int((stream.bookmark and store.read(stream.bookmark)) or 0)
+
+
+def _run_from(
+    saved: int,
+    store: Store,
+    stream: Stream,
+    read: Callable[[pa.Table], Iterable[Item]],
+    compute: Callable[[Iterable[Item]], Iterator[T]],
+    save: Callable[[pa.Table, list[T]], None],
+) -> None:
     progress = meter().counter(str(stream))
     progress(sum(part.size for part in stream.parts[:saved]))
     saving: deque[Future[None]] = deque()
 
-    def finish(count: int, table: pa.Table, rows: list[np.ndarray], before: Future[None] | None) -> None:
+    def finish(count: int, table: pa.Table, rows: list[T], before: Future[None] | None) -> None:
         if before:
             before.result()  # the bookmark must not pass a part that failed
-        save(table, np.stack(rows))
+        save(table, rows)
         if stream.bookmark and count < len(stream.parts):
             store.write(stream.bookmark, str(count).encode())
 
-    with _Reader(stream.parts[saved:]) as reader, ThreadPoolExecutor(1, "shardmill-save") as saver:
-        found = compute(reader.images())
+    with _Reader(stream.parts[saved:], read) as reader, ThreadPoolExecutor(1, "shardmill-save") as saver:
+        found = compute(reader.items())
         for count, part in enumerate(stream.parts[saved:], saved + 1):
             rows = []
             for row in itertools.islice(found, part.size):
@@ -99,37 +121,37 @@ def run_stream(
         raise reader.error
 
 
-class _Reader:
-    """Reads ahead on a thread. An error ends the images early, so that the parts before it are finished."""
+class _Reader(Generic[Item]):
+    """Reads ahead on a thread. An error ends the items early, so that the parts before it are finished."""
 
-    def __init__(self, parts: Sequence[Part]) -> None:
+    def __init__(self, parts: Sequence[Part], read: Callable[[pa.Table], Iterable[Item]]) -> None:
         self.tables: deque[pa.Table] = deque()
         self.error: Exception | None = None
-        self._source = self._read(parts)
+        self._source = self._read(parts, read)
         self._pool = ThreadPoolExecutor(1, "shardmill-read")
 
-    def __enter__(self) -> "_Reader":
+    def __enter__(self) -> "_Reader[Item]":
         return self
 
     def __exit__(self, *error: object) -> None:
         self._pool.shutdown(wait=False, cancel_futures=True)
 
-    def images(self) -> Iterator[bytes]:
+    def items(self) -> Iterator[Item]:
         take = _in_context(self._handful)
         ahead = deque(self._pool.submit(take) for _ in range(_HANDFULS_AHEAD))
         while handful := ahead.popleft().result():
             ahead.append(self._pool.submit(take))
             yield from handful
 
-    def _read(self, parts: Sequence[Part]) -> Iterator[bytes]:
+    def _read(self, parts: Sequence[Part], read: Callable[[pa.Table], Iterable[Item]]) -> Iterator[Item]:
         try:
             for part in parts:
                 self.tables.append(table := part.table())
-                yield from read_images(table)
+                yield from read(table)
         except Exception as error:
             self.error = error
 
-    def _handful(self) -> list[bytes]:
+    def _handful(self) -> list[Item]:
         handful, size = [], 0
         for data in itertools.islice(self._source, _HANDFUL):
             handful.append(data)

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -21,9 +22,8 @@ from shardmill.store.results import Result
 from shardmill.store.segments import SPAN, Segments
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpus import gpu_task
-from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.execution.progress import Work
-from shardmill.tasks.execution.streams import Stream, streams_of
+from shardmill.tasks.execution.streams import Stream, run_stream, streams_of
 from shardmill.tasks.support.caching import Outcome, WouldComputeError, save_unless_cached
 from shardmill.tasks.support.parts import cut_into_parts, folders_of
 from shardmill.tasks.support.state import Run
@@ -84,13 +84,15 @@ def _distinct_captions(table: StoredTable) -> pa.Table:
 def embed_caption_part(run: Run, part: Stream, spec: FeatureSpec, pictures: embed.Resolved) -> Outcome[None]:
     start, device = time.perf_counter(), run.recipe.embedding.device
     embedder = embed.load(spec, embed.resolve(spec, device, replace(pictures, precision="auto")), device)
-    setup_seconds, progress = time.perf_counter() - start, meter().counter(str(part))
+    setup_seconds = time.perf_counter() - start
     segments = _segments(run.store, spec, pictures.revision)
-    for captions in (each.table() for each in part.parts):
-        vectors = embed_captions(embedder, captions["key"].to_pylist(), progress)
+
+    def save(captions: pa.Table, vectors: list[np.ndarray]) -> None:
         with segments.append() as writer:
             spans = pa.array([writer.add(rows.tobytes()) if len(rows) else None for rows in vectors], SPAN)
             writer.commit(
                 captions.append_column("vector", spans).append_column("windows", [[*map(len, vectors)]])
             )
+
+    run_stream(run.store, part, lambda rows: rows["key"].to_pylist(), partial(embed_captions, embedder), save)
     return Outcome(None, setup_seconds=setup_seconds, notes=list(embedder.notes))

@@ -32,7 +32,7 @@ def test_both_towers_give_the_vectors_of_transformers(tmp_path, kind, precision)
     model, image = tiny_towers(tmp_path, kind), picture(0, (SIDE, SIDE))
     spec = FeatureSpec(model, SIDE, precision="fp32")
     texts = loaded(text_spec(FeatureSpec(model, precision=precision)))
-    found = np.concatenate(embed_captions(texts, CAPTIONS, lambda count: None))
+    found = np.concatenate(list(embed_captions(texts, CAPTIONS)))
 
     tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(model)
     tokens = tokenizer(list(map(str.lower, CAPTIONS)), padding="max_length", max_length=TOKENS).input_ids

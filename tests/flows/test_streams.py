@@ -24,7 +24,6 @@ class Job:
         self.store, self.saved, self.batches = Store(str(folder)), [], []
         self.on_read = self.on_batch = self.on_save = lambda number: None
         self.stream = Stream(tuple(self.part(n, parts) for n in range(parts)), f"{SCRATCH}/{'a' * 32}")
-        monkeypatch.setattr(streams, "read_images", self.read)
         monkeypatch.setattr(streams, "_HANDFUL", 2)
 
     @staticmethod
@@ -42,8 +41,8 @@ class Job:
         self.on_batch(int(pictures[0, 0]))
         return pictures.float()
 
-    def save(self, table, matrix):
-        assert matrix[:, 0].tolist() == table["n"].to_pylist()
+    def save(self, table, rows):
+        assert [row[0] for row in rows] == table["n"].to_pylist()
         self.on_save(table["n"][0].as_py())
         self.saved += table["n"].to_pylist()
 
@@ -53,7 +52,7 @@ class Job:
         def compute(images):
             return engine.rows(lambda data: np.array(list(data), np.uint8), images)
 
-        run_stream(self.store, self.stream, compute, self.save)
+        run_stream(self.store, self.stream, self.read, compute, self.save)
 
 
 @pytest.fixture
@@ -108,6 +107,34 @@ def test_a_failure_keeps_the_parts_before_it_and_a_retry_does_the_rest(job, fail
     setattr(job, failing, lambda number: None)
     job.run()
     assert job.saved == list(range(80))
+
+
+@pytest.mark.parametrize("failing", ["on_read", "on_save"])
+def test_passing_faults_use_up_no_retry_while_parts_are_saved_between_them(job, failing):
+    faults = {10, 30, 40, 70}
+
+    def fail_once(number):
+        if number in faults:
+            faults.remove(number)
+            raise ConnectionResetError
+
+    setattr(job, failing, fail_once)
+    job.run()
+    assert not faults
+    assert job.saved == list(range(80))
+
+
+def test_a_lasting_fault_is_not_tried_again(job):
+    tries = []
+
+    def fail():
+        tries.append(1)
+        raise PermissionError
+
+    job.on_save = at(30, fail)
+    with pytest.raises(PermissionError):
+        job.run()
+    assert tries == [1]
 
 
 @given(st.integers(0, 3000), st.integers(1, 9))

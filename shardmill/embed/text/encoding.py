@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -23,9 +23,7 @@ def text_spec(pictures: FeatureSpec) -> FeatureSpec:
     return FeatureSpec(pictures.model, token_count(pictures.model), "text", precision=pictures.precision)
 
 
-def embed_captions(
-    embedder: Embedder, captions: Sequence[str], progress: Callable[[int], None]
-) -> list[np.ndarray]:
+def embed_captions(embedder: Embedder, captions: Iterable[str]) -> Iterator[np.ndarray]:
     """For each caption, a row for each of its windows. One that the model can't read has no rows."""
     tokenizer = load_tokenizer(embedder.spec.model, embedder.resolved.revision)
 
@@ -34,12 +32,10 @@ def embed_captions(
         return windows if len(windows) <= MOST_WINDOWS and tokenizer.knows_language(caption) else []
 
     ahead, behind = itertools.tee(map(windows_of, captions))
-    rows, found = embedder.engine.rows(np.asarray, itertools.chain.from_iterable(ahead)), []
+    rows = embedder.engine.rows(np.asarray, itertools.chain.from_iterable(ahead))
     for windows in behind:
         own = np.array([next(rows) for _ in windows], np.float32).reshape(-1, embedder.resolved.dim)
-        found.append(own if np.isfinite(own).all() and own.any(1).all() else own[:0])
-        progress(1)
-    return found
+        yield own if np.isfinite(own).all() and own.any(1).all() else own[:0]
 
 
 def embed_phrases(
