@@ -30,6 +30,7 @@ from shardmill.tasks.support.caching import (
     reuse_or_compute,
 )
 from shardmill.tasks.support.caption_audit import audit_captions
+from shardmill.tasks.support.graphs import graph_identity
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
@@ -79,7 +80,7 @@ def _audit(state: RunState, executor: Executor) -> RunState:
             table.append_column("sha256", picture_keys(samples.load("sha256", "black_level", "white_level")))
         ),
         objects and table_key(objects),
-        graphs and (graphs.graph.key, graphs.to_train.key),
+        graphs and (graph_identity(graphs.graph), graph_identity(graphs.to_train)),
         options.model_dump(exclude={"decisions", "avoid", "captions", "caption_model"}),
         carved,
     )

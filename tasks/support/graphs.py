@@ -10,6 +10,7 @@ import numpy as np
 from shardmill.knn.incremental import Earlier
 from shardmill.knn.job import Cells, Frame, Graph, Neighbors
 from shardmill.samples.blocks import row_blocks
+from shardmill.store.keys import key_of
 from shardmill.store.results import Result
 from shardmill.tasks.support.arrays import QUERIES, mapped, mapped_neighbors
 from shardmill.tasks.support.state import Graphs
@@ -96,6 +97,11 @@ def as_earlier(result: Result, rows: np.ndarray) -> Iterator[Earlier]:
             spare = Neighbors(array("spare_indices.npy"), array("spare_distances.npy"))
             earlier = earlier._replace(cells=load_cells(result), spare=spare)
         yield earlier
+
+
+def graph_identity(result: Result) -> str:
+    """For the keys of later stages. What an approximate search misses depends on its machine and its past."""
+    return key_of(result.key, result.hashes["indices.npy"]) if "recall" in result.summary else result.key
 
 
 def recall_entry(graphs: Graphs | None) -> dict[str, dict[str, float]]:

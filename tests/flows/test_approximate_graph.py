@@ -56,6 +56,7 @@ def test_a_large_graph_records_its_recall_and_is_updated_the_next_night(recipe, 
 
     late.rename(tmp_path / "photos/any/000.png")
     (tmp_path / "photos/any/001.png").unlink()
+    k_means = approximate.k_means
     monkeypatch.setattr(approximate, "k_means", None)
     monkeypatch.setattr(graph, "RECALL", 0.9)
     monkeypatch.setattr(stage, "RECALL_TO_TRAIN", 0.9)
@@ -66,6 +67,10 @@ def test_a_large_graph_records_its_recall_and_is_updated_the_next_night(recipe, 
     assert (indices[:, :, None] == exact[:, None]).any(axis=1).mean() == pytest.approx(
         recalls(second)["graph"]
     )
+
+    # A fresh graph misses other neighbours than the updated one, so the audit of that one no longer holds.
+    monkeypatch.setattr(approximate, "k_means", k_means)
+    assert flows.run(recipe, refresh="neighbors", until="audit").stages["audit"]["computed"] > 0
 
 
 def test_auto_keeps_a_stored_exact_graph(recipe, monkeypatch):
