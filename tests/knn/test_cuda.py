@@ -5,12 +5,13 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch._subclasses.fake_tensor import FakeTensorMode
 
 from shardmill.errors import ShardmillError
 from shardmill.knn import cascade, cuda, engine, groups, search, tiling
 from shardmill.knn.codes import Screen
 from shardmill.knn.job import Frame, SearchJob, no_neighbors
-from shardmill.knn.shortlists import Block
+from shardmill.knn.shortlists import Block, Shortlist
 from support.knn import (
     AWKWARD,
     as_points,
@@ -107,6 +108,35 @@ def test_the_host_never_waits_for_a_value():
     tiles = tiling.Tiling([base], 20, True, 1 << 20)
     assert [found.close()[0].shape for _, found in tiles.mutually()] == [(96, 20)] * 4
     assert tiles.against(base.values, base.scales).close()[1].shape == (384, 20)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="torch would look for the three GPUs")
+def test_no_operation_mixes_the_tensors_of_two_gpus():
+    with FakeTensorMode():
+        base = Block(torch.empty((576, 32), dtype=torch.int8), torch.empty(576), torch.empty(72), 0)
+        shards = [base.part(slice(192 * n, 192 * (n + 1))).to(f"cuda:{n}") for n in range(3)]
+        with pytest.raises(RuntimeError, match="device"):
+            tiling.product(shards[0].values, shards[1].values)
+        tiles = tiling.Tiling(shards, 20, True, 1 << 20)
+        assert [found.close()[0].shape for _, found in tiles.mutually()] == [(96, 20)] * 6
+        assert tiles.against(base.values, base.scales).close()[1].shape == (576, 20)
+
+
+@pytest.mark.parametrize("total", [None, 20_000])
+def test_what_several_gpus_found_is_joined_with_its_bounds(total):
+    """With so large a `total`, each keeps too few, which only its own bound tells."""
+    values = torch.from_numpy(np.random.default_rng(0).integers(-127, 128, (288, 32), np.int8))
+    base, keys = Block(values, torch.ones(288), torch.zeros(72), 0), -2 * tiling.product(values, values)
+    found = [Shortlist(base.scales, 30, total) for _ in range(3)]
+    for number, shortlist in enumerate(found):
+        shard = base.part(slice(96 * number, 96 * (number + 1)))
+        shortlist.offer(tiling.product(values, shard.values), shard)
+
+    lowest, positions, beyond = tiling._joined(*found).close()
+
+    assert lowest.equal(keys.gather(1, positions.long()).float())
+    assert (keys.scatter(1, positions.long(), 1 << 30).amin(1) >= beyond).all()
+    assert total or beyond.equal(keys.kthvalue(30).values.float())
 
 
 def test_float_codes_lose_nothing_to_tf32():
