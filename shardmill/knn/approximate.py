@@ -18,7 +18,7 @@ from shardmill.knn.job import RECALL_AT, Cells, Frame, Graph, Neighbors, Progres
 from shardmill.knn.multiply import best_instruction_set
 from shardmill.knn.probing import CellSearch, Shortlist
 from shardmill.knn.walking import Starts, Walker
-from shardmill.samples.blocks import row_blocks
+from shardmill.samples.blocks import row_blocks, spread
 
 SAMPLE_ROWS = 1000
 # A near copy's cell is among the very first, however easy the other neighbours are to find.
@@ -36,13 +36,15 @@ _MOST_CHANGED, _MOST_CHANGED_AT_ONCE = 0.5, 0.2
 # Seen from a new row, the lists that want it lie in more cells than its own neighbours do.
 _OFFER_PROBES = 2
 _PAIRS_A_QUERY = 10_000
-# The exact search holds its codes in memory, so the samples meet so much of the base at a time.
+# The exact search holds its codes in memory, so it meets so much of the base at a time.
 _TRUTH_VALUES = 1 << 29
 Part = Mapping[str, np.ndarray]
 
 
 class Approximation:
     """The search of one job for a `recall`. Its lists have `spare` places beyond k, for later updates."""
+
+    cells: Cells
 
     def __init__(self, job: SearchJob, device: str, recall: float, spare: int = 0) -> None:
         self.k, self.device, self.recall = job.k, device, recall
@@ -144,7 +146,7 @@ class Approximation:
 
     def _is_enough(self, probes: int, walk: Shortlist | None = None) -> bool:
         if 0 not in self._truths:
-            self._find_truths(0, 1)
+            self._truths[0], self._truths[1] = self._find_truths(self._sample(0), self._sample(1))
         truth = self._truths[0]
         trial = replace(truth, found=no_neighbors(len(truth.slots), self.job.k if walk else truth.k))
         self._search.improve(trial, self.cells.query_homes[self._sample(0)], probes, lambda _: None, walk)
@@ -171,23 +173,28 @@ class Approximation:
 
     def _measured(self, job: SearchJob, seed: int) -> float:
         if seed not in self._truths:
-            self._find_truths(seed)
+            (self._truths[seed],) = self._find_truths(self._sample(seed))
         return _recall(job.found.distances[self._sample(seed)], self._truths[seed])
 
     def _sample(self, seed: int) -> np.ndarray:
         count = len(self.job.slots)
         return np.random.default_rng([seed, 2]).choice(count, min(count, SAMPLE_ROWS), replace=False)
 
-    def _find_truths(self, *seeds: int) -> None:
+    def _find_truths(self, *samples: np.ndarray) -> list[SearchJob]:
         """Search the samples exactly, and together, since each search encodes the whole base."""
-        job = self.job.asking(np.concatenate([self._sample(seed) for seed in seeds]))
+        job = self.job.asking(np.concatenate(samples))
         count = len(job.slots)
         job = replace(job, found=no_neighbors(count, min(self.k, RECALL_AT)), slots=np.arange(count))
+        self._search_exactly(job)
+        truths = []
+        for own in np.split(job.slots, np.cumsum([len(sample) for sample in samples]))[:-1]:
+            found = Neighbors(*(array[own] for array in job.found))
+            truths.append(replace(job.asking(own), found=found, slots=np.arange(len(own))))
+        return truths
+
+    def _search_exactly(self, job: SearchJob) -> None:
         for segment in row_blocks(len(job.base_rows), job.base.width, _TRUTH_VALUES):
             engine.improve(job.among(segment), self.device)
-        for seed, own in zip(seeds, np.split(job.slots, len(seeds)), strict=True):
-            found = Neighbors(*(array[own] for array in job.found))
-            self._truths[seed] = replace(job.asking(own), found=found, slots=np.arange(len(own)))
 
     def _update(self, earlier: Earlier, progress: Progress) -> Graph | None:
         """The earlier graph for today's rows, unless much has changed or its recall has become too low."""
@@ -222,8 +229,23 @@ class Approximation:
             )
         short = job.found.indices[:, self.k - 1] < 0
         self._search.improve(job.asking(short), homes[short], old.probes, progress)
-        recall = self._measured(job, 1 + changed)
+        seed, new = 1 + changed, np.flatnonzero(answers < 0)
+        if len(new):
+            sample = new[spread(len(new), SAMPLE_ROWS)]
+            self._truths[seed], truth = self._find_truths(self._sample(seed), sample)
+            self._probe_further(job.asking(new), lambda: _recall(job.found.distances[sample], truth))
+        recall = self._measured(job, seed)
         return self._graph(job, recall) if recall >= self.recall else None
+
+    def _probe_further(self, new: SearchJob, recall: Callable[[], float]) -> None:
+        """New rows may be of a kind that the cells don't suit, which a sample of all rows would hide."""
+        probes = self.cells.probes
+        while recall() < self.recall:
+            probes *= 2
+            if not self._worthwhile(probes):
+                self._search_exactly(new)
+                return
+            self._search.improve(new, self.cells.query_homes[new.slots], probes, lambda _: None)
 
 
 def _least(start: int, allowed: Callable[[int], bool], enough: Callable[[int], bool]) -> int:

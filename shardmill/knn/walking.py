@@ -177,7 +177,7 @@ def _nearer(
         square = np.float32(norm + table.factors[other, 1] - product)
         entry = np.int64(ordered(square.view(np.int32))) << 32 | np.int64(other) << 1
         near[np.uint64(taken)] = entry
-        taken += entry < limit
+        taken += int(entry < limit)
     return taken
 
 

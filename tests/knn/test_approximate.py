@@ -262,6 +262,22 @@ def test_night_after_night_few_rows_are_searched_and_the_recall_holds(gone, new,
     assert recall(built.found, search(pool[now], K, metric="cosine"), at=K) > first - 0.01
 
 
+@pytest.mark.parametrize("kind", ["other classes", "noise"])
+def test_new_rows_of_another_kind_reach_the_recall_too(x, kind):
+    new = (
+        3 * clustered(80, 24, seed=1) if kind != "noise" else np.random.default_rng(0).normal(0, 30, (80, 24))
+    )
+    both = np.concatenate([x, new.astype(np.float32)])
+    earlier = as_earlier(build(x, metric="cosine"), np.arange(len(x)), np.arange(len(both)))
+
+    built = build(both, metric="cosine", earlier=earlier)
+
+    assert built.cells.changed == len(new)
+    assert_sound(built.found, both, metric="cosine")
+    truth = graph.search_rows(both, range(len(x), len(both)), K, "cosine", "cpu")
+    assert recall(built.found._replace(distances=built.found.distances[len(x) :]), truth) >= 0.95
+
+
 def test_a_new_training_row_reaches_the_list_of_its_old_copy(x, searched):
     def between(x, asked, among, earlier=None):
         job = graph.job_between(x, asked, among, K, "l2")
