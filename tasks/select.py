@@ -12,6 +12,7 @@ from shardmill.store.keys import key_of, table_key
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.support.arrays import mapped, mapped_neighbors
 from shardmill.tasks.support.caching import Contents, reuse_or_compute
+from shardmill.tasks.support.graphs import graph_identity
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
@@ -54,7 +55,7 @@ def _select(state: RunState, executor: Executor) -> RunState:
         table_key(one.select([name for name in one.column_names if name in named or name not in _PATHS]))
         for one in ([table, undecided] if reviewing else [table])
     ]
-    vectors = graphs and (graphs.graph if options.strategy == "novel" else graphs.matrix).key
+    vectors = graphs and (graph_identity(graphs.graph) if options.strategy == "novel" else graphs.matrix.key)
     key = key_of(selecting.VERSION, inputs, vectors, classes, options.model_dump(), notes)
     result = executor.take(reuse_or_compute(run, "select", key, len(table), compute))
     listing = replace(state.listing, summary=state.listing.summary | {"classes": classes})
