@@ -102,4 +102,5 @@ def reads_features(indexes: dict[str, pa.Table]) -> bool:
 
 def models_read(indexes: dict[str, pa.Table]) -> set[str]:
     """The names under which the step has asked for models."""
-    return {name for index in indexes.values() for name in index["models"][0].as_py()}
+    asked = (pc.list_flatten(index["models"]).unique() for index in indexes.values())
+    return {name for names in asked for name in names.to_pylist()}

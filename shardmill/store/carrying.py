@@ -122,13 +122,18 @@ class Donor:
         """Link or copy an intact file with the entry's bytes to a free path of the store, if there is one."""
         seen, store = _survey(self), self.history.store
         own = name if seen.entries.get(name) == entry else seen.by_hash.get(entry["sha256"])
-        if own is None or own in seen.damaged:
+        if own is None or own in seen.damaged or own in seen.refused:
             return False
         source = f"{self.history.folder(self.version)}/{own}"
-        with contextlib.suppress(FileNotFoundError):
+        try:
             if own in seen.found and (own in seen.intact or store.measure(source) == entry):
                 seen.intact.add(own)
                 return store.copy(source, path, seen.found[own])
+        except FileNotFoundError:
+            pass
+        except OSError:  # such as a file in Glacier, or a server that can't copy
+            seen.refused.add(own)
+            return False
         seen.damaged.add(own)
         return False
 
@@ -142,7 +147,7 @@ class Donor:
 
     def bytes_shared(self, entries: Entries) -> int:
         seen = _survey(self)
-        good = seen.by_hash.keys() - {seen.entries[name]["sha256"] for name in seen.damaged}
+        good = seen.by_hash.keys() - {seen.entries[name]["sha256"] for name in seen.damaged | seen.refused}
         return sum(entry["bytes"] for entry in entries.values() if entry["sha256"] in good)
 
 
@@ -152,6 +157,7 @@ class _Survey(NamedTuple):
     found: dict[str, ObjectInfo]
     intact: set[str]
     damaged: set[str]
+    refused: set[str]
 
 
 @functools.lru_cache(2)
@@ -159,4 +165,4 @@ def _survey(donor: Donor) -> _Survey:
     version = donor.history.open(donor.version)
     entries, found = version.files if version else {}, _files_in(donor.history, donor.version)
     by_hash = {entry["sha256"]: name for name, entry in entries.items()}
-    return _Survey(entries, by_hash, found, _stamped(donor.history, donor.version, found), set())
+    return _Survey(entries, by_hash, found, _stamped(donor.history, donor.version, found), set(), set())

@@ -9,7 +9,7 @@ from shardmill.errors import ShardmillError
 from shardmill.store.bundles import renew_bundle
 from shardmill.store.compaction import first_rows, merge, open_folder
 from shardmill.store.growth import objects_of
-from shardmill.store.history import ORIGINALS, RECORDS, History, Record
+from shardmill.store.history import ORIGINALS, PINS, RECORDS, History, Record
 from shardmill.store.leases import announce
 from shardmill.store.objects import Store
 from shardmill.store.ownership import candidate_units, delete_units, proven_units
@@ -25,6 +25,8 @@ _OF_ALL_IMAGES = tuple(
 )
 _SMALL_SEGMENT_BYTES = 8 << 20
 _MERGED_AT_ONCE_BYTES = 256 << 20
+
+_Records = dict[tuple[History, str], Record]
 
 
 def tidy_after(history: History, version: Version) -> int:
@@ -42,14 +44,14 @@ def tidy_after(history: History, version: Version) -> int:
         with announce(store, "gc") as lease:
             if lease.others("run") or lease.others("gc"):
                 return 0
-            latest = _latest_records(store)
-            freed = _delete_results(store, outdated.difference(*(own.uses for own in latest.values())))
+            lasting = _lasting_records(store)
+            freed = _delete_results(store, outdated.difference(*(own.uses for own in lasting.values())))
             for folder, used in crowded.items():
                 if folder.startswith(f"{ORIGINALS}/"):
                     listed = store.list(folder).items()
                     renew_bundle(store, folder, {path: info for path, info in listed if path.endswith(INDEX)})
                 else:
-                    _merge_small(store, folder, used, latest)
+                    _merge_small(store, folder, used, lasting)
     return freed
 
 
@@ -73,14 +75,17 @@ def _crowded_folders(record: Record) -> dict[str, set[str]]:
     return {folder: names for folder, names in folders.items() if len(names) > MOST_SMALL}
 
 
-def _latest_records(store: Store) -> dict[tuple[History, str], Record]:
+def _lasting_records(store: Store) -> _Records:
+    """Those of every dataset's latest and pinned versions."""
     names = {path.split("/")[1] for path in store.list(RECORDS) if path.count("/") == 2}
+    pins = [path.split("/")[1:] for path in store.list(PINS) if path.count("/") == 2]
 
-    def read(name: str) -> tuple[tuple[History, str], Record | None]:
+    def read(name: str, pinned: str = "") -> tuple[tuple[History, str], Record | None]:
         history = History(store, name)
-        return (history, version := history.latest() or ""), history.record(version)
+        return (history, version := pinned or history.latest() or ""), history.record(version)
 
-    return {place: record for place, record in thread_map(read, names, 16) if record}
+    found = thread_map(lambda place: read(*place), [*([name] for name in names), *pins], 16)
+    return {place: record for place, record in found if record}
 
 
 def _delete_results(store: Store, folders: set[str]) -> int:
@@ -90,7 +95,7 @@ def _delete_results(store: Store, folders: set[str]) -> int:
     return sum(info.size for info in objects.values())
 
 
-def _merge_small(store: Store, path: str, used: set[str], latest: dict[tuple[History, str], Record]) -> None:
+def _merge_small(store: Store, path: str, used: set[str], lasting: _Records) -> None:
     objects = {name: info for name, info in store.list(path).items() if name.rpartition("/")[0] == path}
     sizes = {unit: sum(info.size for info in own.values()) for unit, own in candidate_units(objects).items()}
     small = [name for name, size in sizes.items() if size < _SMALL_SEGMENT_BYTES and origin_of(name) in used]
@@ -108,8 +113,8 @@ def _merge_small(store: Store, path: str, used: set[str], latest: dict[tuple[His
         chosen = to_merge(own)
         if old := {names[at] for at in chosen[np.cumsum(own[chosen]) <= _MERGED_AT_ONCE_BYTES]}:
             new = merge(store, {name: folder.indexes[name].filter(current[name]) for name in sorted(old)})
-            for (history, version), record in latest.items():
+            for (history, version), record in lasting.items():
                 if not old.isdisjoint(record.uses):
-                    latest[history, version] = record._replace(uses=sorted({*record.uses, new} - old))
-                    history.write_record(version, latest[history, version])
+                    lasting[history, version] = record._replace(uses=sorted({*record.uses, new} - old))
+                    history.write_record(version, lasting[history, version])
             delete_units(store, [name + suffix for name in old for suffix in (INDEX, PACK)])

@@ -9,7 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.store.compaction import compact, segment_folders
+from shardmill.steps.cache import StepCache, models_read
+from shardmill.store import tidying
+from shardmill.store.compaction import compact, merge, segment_folders
 from shardmill.store.history import History, Record
 from shardmill.store.objects import Store
 from shardmill.store.segments import SPAN, Segments, read_records
@@ -45,6 +47,24 @@ def without(*keys):
 
 def packed(store):
     return b"".join(store.read(path) for path in store.list(FOLDER) if path.endswith(".pack"))
+
+
+@contextlib.contextmanager
+def killed_after(steps, monkeypatch):
+    calls = iter(range(100))
+
+    def mortal(method):
+        def call(*arguments):
+            if next(calls) >= steps:
+                raise KeyboardInterrupt
+            return method(*arguments)
+
+        return call
+
+    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+        patch.setattr(Store, "write", mortal(Store.write))
+        patch.setattr(Store, "delete", mortal(Store.delete))
+        yield
 
 
 keys = st.sampled_from("abcdef")
@@ -85,25 +105,40 @@ def test_a_kill_at_any_step_loses_nothing_and_the_next_call_finishes(tmp_path, m
         version := "0" * 16, Record(1.0, [name, "cache/x"], [], {})
     )
     store.write(f"{FOLDER}/mine.pack", b"")
-    calls = iter(range(100))
-
-    def mortal(method):
-        def call(*arguments):
-            if next(calls) >= steps:
-                raise KeyboardInterrupt
-            return method(*arguments)
-
-        return call
-
-    with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
-        patch.setattr(Store, "write", mortal(Store.write))
-        patch.setattr(Store, "delete", mortal(Store.delete))
+    with killed_after(steps, monkeypatch):
         compact(store, FOLDER, without("a"))
     assert contents(segments)["b"] == b"bee"
     compact(store, FOLDER, without("a"))
     assert contents(segments) == {"b": b"bee"} and packed(store) == b"bbee"
     assert history.record(version).uses == [segments.lookup(KEYS)["segment"][1].as_py(), "cache/x"]
     assert store.read(f"{FOLDER}/mine.pack") == b""
+
+
+@pytest.mark.parametrize("steps", [*range(6), 99])
+def test_merging_changes_no_answer_wherever_it_is_killed(tmp_path, monkeypatch, steps):
+    segments = Segments(store := Store(str(tmp_path)), FOLDER, SCHEMA)
+    # The largest are left out of the merge, and lie between the others.
+    names = [
+        append(segments, [(key, bytes([n]) * (1 + n % 4 * 999))]) for n, key in enumerate("abcdefabdcab")
+    ]
+    history, pinned, before = History(store, "set"), "0" * 16, contents(segments)
+    history.save_record(pinned, Record(1.0, names[:1] + names[4:5], [], {}))
+    store.write(history.pin_path(pinned), b"")
+    with killed_after(steps, monkeypatch):
+        tidying._merge_small(store, FOLDER, set(names), tidying._lasting_records(store))
+    assert contents(segments) == before
+    assert all(store.read(f"{name}.index.parquet") for name in history.record(pinned).uses)
+    assert steps < 99 or len(store.list(FOLDER)) <= 10
+    compact(store, FOLDER, without("e"))
+    assert bytes([4]) not in packed(store)
+
+
+def test_a_steps_merged_results_still_name_every_model(tmp_path):
+    cache = StepCache(store := Store(str(tmp_path)), "step", "1")
+    for name in "ab":
+        cache.append(pa.table({"key": [name], "sha256": [name], "reads": [0], "models": [[name]]}))
+    new = merge(store, cache.indexes())
+    assert models_read({new: cache.indexes()[new]}) == {"a", "b"}
 
 
 def test_a_column_that_older_segments_lack_reads_as_null_and_survives_compaction(tmp_path):
