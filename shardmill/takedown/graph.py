@@ -10,8 +10,8 @@ from shardmill.samples.blocks import copy_rows, row_blocks
 from shardmill.store.hdf5 import open_hdf5
 
 
-def remove_images(old_path: Path, new_path: Path, images: np.ndarray) -> None:
-    """Write the file without these rows. The others close up."""
+def remove_images(old_path: Path, new_path: Path, images: np.ndarray, *, exact: bool = True) -> None:
+    """Write the file without these rows. The others close up. `exact` says whether its graph is."""
     with open_hdf5(old_path, "r") as old:
         stay = np.ones(len(old["features"]), bool)
         stay[images] = False
@@ -32,7 +32,7 @@ def remove_images(old_path: Path, new_path: Path, images: np.ndarray) -> None:
                     dataset[rows[0] : rows[-1] + 1] = values
         metric = str(old.attrs["metric"])
     if stale.any():
-        _search_again(new_path, np.flatnonzero(stale), k, metric)
+        _search_again(new_path, np.flatnonzero(stale), k, metric, exact)
 
 
 def remove_vectors(old_path: Path, new_path: Path, images: np.ndarray) -> None:
@@ -55,10 +55,10 @@ def read_graph(path: Path) -> tuple[np.ndarray | None, np.ndarray | None]:
     return features, indices
 
 
-def _search_again(path: Path, rows: np.ndarray, k: int, metric: str) -> None:
+def _search_again(path: Path, rows: np.ndarray, k: int, metric: str, exact: bool) -> None:
     """Fill the lists that lost a neighbour."""
     features = open_features(path, "features")
-    found = search(features, k + 1, copy_rows(features, rows), metric)
+    found = search(features, k + 1, copy_rows(features, rows), metric, exact=exact)
     # A row finds itself, though not always first where vectors are equal.
     others = np.argsort(found.indices == rows[:, None], axis=1, kind="stable")[:, :k]
     with open_hdf5(path, "r+") as file:

@@ -70,8 +70,9 @@ def write_without(history: History, old: Version, ids: list[str]) -> Version:
         if OBJECTS in old.files:
             (scratch / OBJECTS).write_bytes(to_parquet(objects.filter(places(objects["id"], ids) < 0)))
         if NEIGHBORS in old.files:
+            exact = "graph" not in old.manifest.get("recall", {})
             with checked_file(old, NEIGHBORS) as path:
-                remove_images(path, scratch / NEIGHBORS, _images_of(before, gone))
+                remove_images(path, scratch / NEIGHBORS, _images_of(before, gone), exact=exact)
         if TEXT_SEARCH in old.files:
             with checked_file(old, TEXT_SEARCH) as path:
                 remove_vectors(path, scratch / TEXT_SEARCH, _images_of(before, gone))

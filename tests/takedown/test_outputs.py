@@ -18,6 +18,7 @@ from shardmill.takedown import forget, plan_takedown
 from shardmill.takedown.graph import remove_images
 from shardmill.takedown.versions import write_without
 from support.pictures import encoded, picture
+from support.vectors import LINE, with_features
 from support.versions import GENERAL_FORMATS, labelled, output, publish, sample_id
 
 BOX = {"label": "dog", "bbox": [8.0, 4.0, 32.0, 24.0], "polygons": [[8.0, 4.0, 40.0, 4.0, 40.0, 28.0]]}
@@ -115,6 +116,20 @@ def test_a_corrupt_latest_stops_it_before_anything_is_deleted(tmp_path, damage):
         forget(old.uri, [sample_id(1)], plan_takedown(old.uri, [sample_id(1)]))
     assert {path: path.read_bytes() for path in before} == before
     assert not (tmp_path / "tombstones").exists()
+
+
+@pytest.mark.parametrize("recall", [{"to_train": 0.99}, {"graph": 0.96}])
+def test_lists_are_filled_exactly_unless_the_graph_is_approximate(tmp_path, monkeypatch, recall):
+    old, asked = publish(tmp_path, labelled(8)), []
+    old.manifest["recall"] = recall
+    with_features(old, LINE)
+    monkeypatch.setattr(
+        "shardmill.takedown.graph.search",
+        lambda *args, exact: asked.append(exact) or search(*args, exact=exact),
+    )
+    with h5py.File(without(old, 3).file_uri("neighbors.h5")) as file:
+        assert np.array_equal(file["indices"], search(np.delete(LINE, 3, 0), 2).indices)
+    assert asked == ["graph" not in recall]
 
 
 @settings(max_examples=25)
