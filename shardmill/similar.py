@@ -20,6 +20,7 @@ from shardmill.samples.blocks import blocks, copy_rows, in_threads
 from shardmill.samples.features import FeatureSpec
 from shardmill.samples.vectors import unit_rows
 from shardmill.store import files
+from shardmill.store.hdf5 import read_rows
 from shardmill.store.objects import file_sha256
 from shardmill.store.versions import NEIGHBORS, Version
 
@@ -66,9 +67,9 @@ class Vectors:
     def graph(self, images: np.ndarray) -> Neighbors:
         self._verify()
         found, known = no_neighbors(len(images), self._k), images >= 0
-        if self._k:
-            for name, values in found._asdict().items():
-                values[known] = open_features(self._path, name)[images[known]]
+        with self._opened() as file:
+            for name, values in found._asdict().items() if self._k else ():
+                values[known] = read_rows(file[name], images[known])
         return found
 
     def nearest(self, query: int | bytes, images: np.ndarray, count: int) -> tuple[np.ndarray, np.ndarray]:

@@ -112,7 +112,7 @@ class Target:
         elif not (self._takes_over(name, entry) or self.store.create(path, made)):
             if (stored := self.store.measure(path)) == entry and not self.refresh:
                 return entry
-            if describes_version(name) and self._is_complete(path, stored["bytes"], entry["bytes"]):
+            if describes_version(name) and self._is_complete(path):
                 return stored
             if stored != entry and self._is_published():
                 raise DamagedError(self.store.url, f"got {self.folder} from another run meanwhile")
@@ -126,13 +126,18 @@ class Target:
         is_anothers = describes_version(name) and files.exists(self.store.uri(path))
         return not is_anothers and self.donor.give(name, entry, path)
 
-    def _is_complete(self, path: str, size: int, our_size: int) -> bool:
+    def _is_complete(self, path: str) -> bool:
         if path.endswith(".html"):
             return (self.store.read(path) or b"").rstrip().endswith(b"</html>")
-        if not path.endswith(".parquet"):
-            return size == our_size
         try:
-            from_parquet(self.store.read(path) or b"")
+            if path.endswith(".parquet"):
+                from_parquet(self.store.read(path) or b"")
+            else:
+                from shardmill.store.hdf5 import open_hdf5
+
+                # HDF5 refuses a file that is shorter than its header says.
+                with files.local_copy(self.store.uri(path)) as copy:
+                    open_hdf5(copy, "r").close()
         except (pa.ArrowException, OSError):
             return False
         return True

@@ -79,7 +79,7 @@ def _previous_tables(run: Run, name: str | None) -> tuple[tuple[str, pa.Table] |
 
 
 def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict[str, str]) -> None:
-    from shardmill.store.hdf5 import open_hdf5
+    from shardmill.store.hdf5 import open_hdf5, packed_rows
 
     features = arrays["features"]
     parts = row_blocks(len(features), features.shape[1], _VALUES_AT_ONCE)
@@ -91,7 +91,9 @@ def _write_neighbors(path: Path, arrays: dict[str, np.ndarray], attributes: dict
     with open_hdf5(path, "w") as file:
         file.attrs.update(attributes)
         for name, values in arrays.items():
-            dataset = file.create_dataset(name, values.shape, types[name], track_times=False)
+            # The features are mapped by their readers, so they stay as they are.
+            packing = {} if name == "features" else packed_rows(values.shape)
+            dataset = file.create_dataset(name, values.shape, types[name], track_times=False, **packing)
             for part in parts if values.size else ():
                 dataset[part] = copy_rows(values, part).astype(types[name])
 
