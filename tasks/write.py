@@ -36,9 +36,8 @@ from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.execution.progress import Work
 from shardmill.tasks.execution.retries import part_task
 from shardmill.tasks.output_graphs import output_graphs, read_graph
-from shardmill.tasks.support.caching import (
-    Outcome,
-)
+from shardmill.tasks.support.caching import Outcome
+from shardmill.tasks.support.dry_runs import about_written
 from shardmill.tasks.support.guarding import check_losses
 from shardmill.tasks.support.naming import Carried, final_table, name_version
 from shardmill.tasks.support.public import advance, stage_task
@@ -99,7 +98,8 @@ def _write(state: RunState, executor: Executor) -> RunState:
     # None: all of its files are to be written.
     repairs = None if target.refresh else target.repairs
     if state.run.dry:
-        executor.ledger.count("write", **{"reused" if repairs == {} else "computed": written.kept})
+        count = 0 if repairs == {} else about_written(state, written.kept)
+        executor.ledger.count("write", computed=count, reused=written.kept - count)
         return replace(state, written=written)
     for output in state.run.recipe.outputs:
         if repairs is None or any(path.startswith(f"{output.format}/") for path in repairs):

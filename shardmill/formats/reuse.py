@@ -11,6 +11,7 @@ from shardmill.errors import DamagedError
 from shardmill.formats.base import Part, Writer
 from shardmill.formats.index import INDEX, read_index
 from shardmill.recipe.outputs import ImageOutput
+from shardmill.samples import codes
 from shardmill.samples.schema import USER_PREFIX
 from shardmill.store.carrying import read_parts
 from shardmill.store.history import History
@@ -42,6 +43,26 @@ def earlier_layout(history: History, output: ImageOutput) -> pa.Table | None:
     # A plug-in's format has no index, and a lost one is to be rebuilt as it was.
     tables = [part.table for part in read_parts(history, latest.version, format).values() if part.table]
     return pa.concat_tables(from_parquet(table, _LAYOUT) for table in tables) if tables else None
+
+
+def changed_samples(layout: pa.Table, before: pa.Table, now: pa.Table) -> int:
+    """About how many samples appending writes: the new ones, and the shards in which any has changed.
+
+    `before` is the sample table of the `layout`'s version, and `now` may be one that is only ingested.
+    """
+    theirs = [name for name in now.column_names if name.startswith(USER_PREFIX)]
+    names = ["sha256", "split", "label", "captions", *theirs]
+    if not set(names) <= {*before.column_names} & {*now.column_names}:
+        return len(layout) + len(now)
+    count = (codes.equals(now["status"], "kept") & (codes.places(now["id"], before["id"]) < 0)).sum()
+    old, new = (
+        table.select(names).take(pc.index_in(layout["id"], table["id"].combine_chunks())).combine_chunks()
+        for table in (before, now)
+    )
+    numbers, shards = codes.encode(layout["shard"])
+    for rows in codes.members(numbers, len(shards)):
+        count += len(rows) * (table_key(old.take(rows)) != table_key(new.take(rows)))
+    return int(count)
 
 
 def layout_key(parts: Sequence[Part], samples: pa.Table) -> str:

@@ -11,6 +11,7 @@ import pytest
 from shardmill import flows
 from shardmill.outcome import facts_of
 from shardmill.store import bundles, gc, tidying, tiers
+from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.objects import Store
 from shardmill.store.versions import open_version
@@ -134,6 +135,41 @@ def test_a_disk_without_links_copies(photos, store, monkeypatch):
     result = flows.run(recipe)
     assert result.stages["write"]["computed"] == 1 and verify(open_version(result.uri)) == {}
     assert result.bytes_added > result.bytes_shared > 0
+
+
+def test_a_file_that_cannot_be_copied_is_written_and_a_pinned_version_keeps_its_cache(
+    photos, store, monkeypatch
+):
+    def refuse(*_):
+        raise PermissionError("The operation is not valid for the object's storage class")
+
+    recipe, history = recipe_for(photos, store, outputs=[APPEND]), History(Store(str(store)), "photos")
+    first = flows.run(recipe)
+    history.store.write(history.pin_path(first.version), b"")
+    cached = history.store.list("cache")
+    monkeypatch.setattr(Store, "copy", refuse)
+    add(photos, 1)
+    result = flows.run(recipe)
+    assert (result.stages["write"]["computed"], result.bytes_shared) == (25, 0)
+    assert not [note for note in result.notes if first.version in note], "nothing was damaged"
+    assert verify(open_version(result.uri)) == {}
+    assert cached.keys() <= history.store.list("cache").keys() and not result.bytes_freed
+
+
+def test_a_dry_run_counts_what_appending_would_write(photos, store):
+    recipe = recipe_for(photos, store, outputs=[APPEND], splits={"val": 0.25}, max_shrink=0.5)
+
+    def estimate(*overrides):
+        return flows.run(recipe, overrides=overrides, dry_run=True).stages["write"]["computed"]
+
+    assert estimate() == 24
+    flows.run(recipe)
+    add(photos, 1)
+    assert (estimate(), estimate("outputs.0.strip_metadata=true")) == (1, 25)
+    next((photos / "dog").iterdir()).unlink()
+    estimated = estimate()
+    # The estimate counts the removed sample too.
+    assert 0 <= estimated - flows.run(recipe).stages["write"]["computed"] <= 1 < estimated < 16
 
 
 def test_forget_leaves_no_byte_behind_a_link_and_the_next_night_is_cheap(photos, store, tmp_path):
