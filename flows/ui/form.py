@@ -51,6 +51,10 @@ def _reshape(schema: Schema, handler: GetJsonSchemaHandler) -> None:
         models = [handler.resolve_ref_schema(choice) for choice in schema["oneOf"]]
         schema["oneOf"] = _tabs(models, discriminator["propertyName"])
     choices = schema.get("anyOf", [])
+    if choices and all(values := [_fixed_values(choice) for choice in choices]):
+        # One list to choose from. In tabs, a word is free text, and a switch that is left off sets nothing.
+        del schema["anyOf"]
+        schema["enum"] = [value for each in values for value in each]
     if len(choices) == 2 and choices[1] == {"type": "null"}:
         schema["anyOf"] = [choices[0] | {"title": "Set"}, choices[1] | {"title": "Not set"}]
     fields = schema.get("properties", {})
@@ -61,6 +65,12 @@ def _reshape(schema: Schema, handler: GetJsonSchemaHandler) -> None:
     inner = [*fields.values(), *choices, *schema.get("oneOf", []), schema.get("items")]
     for each in filter(None, inner):
         _reshape(each, handler)
+
+
+def _fixed_values(schema: Schema) -> list[Any]:
+    if schema.get("type") == "boolean":
+        return [True, False]
+    return [schema["const"]] if "const" in schema else schema.get("enum", [])
 
 
 def _tabs(models: list[Schema], key: str) -> list[Schema]:

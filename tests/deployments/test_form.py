@@ -36,6 +36,21 @@ def test_every_tab_of_until_but_publish_sets_a_stage_by_itself():
     assert sorted(tab["const"] for tab in others) == sorted(get_args(Stop))
 
 
+def unions(schema):
+    if isinstance(schema, dict):
+        if "anyOf" in schema:
+            yield schema
+        schema = list(schema.values())
+    for each in schema if isinstance(schema, list) else []:
+        yield from unions(each)
+
+
+def test_words_and_switches_are_one_list_and_never_tabs_named_after_their_types():
+    assert SCHEMA["definitions"]["Neighbors"]["properties"]["exact"]["enum"] == ["auto", True, False]
+    unnamed = [tab for union in unions(SCHEMA) for tab in union["anyOf"] if "title" not in tab]
+    assert not [tab for tab in unnamed if tab.keys() & {"const", "enum"} or tab.get("type") == "boolean"]
+
+
 def test_fields_have_titles_and_keep_their_order_in_any_database():
     fields = SCHEMA["definitions"]["Recipe"]["properties"]
     assert sorted(sorted(fields), key=lambda key: fields[key]["position"]) == list(Recipe.model_fields)
