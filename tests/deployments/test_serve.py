@@ -83,7 +83,7 @@ def page(served):
         driver.chromium.launch(executable_path=chromium, args=OFFLINE.split()) as browser,
     ):
         page = browser.new_page(viewport={"width": 1280, "height": 900}, reduced_motion="reduce")
-        page.set_default_timeout(PATIENCE * 1000)
+        page.set_default_timeout(120_000)
         page.route(
             lambda url: not url.startswith(f"{served.ui}/"),
             lambda route: (outside.append(route.request.url), route.abort()),
@@ -106,11 +106,16 @@ def documented_automation(api):
     api.ask("POST", "/automations/", automation)
 
 
-def submit(page):
+def answer_to_submit(page):
     with page.expect_response("**/create_flow_run") as waited:
         page.get_by_role("button", name="Submit").click()
-    assert waited.value.status == 201, waited.value.text()
-    return waited.value.json()["id"]
+    return waited.value
+
+
+def submit(page):
+    answer = answer_to_submit(page)
+    assert answer.status == 201, answer.text()
+    return answer.json()["id"]
 
 
 def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, page):
@@ -127,16 +132,19 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, 
     assert page.get_by_label("Split Seed").input_value() == "0"
     assert not page.get_by_text(re.compile("^Field")).count()
     page.get_by_text("Publish although the sources lost").wait_for()
-    typed = (uri := page.get_by_label("URI").first).input_value()
-    uri.fill(f"https://me:{SECRET}@example.com/photos.zip")
-    page.get_by_role("button", name="Submit").click()
+    page.get_by_label("URI").first.fill(f"https://me:{SECRET}@example.com/photos.zip")
+    assert answer_to_submit(page).status == 409
     page.get_by_text("Prefect would store this secret").first.wait_for()
-    uri.fill(typed)
+    # Prefect's Submit goes by the errors of the check before: the next click might only clear this one.
+    page.reload()
     page.get_by_label("Split Seed").fill("7")
     page.get_by_role("button", name="Select Duplicates").click()
     page.get_by_role("option").first.wait_for()
     assert page.get_by_role("option").all_inner_texts() == ["drop", "flag", "ignore"]
     page.get_by_role("option", name="drop").click()
+    page.get_by_role("listbox").wait_for(state="detached")
+    page.get_by_role("button", name="Select Exact").click()
+    page.get_by_role("option", name="false").click()
     store = served.folder / "another-store"
     page.locator("textarea", has_text=str(served.folder / "store")).fill(str(store))
     first = submit(page)
@@ -144,6 +152,7 @@ def test_a_custom_run_publishes_and_an_unchanged_one_waits_for_its_slot(served, 
 
     recipe = deployment["parameters"]["recipe"]
     recipe |= {"store": str(store), "split_seed": 7, "audit": recipe["audit"] | {"duplicates": "drop"}}
+    recipe["neighbors"]["exact"] = False
     assert api.run(first)["parameters"]["recipe"] == recipe
     eventually(lambda: api.run(first)["state_type"] != "SCHEDULED", "the run to be taken")
     second = api.start("photos", parameters={"recipe": recipe})
