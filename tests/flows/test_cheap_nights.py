@@ -14,6 +14,7 @@ from shardmill.store import bundles, gc, tidying, tiers
 from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.objects import Store
+from shardmill.store.segments import INDEX
 from shardmill.store.versions import open_version
 from shardmill.takedown import forget, plan_takedown
 from support.pictures import encoded, picture
@@ -202,18 +203,20 @@ def test_requests_to_s3_do_not_grow_from_night_to_night(
     sources = [{"kind": "table", "uri": str(listing := tmp_path / "urls.csv")}]
     recipe = recipe_for(None, seaweedfs_bucket, model, sources=sources, download={"allow_private": True})
     recipe["outputs"] = [APPEND | {"shard_size": 100_000}]
-    pages, requests = {f"/{number}.jpg": encoded(picture(number)) for number in range(40)}, []
+    pages = {f"/{number}.jpg": encoded(picture(number)) for number in range(34)}
     with serving(pages) as site, proxied(seaweedfs_endpoint, monkeypatch) as proxy:
-        for count in range(30, 36):
+        for count in range(30, 34):
             listing.write_text("url\n" + "".join(f"{site.url(path)}\n" for path in list(pages)[:count]))
             proxy.seen.clear()
             result = flows.run(recipe)
-            requests.append(sum("/leases/" not in path for _, path, *_ in proxy.seen))
             uploads = [path for _, path, sent, _ in proxy.seen if path.endswith("000000.tar") and sent]
             assert count == 30 or (uploads, computed(result)["embed"]) == ([], 1)
             assert not [path for method, path, *_ in proxy.seen if method == "GET" and "features.npy" in path]
-            if count == 34:
+            if count == 32:
                 Store(result.uri).write("webdataset/train-000001.tar", b"edited")
-        assert verify(open_version(result.uri)) == {} and len(site.asked()) == 35
-    # From the third night on, each one merges. Without that, each would take eleven requests more.
-    assert requests[5] <= requests[2] + 15
+        assert verify(open_version(result.uri)) == {} and len(site.asked()) == 33
+    # Each night leaves a segment in each folder, so the fourth would read four indexes there.
+    # Requests for shards and packs are not counted: they follow the data.
+    read = {path for method, path, *_ in proxy.seen if method == "GET" and path.endswith(INDEX)}
+    folders = ("/cache/ingest/", "/cache/embed/", "/originals/")
+    assert [sum(folder in path for path in read) for folder in folders] == [3, 3, 1]
