@@ -1,6 +1,8 @@
 """shardmill run"""
 
 import dataclasses
+import sys
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
@@ -48,15 +50,17 @@ def run(
     """
     from shardmill import flows
 
-    result = flows.run(
-        recipe,
-        store=store,
-        overrides=overrides or (),
-        refresh=refresh or (),
-        dry_run=dry_run,
-        accept_loss=accept_loss,
-        until=until,
-    )
+    # What a step or Ray prints would spoil the JSON.
+    with redirect_stdout(sys.stderr if json else sys.stdout):
+        result = flows.run(
+            recipe,
+            store=store,
+            overrides=overrides or (),
+            refresh=refresh or (),
+            dry_run=dry_run,
+            accept_loss=accept_loss,
+            until=until,
+        )
     if json:
         print_json(dataclasses.asdict(result))
     elif dry_run:

@@ -11,7 +11,7 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import DamagedError
-from shardmill.store import files, local_copies, schemas
+from shardmill.store import files, local_copies
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.tables import from_parquet, to_parquet
 
@@ -78,6 +78,8 @@ class Result:
 
 def read_marker(store: Store, folder: str) -> tuple[Result, dict[str, int]] | None:
     """The result that a folder's marker describes, and the sizes of its files by name."""
+    from shardmill.store import schemas  # the code for accelerators imports without pydantic
+
     if (marker := schemas.parse(store.read(f"{folder}/{MARKER}"), schemas.MARKER)) is None:
         return None
     result = Result(store, folder, marker["hashes"], marker["summary"])

@@ -10,10 +10,11 @@ import pytest
 from PIL import Image
 
 from shardmill import flows
+from shardmill.cli import main
 from shardmill.errors import InputError
 from shardmill.loaders import ShardLoader
 from support.pictures import picture
-from support.runs import NO_AUDIT, computed, recipe_for, rows_of
+from support.runs import NO_AUDIT, computed, recipe_for, rows_of, write_recipe
 
 MODULE = """
 import shardmill
@@ -31,6 +32,11 @@ def describe(batch):
     rows = batch.rows.to_pylist()
     texts = [f"{row['label']} {row['red']}" for row in rows]
     return {"text": texts, "dim": [batch.features.shape[1]] * len(batch)}
+
+@shardmill.step
+def chatty(batch):
+    print("Scoring a batch.")
+    return {"one": [1] * len(batch)}
 """
 
 
@@ -111,3 +117,11 @@ def test_a_wrong_column_is_found_from_one_sample(photos, store, step):
     with pytest.raises(InputError, match=r"'rde'.*its columns are id, .*, red\."):
         flows.run(recipe)
     assert flows.run(recipe | {"select": {}}, dry_run=True).stages["ingest"]["reused"] == 1
+
+
+def test_what_a_step_prints_stays_out_of_the_json(photos, store, step, tmp_path, capsys):
+    recipe = write_recipe(tmp_path / "recipe.json", recipe_for(photos, store, steps=[step("chatty")]))
+    main(["run", str(recipe), "--json"])
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["published"]
+    assert "Scoring a batch." in printed.err
