@@ -1,6 +1,5 @@
 """The sample table as arrays of numbers."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
@@ -10,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.samples.codes import encode, equals, numbers, places, whole
+from shardmill.samples.evaluation import is_for_evaluation, is_for_testing
 from shardmill.samples.schema import AVOID, TRAIN
 
 INPUT_COLUMNS = [
@@ -17,8 +17,6 @@ INPUT_COLUMNS = [
     *("bytes", "format", "width", "height", "image", "mask_sha256"),
 ]
 LOSSLESS = ("png", "tiff", "bmp")
-# Splits with such names are for evaluation, with or without labels.
-_VALIDATION, _TEST = "val|dev", "test|hold.?out|held.?out|bench|query|gallery"
 
 
 class Tier(IntEnum):
@@ -91,9 +89,9 @@ def _tiers(
     def by_name(name: str) -> Tier:
         if name == TRAIN:
             return Tier.TRAIN
-        if name == AVOID or re.search(_TEST, name):
+        if is_for_testing(name):
             return Tier.TEST
-        return Tier.VALIDATION if re.search(_VALIDATION, name) else Tier.OTHER
+        return Tier.VALIDATION if is_for_evaluation(name) else Tier.OTHER
 
     tiers = [by_name(name) if name in (TRAIN, *apply_to) else Tier.WHOLE for name in names]
     tier = np.array(tiers, np.int8)[split]
