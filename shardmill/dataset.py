@@ -19,6 +19,7 @@ from shardmill.images import ImageError, decode
 from shardmill.images.deep import with_levels
 from shardmill.knn import Neighbors
 from shardmill.samples.codes import equals, numbers, places
+from shardmill.samples.rows import rows_of_images
 from shardmill.samples.schema import AVOID
 from shardmill.similar import Vectors
 from shardmill.store import files
@@ -88,11 +89,8 @@ class Dataset:
         Identical files count once, as the one that was kept. A missing neighbour is −1, at infinity.
         """
         indices, distances = self._vectors.graph(self._images[self._rows(ids)])
-        rows = np.argsort(~equals(self.samples["status"], "kept"), kind="stable")
-        images, firsts = np.unique(self._images[rows], return_index=True)
-        row_of = np.full(len(self._vectors) + 1, -1)
-        row_of[images] = rows[firsts]
-        row_of[-1] = -1
+        rows, row_of = rows_of_images(self.samples), np.full(len(self._vectors) + 1, -1)
+        row_of[: len(rows)] = rows
         found = Neighbors(row_of[indices], distances)
         return Neighbors(found.indices[0], distances[0]) if isinstance(ids, str) else found
 

@@ -11,9 +11,9 @@ import pyarrow.compute as pc
 from markupsafe import Markup
 from PIL import Image
 
-from shardmill.report.columns import pick
 from shardmill.report.inputs import Previews
 from shardmill.report.user_columns import value_text
+from shardmill.samples.rows import pick
 from shardmill.samples.schema import user_columns
 from shardmill.store.files import redact
 

@@ -6,9 +6,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.report.columns import examples, list_items
+from shardmill.report.columns import examples
 from shardmill.report.findings import counted_as
 from shardmill.samples.codes import equals, numbers, places
+from shardmill.samples.rows import list_items
 from shardmill.samples.schema import AVOID, STATUSES, TRAIN
 
 _OTHER_SPLITS = 3

@@ -7,10 +7,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import first_labels, pick
+from shardmill.report.columns import first_labels
 from shardmill.report.wording import clip
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.codes import equals, numbers, places
+from shardmill.samples.rows import pick
 from shardmill.samples.schema import AVOID
 from shardmill.samples.vectors import pop_largest
 

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import examples, found, pick, rows_of_images, rows_with_ids, spread
+from shardmill.report.columns import examples, found, spread
 from shardmill.report.wording import SCORES
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.changes import compare
 from shardmill.samples.codes import encode, equals, numbers
+from shardmill.samples.rows import pick, rows_of_images, rows_with_ids
 from shardmill.samples.schema import AVOID, COLUMNS, TRAIN, conform, from_published
 
 _GROUPS = 60

@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from shardmill.report import findings
 from shardmill.report.cards import previews_or_none
-from shardmill.report.columns import pick
 from shardmill.report.counts import class_counts
 from shardmill.report.inputs import Previews
+from shardmill.samples.rows import pick
 
 _INK, _PALE, _GREEN, _BLANK = "#1c2430", "#cfd6e0", "#1a7f5a", "#eef1f5"
 _CHART_CLASSES = 24

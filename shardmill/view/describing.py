@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import pick
 from shardmill.report.wording import clip
 from shardmill.samples.codes import equals
 from shardmill.samples.objects import objects_by_rows
+from shardmill.samples.rows import pick
 from shardmill.samples.schema import OBJECTS as OBJECTS_SCHEMA
 from shardmill.store.files import redact
 from shardmill.store.versions import OBJECTS, Version

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import list_items
 from shardmill.samples.codes import encode, equals
 from shardmill.samples.decisions_file import DECISIONS
+from shardmill.samples.rows import list_items
 from shardmill.samples.schema import STATUSES
 
 FACETS = ("status", "flag", "decision", "split", "source", "class")

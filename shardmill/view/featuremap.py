@@ -6,10 +6,10 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import InputError
-from shardmill.report.columns import pick
 from shardmill.report.featuremap import FeatureMap, feature_map
 from shardmill.samples.blocks import blocks, in_threads, spread
 from shardmill.samples.codes import equals, numbers
+from shardmill.samples.rows import pick
 from shardmill.samples.schema import AVOID, with_columns
 from shardmill.view.lazy import once
 from shardmill.view.search import Search

@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError
 from shardmill.formats.index import IMAGE_PLACE, INDEX, MASK_PLACE, read_places
-from shardmill.report.columns import rows_of_images
+from shardmill.samples.rows import rows_of_images
 from shardmill.store.versions import MANIFEST, Version
 from shardmill.view.lazy import once
 from shardmill.view.table import rows_of

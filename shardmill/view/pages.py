@@ -11,12 +11,12 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.report import counts
-from shardmill.report.columns import pick
 from shardmill.report.featuremap import FeatureMap, map_points
 from shardmill.report.templates import environment, resource
 from shardmill.report.wording import SCORES, TITLES
 from shardmill.samples.blocks import spread
 from shardmill.samples.codes import equals, numbers
+from shardmill.samples.rows import pick
 from shardmill.samples.schema import AVOID, with_columns
 from shardmill.store.files import redact
 from shardmill.store.versions import NEIGHBORS, OBJECTS, TEXT_SEARCH, Version

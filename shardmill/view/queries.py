@@ -8,10 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError
-from shardmill.report.columns import list_items
 from shardmill.samples import where
 from shardmill.samples.cells import holds_numbers, is_text, to_numbers
 from shardmill.samples.codes import equals
+from shardmill.samples.rows import list_items
 from shardmill.view.facets import FACETS, Facet, decision_facet, facets_of
 from shardmill.view.featuremap import Atlas
 from shardmill.view.lazy import once

@@ -14,11 +14,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import InputError, ShardmillError
-from shardmill.report.columns import pick
 from shardmill.report.earlier import applied_decisions
 from shardmill.samples.codes import equals, places
 from shardmill.samples.decisions_file import DECISIONS, Decision, Decisions
 from shardmill.samples.decisions_names import class_names, find_samples
+from shardmill.samples.rows import pick
 from shardmill.samples.schema import AVOID
 from shardmill.store import files
 from shardmill.store.versions import Version

@@ -3,7 +3,7 @@
 import pyarrow as pa
 
 from shardmill.errors import InputError
-from shardmill.report.columns import rows_with_ids
+from shardmill.samples.rows import rows_with_ids
 from shardmill.samples.schema import COLUMNS, PUBLISHED, conform
 
 
