@@ -25,7 +25,7 @@ from shardmill.embed.text.references import REFERENCE_CAPTIONS
 from shardmill.knn import Neighbors, approximate, cuda, engine, graph, search
 from shardmill.knn.incremental import Earlier
 from shardmill.loaders.prefetch import Prefetcher
-from shardmill.samples.blocks import blocks, spread
+from shardmill.samples.blocks import blocks, seeded_sample
 from shardmill.samples.features import FeatureSpec
 
 T = TypeVar("T")
@@ -68,7 +68,7 @@ def plain_search_rate(x: np.ndarray, device: str) -> float:
 
 def search_checks(device: str, count: int, width: int) -> Iterator[Row]:
     """The truth is the CPU's answer for a sample of the rows."""
-    x, rows, old = made_up_features(count, width), spread(count, CHECKED_ROWS), count * 99 // 100
+    x, rows, old = made_up_features(count, width), seeded_sample(count, CHECKED_ROWS), count * 99 // 100
     plain, truth = plain_search_rate(x, device), graph.search_rows(x, rows, K, "l2", "cpu")
     history = np.where(np.arange(count) < old, np.arange(count), -1)
 

@@ -35,7 +35,7 @@ from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
 from shardmill.tasks.support.stages import stage
 from shardmill.tasks.support.state import Graphs, Run, RunState
-from shardmill.tasks.support.table import COLUMNS, StoredTable, first_rows
+from shardmill.tasks.support.table import COLUMNS, StoredTable, first_row_of_each_image
 
 _VERDICT = ["status", "reason", "label"]
 _MEMO = "memo.parquet"
@@ -110,7 +110,7 @@ def _verdict_cache(run: Run, samples: StoredTable) -> auditing.VerdictCache:
     table = samples.load("image", "status", *IMAGE_COLUMNS)
     # The file of a sample that was left out may be gone.
     kept_first = np.argsort(~equals(table["status"], "kept"), kind="stable")
-    rows = kept_first[first_rows(table.select(["image"]).take(kept_first))]
+    rows = kept_first[first_row_of_each_image(table.select(["image"]).take(kept_first))]
     files = table.select(IMAGE_COLUMNS).take(rows).combine_chunks()
     return auditing.VerdictCache(
         run.store,
@@ -124,7 +124,7 @@ def _evidence(
     run: Run, samples: StoredTable, graphs: Graphs, verdicts: auditing.VerdictCache, stack: ExitStack
 ) -> auditing.Evidence:
     table = samples.load("image", "segment", "gray", "preview", "sha256", "black_level", "white_level")
-    images = table.take(first_rows(table)).combine_chunks()
+    images = table.take(first_row_of_each_image(table)).combine_chunks()
     return auditing.Evidence(
         features=stack.enter_context(mapped(graphs.matrix)),
         graph=stack.enter_context(mapped_neighbors(graphs.graph)),
@@ -149,4 +149,4 @@ def _latest_memo(run: Run) -> pa.Table | None:
 
 
 def _label_agreement(table: pa.Table, indices: np.ndarray) -> float | None:
-    return label_agreement(indices, encode(table["label"])[0][first_rows(table)])
+    return label_agreement(indices, encode(table["label"])[0][first_row_of_each_image(table)])

@@ -35,7 +35,7 @@ from shardmill.tasks.support.table import (
     StoredTable,
     distinct_images,
     fail_without_vector,
-    first_rows,
+    first_row_of_each_image,
     vector_rows,
 )
 
@@ -164,7 +164,7 @@ def _match_own_vectors(run: Run, stored: StoredTable, own: OwnFeatures) -> Outco
     matrix, rows = embedding.own_vectors(table, uri=own.uri, column=own.column, keys=own.key)
     is_kept = pc.equal(table["status"], "kept").to_numpy()
     has_vector = np.flatnonzero((rows >= 0) & is_kept)
-    chosen = has_vector[first_rows(table.select(["image"]).take(has_vector))]
+    chosen = has_vector[first_row_of_each_image(table.select(["image"]).take(has_vector))]
     hashes, rows = table["sha256"].take(chosen), rows[chosen]
     step = max(1, _PART_BYTES // (4 * matrix.shape[1]))
     blocks = [slice(start, start + step) for start in range(0, len(rows), step)]

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.formats.base import Graph
-from shardmill.formats.icgan_files import unit_rows
+from shardmill.formats.icgan_files import checked_unit_rows
 from shardmill.knn import Neighbors
 from shardmill.knn.graph import self_search
 from shardmill.samples.blocks import blocks
@@ -68,7 +68,7 @@ def search_output_graph(run: Run, graph: Graph, inputs: Result) -> Outcome[Resul
         for block in blocks(len(samples), _GATHERED_AT_ONCE):
             matrix[block] = read_matrix(run.store, segments[block], spans[block], np.float32)
         device = run.recipe.embedding.device.replace("mps", "cpu")
-        units, progress = unit_rows(matrix, graph.name, matrix), partial(meter().set, graph.name)
+        units, progress = checked_unit_rows(matrix, graph.name, matrix), partial(meter().set, graph.name)
         return save_neighbors(self_search(units, graph.k, "l2", device, progress), scratch), {}
 
     vectors = table_key(pa.table({"sha256": samples["sha256"], "crc": pc.struct_field(spans, "crc")}))

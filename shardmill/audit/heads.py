@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from shardmill.samples.blocks import blocks, spread
+from shardmill.samples.blocks import blocks, seeded_sample
 from shardmill.samples.vectors import Space
 
 # Gives a logit for each class.
@@ -35,7 +35,7 @@ def discriminant(space: Space, images: np.ndarray, labels: np.ndarray, classes: 
             sums[label] += vectors.sum(0)
     means = sums / np.maximum(counts, 1).astype(np.float32)[:, None]
 
-    sample = spread(len(images), 16384)
+    sample = seeded_sample(len(images), 16384)
     residuals = space.take(images[sample]) - means[labels[sample]]
     freedom = max(1.0, len(sample) * (1 - np.count_nonzero(counts) / len(images)))
     measured = (residuals.T @ residuals).astype(np.float64) / freedom

@@ -7,7 +7,7 @@ import numpy as np
 from shardmill.audit.heads import Head, discriminant, network, softmax
 from shardmill.audit.noise import Opinions, fit_noise
 from shardmill.audit.rows import Rows
-from shardmill.samples.blocks import blocks, copy_rows, in_threads, spread
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, seeded_sample
 from shardmill.samples.codes import leaders
 from shardmill.samples.vectors import Space, pop_largest
 
@@ -61,7 +61,7 @@ def score_labels(
     def opinions(own: np.ndarray) -> Opinions:
         return panel.opinions(rows.image[own], label[own])
 
-    sample = teachers[spread(len(teachers), 50_000)]
+    sample = teachers[seeded_sample(len(teachers), 50_000)]
     heard = in_threads(opinions, panel.batches(sample, rows.image[sample]))
     every = Opinions(
         np.concatenate([one.classes for one in heard]), np.concatenate([one.logits for one in heard])

@@ -11,7 +11,7 @@ import numpy as np
 from shardmill.audit.appearance import oddness
 from shardmill.audit.evidence import Evidence
 from shardmill.audit.rows import Rows
-from shardmill.samples.blocks import blocks, copy_rows, in_threads, spread
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, seeded_sample
 from shardmill.samples.vectors import unit_rows
 
 FEWEST_IMAGES = 20
@@ -56,7 +56,7 @@ def _score(rows: Rows, own: np.ndarray, evidence: Evidence, family: np.ndarray) 
             deviation = np.clip(np.quantile(values[distinct], 0.95) / 1.645, least, 2 * deviation)
         return values / deviation
 
-    landmarks = images[distinct[spread(len(distinct), _LANDMARKS)]]
+    landmarks = images[distinct[seeded_sample(len(distinct), _LANDMARKS)]]
     to_class, reach, near = _distances(evidence, images, rows.label[own[first]] + 1, landmarks, family)
     # A large group that lies far from its class's centre still belongs.
     total = np.minimum(deviations(to_class, to_class, by_tail=True), deviations(reach, reach) + 3)
@@ -67,7 +67,7 @@ def _score(rows: Rows, own: np.ndarray, evidence: Evidence, family: np.ndarray) 
     suspects = np.argsort(-total, kind="stable")[:examined]
     suspects = np.sort(suspects[total[suspects] > _FENCE - _MOST_FOR_APPEARANCE])
     if len(suspects):
-        usual = np.sort(landmarks[spread(len(landmarks), _USUAL)])
+        usual = np.sort(landmarks[seeded_sample(len(landmarks), _USUAL)])
         odd = oddness(evidence, images[suspects], usual)
         total[suspects] += np.clip(2.5 * (odd - 1.5), 0, _MOST_FOR_APPEARANCE)
     score[own] = (0.5 + np.arctan(3 * (total / _FENCE - 1)) / np.pi)[image_of_row]

@@ -160,7 +160,7 @@ def create(path: Path, most_rows: int, chunking: Chunking) -> Iterator[RowWriter
         rows.flush()
 
 
-def unit_rows(features: h5py.Dataset | np.ndarray, name: str, out: np.ndarray) -> np.ndarray:
+def checked_unit_rows(features: h5py.Dataset | np.ndarray, name: str, out: np.ndarray) -> np.ndarray:
     """Fill `out` with the rows of `features`, normalised in float64. Errors call the file `name`."""
     bad: list[int] = []
     for block in row_blocks(len(features), features.shape[1], 1 << 22):
@@ -195,4 +195,4 @@ def find_neighbors(
     check_k(k, len(features), name)
     with tempfile.TemporaryFile(dir=scratch) as file:
         units = np.memmap(file, np.float32, "w+", shape=features.shape)
-        return search(unit_rows(features, name, units), k, "l2")
+        return search(checked_unit_rows(features, name, units), k, "l2")

@@ -120,6 +120,6 @@ def rows_for(table: pa.Table, column: str, values: pa.Array | pa.ChunkedArray) -
     return table.take(pc.index_in(values, value_set=table[column], skip_nulls=True))
 
 
-def spread(values: pa.Array, mask: np.ndarray) -> pa.Array:
+def scatter(values: pa.Array, mask: np.ndarray) -> pa.Array:
     """The values at the true places of the mask, and null elsewhere."""
     return values.take(pa.array(np.cumsum(mask) - 1, mask=~mask))

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.ingest import indexes
-from shardmill.ingest.indexes import as_mask, rows_for, spread
+from shardmill.ingest.indexes import as_mask, rows_for, scatter
 from shardmill.ingest.originals import current_rows
 from shardmill.recipe.stages import Download
 from shardmill.store import tombstones
@@ -36,7 +36,7 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
     stamps = pc.if_else(kept & ~web, samples["stamp"], None).combine_chunks()
     # Rows that a filter left out also show which URLs differ.
     names = identities_in(store, samples["uri"].filter(web)).filter(kept[web])
-    keys = spread(url_keys(names, download.resize), is_download)
+    keys = scatter(url_keys(names, download.resize), is_download)
     if is_download.any():
         originals = current_rows(store)
     else:
@@ -55,7 +55,7 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
         kept & ~tombstoned,
         tombstoned,
         is_download,
-        spread(names, is_download),
+        scatter(names, is_download),
         pc.coalesce(keys, stamps),
         fetched,
         measured,

@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.cores import core_count
-from shardmill.ingest.indexes import as_mask, first_rows, pack_locators, spread
+from shardmill.ingest.indexes import as_mask, first_rows, pack_locators, scatter
 from shardmill.ingest.lookup import Known, look_up
 from shardmill.ingest.originals import largest_stored
 from shardmill.ingest.reuse import is_enough, is_refused, is_resigned, is_settled, meets_terms
@@ -83,7 +83,7 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
         "source": listed["source"],
         "key": keys,
         "url": pc.if_else(is_download, listed["uri"], None),
-        "url_key": spread(plain, is_download),
+        "url_key": scatter(plain, is_download),
     }
     # In one chunk, because taking from many joins them first, and would do so for each part.
     table = pa.table(work).combine_chunks()

@@ -18,7 +18,7 @@ from shardmill.knn.job import RECALL_AT, Cells, Frame, Graph, Neighbors, Progres
 from shardmill.knn.multiply import best_instruction_set
 from shardmill.knn.probing import CellSearch, Shortlist
 from shardmill.knn.walking import Starts, Walker
-from shardmill.samples.blocks import row_blocks, spread
+from shardmill.samples.blocks import row_blocks, seeded_sample
 
 SAMPLE_ROWS = 1000
 # A near copy's cell is among the very first, however easy the other neighbours are to find.
@@ -231,7 +231,7 @@ class Approximation:
         self._search.improve(job.asking(short), homes[short], old.probes, progress)
         seed, new = 1 + changed, np.flatnonzero(answers < 0)
         if len(new):
-            sample = new[spread(len(new), SAMPLE_ROWS)]
+            sample = new[seeded_sample(len(new), SAMPLE_ROWS)]
             self._truths[seed], truth = self._find_truths(self._sample(seed), sample)
             self._probe_further(job.asking(new), lambda: _recall(job.found.distances[sample], truth))
         recall = self._measured(job, seed)

@@ -18,7 +18,7 @@ from shardmill.knn.multiply import STRIP, best_instruction_set
 from shardmill.knn.points import Points
 from shardmill.knn.rows import Source, load_row, row_buffer, source
 from shardmill.machine_code import CACHE_LINE
-from shardmill.samples.blocks import blocks, spread
+from shardmill.samples.blocks import blocks, seeded_sample
 
 CELL_ROWS = 160
 # So few centres are one cell. More go into cells of `GROUP_ROWS`.
@@ -159,7 +159,7 @@ class Router:
 def k_means(points: Points, rows: np.ndarray, frame: Frame, cell_rows: int, on: Hardware) -> np.ndarray:
     """Centres for cells of about so many rows, from a seeded sample. Similar ones are next to each other."""
     count = -(-len(rows) // cell_rows)
-    sample = rows[spread(len(rows), count * _TRAINING_ROWS_A_CELL)]
+    sample = rows[seeded_sample(len(rows), count * _TRAINING_ROWS_A_CELL)]
     seeds = np.random.default_rng(1).choice(sample, count, replace=False)
     centres = _means(points, seeds, np.arange(count), frame)
     for _ in range(_TRAINING_ROUNDS):

@@ -22,7 +22,7 @@ def first_labels(samples: pa.Table) -> pa.ChunkedArray:
     return pc.coalesce(samples["label"], pc.list_element(pc.if_else(has_some, samples["labels"], None), 0))
 
 
-def spread(samples: pa.Table, rows: np.ndarray) -> np.ndarray:
+def classes_in_turn(samples: pa.Table, rows: np.ndarray) -> np.ndarray:
     """An order of these rows in which the classes take turns. Each class keeps the order given."""
     if not len(rows):
         return np.empty(0, np.int64)
@@ -36,4 +36,4 @@ def spread(samples: pa.Table, rows: np.ndarray) -> np.ndarray:
 def examples(samples: pa.Table, rows: np.ndarray, most: int) -> np.ndarray:
     """A seeded sample of rows that have no order of their own, spread over the classes."""
     shuffled = np.random.default_rng(0).permutation(rows)
-    return np.sort(shuffled[spread(samples, shuffled)[:most]])
+    return np.sort(shuffled[classes_in_turn(samples, shuffled)[:most]])

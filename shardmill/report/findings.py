@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from shardmill.report.columns import examples, found, spread
+from shardmill.report.columns import classes_in_turn, examples, found
 from shardmill.report.wording import SCORES
 from shardmill.samples.blocks import copy_rows
 from shardmill.samples.changes import compare
@@ -104,9 +104,9 @@ def _grouped(
     largest = largest[sizes[largest] > 1]
     doubtful = np.argsort(weakest, kind="stable")
     first_rows = rows[order[starts]]
-    largest = largest[spread(samples, first_rows[largest])][: most // 2]
+    largest = largest[classes_in_turn(samples, first_rows[largest])][: most // 2]
     ranked = np.concatenate([largest, doubtful[~np.isin(doubtful, largest)]])
-    shown = ranked[spread(samples, first_rows[ranked])][:most]
+    shown = ranked[classes_in_turn(samples, first_rows[ranked])][:most]
     return [
         Group(
             int(leads[group]) if leads[group] >= 0 else None,
@@ -121,7 +121,7 @@ def leaks(samples: pa.Table) -> Findings:
     """Each training copy beside its evaluation image, the least certain first."""
     rows = np.flatnonzero(counted_as(samples, "leak"))
     by_score = rows[np.argsort(numbers(samples["duplicate_score"], 1)[rows], kind="stable")]
-    shown = by_score[spread(samples, by_score)[:_GROUPS]]
+    shown = by_score[classes_in_turn(samples, by_score)[:_GROUPS]]
     pairs = zip(_matches(samples, shown).tolist(), shown.tolist(), strict=True)
     return _findings([Group(match if match >= 0 else None, [row]) for match, row in pairs], rows)
 
@@ -158,7 +158,7 @@ def most_suspect(samples: pa.Table, finding: str) -> Findings:
     """Each class's highest scores. What a reviewer has settled comes last, so each round shows new ones."""
     rows = np.flatnonzero(counted_as(samples, finding))
     ranked = rows[np.argsort(-numbers(samples[SCORES[finding]], 0)[rows], kind="stable")]
-    ranked = ranked[spread(samples, ranked)]
+    ranked = ranked[classes_in_turn(samples, ranked)]
     ranked = ranked[np.argsort(np.asarray(samples["decision"].is_valid())[ranked], kind="stable")]
     return _findings([Group(row, []) for row in ranked[:_SUSPECTS].tolist()], rows)
 

@@ -30,7 +30,7 @@ def row_blocks(count: int, width: int, values: int = 1 << 20) -> list[slice]:
     return blocks(count, max(1, values // width))
 
 
-def spread(count: int, most: int) -> np.ndarray:
+def seeded_sample(count: int, most: int) -> np.ndarray:
     """A seeded sample of at most so many of the numbers below `count`, ascending."""
     if count <= most:
         return np.arange(count)

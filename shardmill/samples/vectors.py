@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shardmill.samples.blocks import blocks, copy_rows, in_threads, row_blocks, spread
+from shardmill.samples.blocks import blocks, copy_rows, in_threads, row_blocks, seeded_sample
 
 _DIRECTIONS = 384
 _SAMPLE_VALUES = 1 << 23
@@ -45,7 +45,9 @@ class Space:
             vectors /= self._step
             self._codes[rows] = np.rint(vectors.clip(-127, 127, out=vectors), out=vectors)
 
-        sample = copy_rows(features, images[spread(len(images), _SAMPLE_VALUES // features.shape[1] + 1)])
+        sample = copy_rows(
+            features, images[seeded_sample(len(images), _SAMPLE_VALUES // features.shape[1] + 1)]
+        )
         peak = np.abs(sample).max().astype(np.float32) or 1
         sample = scaled(sample)
         centre = sample.mean(0)

@@ -7,7 +7,7 @@ import pyarrow as pa
 
 from shardmill.errors import InputError
 from shardmill.report.featuremap import FeatureMap, feature_map
-from shardmill.samples.blocks import blocks, in_threads, spread
+from shardmill.samples.blocks import blocks, in_threads, seeded_sample
 from shardmill.samples.codes import equals, numbers
 from shardmill.samples.rows import pick
 from shardmill.samples.schema import AVOID, with_columns
@@ -47,7 +47,7 @@ class Atlas:
 
     def _draw(self) -> FeatureMap | None:
         usable = self._usable()
-        rows = usable[spread(len(usable), _POINTS)]
+        rows = usable[seeded_sample(len(usable), _POINTS)]
         few = with_columns(pick(self._samples, rows), {"image": np.arange(len(rows))})
         drawn = feature_map(few, self._classes, self._features(rows))
         return drawn and replace(drawn, rows=rows[drawn.rows], total=len(usable))

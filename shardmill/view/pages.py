@@ -14,7 +14,7 @@ from shardmill.report import counts
 from shardmill.report.featuremap import FeatureMap, map_points
 from shardmill.report.templates import environment, resource
 from shardmill.report.wording import SCORES, TITLES
-from shardmill.samples.blocks import spread
+from shardmill.samples.blocks import seeded_sample
 from shardmill.samples.codes import equals, numbers
 from shardmill.samples.rows import pick
 from shardmill.samples.schema import AVOID, with_columns
@@ -78,7 +78,7 @@ def _usual_shape(samples: pa.Table) -> dict[str, float]:
     widths, heights = (numbers(samples[side], 0) for side in ("width", "height"))
     if not len(known := np.flatnonzero((widths > 0) & (heights > 0))):
         return {"aspect": 1, "width": 256}
-    known = known[spread(len(known), 10_000)]
+    known = known[seeded_sample(len(known), 10_000)]
     aspect = np.median(widths[known] / heights[known]).clip(0.7, 1.6)
     return {"aspect": float(aspect), "width": float(np.median(widths[known]))}
 

@@ -74,7 +74,7 @@ def kept(samples: pa.Table) -> pa.Table:
     return samples.filter(pc.equal(samples["status"], "kept"))
 
 
-def first_rows(samples: pa.Table) -> np.ndarray:
+def first_row_of_each_image(samples: pa.Table) -> np.ndarray:
     """The first row of each distinct image, in the order of their numbers."""
     numbers, rows = np.unique(samples["image"].fill_null(-1).to_numpy(), return_index=True)
     return rows[numbers >= 0]
@@ -83,4 +83,4 @@ def first_rows(samples: pa.Table) -> np.ndarray:
 def distinct_images(table: StoredTable, *columns: str) -> pa.Table:
     """These columns of the first kept sample of each image."""
     samples = kept(table.load("status", "image", *columns))
-    return samples.select(columns).take(first_rows(samples))
+    return samples.select(columns).take(first_row_of_each_image(samples))

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from shardmill import embed
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows
-from shardmill.formats.icgan_files import unit_rows
+from shardmill.formats.icgan_files import checked_unit_rows
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
 from shardmill.samples.features import FeatureSpec
@@ -37,7 +37,7 @@ def write_output(folder, samples, output, *, name="toy", classes=None):
         neighbors = None
         if graph := writer.graph(part.details):
             matrix = vectors(graph.features, slice(None))
-            neighbors = search(unit_rows(matrix, graph.name, matrix), graph.k)
+            neighbors = search(checked_unit_rows(matrix, graph.name, matrix), graph.k)
         rows = Rows(
             samples=kept.take(part.rows),
             objects=OBJECTS.empty_table(),

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from shardmill.formats import writer_class
 from shardmill.formats.base import Dataset, Rows
-from shardmill.formats.icgan_files import unit_rows
+from shardmill.formats.icgan_files import checked_unit_rows
 from shardmill.knn import search
 from shardmill.recipe.outputs import Output
 from shardmill.samples import schema
@@ -132,7 +132,7 @@ def _write(writer, kept, objects, images, folder):
         neighbors = None
         if graph := writer.graph(part.details):
             matrix = np.stack([vector_of(id) for id in ids])
-            neighbors = search(unit_rows(matrix, graph.name, matrix), graph.k)
+            neighbors = search(checked_unit_rows(matrix, graph.name, matrix), graph.k)
         rows = Rows(
             samples=samples,
             objects=objects.filter(pc.is_in(objects["id"], pa.array(ids))),

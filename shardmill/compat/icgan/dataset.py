@@ -10,7 +10,7 @@ from torch.utils.data import Dataset
 
 from shardmill.compat.icgan.reading import Hdf5File
 from shardmill.errors import InputError
-from shardmill.formats.icgan_files import FEATURES, FLIPPED, Names, check_k, unit_rows
+from shardmill.formats.icgan_files import FEATURES, FLIPPED, Names, check_k, checked_unit_rows
 from shardmill.knn import search
 
 BALANCES = ("instance_balance", "nnclass_balance")
@@ -176,7 +176,9 @@ class InstanceDataset(Dataset):
 
     def _unit_features(self, key: str) -> torch.Tensor:
         stored = self._features.dataset(key)
-        return torch.from_numpy(unit_rows(stored, self._features.name, np.empty(stored.shape, np.float32)))
+        return torch.from_numpy(
+            checked_unit_rows(stored, self._features.name, np.empty(stored.shape, np.float32))
+        )
 
 
 def _shares(weights: Sequence[float] | None) -> np.ndarray | None:
