@@ -1,7 +1,5 @@
 """The neighbors stage: the graph over distinct images, and evaluation splits against train."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -12,34 +10,43 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.knn import Neighbors, graph
-from shardmill.knn.incremental import Earlier
 from shardmill.knn.job import RECALL_AT, Graph
 from shardmill.preflight.needs import needs_main_features
 from shardmill.samples.schema import TRAIN
-from shardmill.store.history import History
 from shardmill.store.keys import key_of, table_key
-from shardmill.store.results import Result, find_result
+from shardmill.store.results import Result
 from shardmill.store.segments import read_matrix
 from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpu_pool import Request, if_stored, on_gpu_pool
 from shardmill.tasks.execution.gpus import gpu_task
 from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.execution.progress import Work
-from shardmill.tasks.support.arrays import MATRIX, QUERIES, mapped, mapped_neighbors
+from shardmill.tasks.support.arrays import MATRIX, QUERIES, mapped
 from shardmill.tasks.support.caching import (
     Contents,
     Outcome,
     reuse_or_compute,
 )
+from shardmill.tasks.support.graph_reuse import (
+    IDENTITIES,
+    earlier_search,
+    exact_key,
+    graph_key,
+    is_stored,
+    latest_search,
+    search_summary,
+    wanted_recall,
+)
 from shardmill.tasks.support.graphs import (
     BASE,
-    as_earlier,
     load_cells,
     mapped_parts,
+    read_graph,
     save_arrays,
     save_cells,
     save_graph,
     save_neighbors,
+    search_device,
 )
 from shardmill.tasks.support.public import advance, stage_task
 from shardmill.tasks.support.samples import Samples
@@ -50,10 +57,6 @@ from shardmill.tasks.support.table import VECTORS, StoredTable
 if TYPE_CHECKING:
     from shardmill.knn.approximate import Approximation
 
-VERSION = 2
-# Of approximate searches alone.
-CELLS_VERSION = 1
-IDENTITIES = "identities.parquet"
 # A missed leak spoils an evaluation. So that search stays exact while it takes no longer than the largest
 # exact graph of `auto`, and beyond that it must find more than the graph does.
 EXACT_PAIRS_TO_TRAIN = graph.AUTO_EXACT_ROWS**2 // 2
@@ -118,26 +121,6 @@ def _k(run: Run, matrix: Result) -> int:
     return int(min(run.recipe.neighbors.k, matrix.summary["count"] - 1))
 
 
-def _exact_key(run: Run, matrix: Result) -> str:
-    return key_of("graph", VERSION, matrix.key, run.recipe.neighbors.model_dump(exclude={"exact"}))
-
-
-def _graph_key(run: Run, matrix: Result, recall: float | None) -> str:
-    return key_of(_exact_key(run, matrix), CELLS_VERSION, recall) if recall else _exact_key(run, matrix)
-
-
-def _is_stored(run: Run, key: str) -> bool:
-    return "neighbors" not in run.refresh and find_result(run.store, f"cache/neighbors/{key}") is not None
-
-
-def _recall(run: Run, matrix: Result) -> float | None:
-    """What the graph must reach, or None if it is exact. `auto` takes an exact one that is in the store."""
-    exact = run.recipe.neighbors.exact
-    if graph.is_exact(exact, matrix.summary["count"]):
-        return None
-    return None if exact == "auto" and _is_stored(run, _exact_key(run, matrix)) else graph.RECALL
-
-
 def _search_apart(executor: Executor, matrix: Result, work: Work) -> tuple[Result | None, list[Result]]:
     """Spread the graph over a cluster, unless it is stored or needs only an update.
 
@@ -148,10 +131,10 @@ def _search_apart(executor: Executor, matrix: Result, work: Work) -> tuple[Resul
         return None, []
     # Each part reads the whole matrix, so they are few and large.
     size = max(run.recipe.compute.part_size * 16, -(-count // (2 * executor.cluster.searchers())))
-    recall = _recall(run, matrix)
-    if count <= size or _is_stored(run, _graph_key(run, matrix, recall)):
+    recall = wanted_recall(run, matrix)
+    if count <= size or is_stored(run, graph_key(run, matrix, recall)):
         return None, []
-    latest = _latest(run, matrix, "graph", _k(run, matrix), recall)
+    latest = latest_search(run, matrix, "graph", _k(run, matrix), recall)
     spans = [{"matrix": matrix, "start": at, "stop": min(at + size, count)} for at in range(0, count, size)]
     if recall and not (latest and "cells" in latest[0].summary):
         plan = executor.on_gpu(plan_cells, matrix=matrix)
@@ -166,10 +149,12 @@ def _search_apart(executor: Executor, matrix: Result, work: Work) -> tuple[Resul
 def search_block(run: Run, matrix: Result, start: int, stop: int) -> Outcome[Result]:
     def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with mapped(matrix) as x:
-            found = graph.search_rows(x, range(start, stop), _k(run, matrix), _metric(run), _device(run))
+            found = graph.search_rows(
+                x, range(start, stop), _k(run, matrix), _metric(run), search_device(run)
+            )
         return save_neighbors(found, scratch), {}
 
-    return reuse_or_compute(run, "neighbors", key_of(_exact_key(run, matrix), start, stop), 0, search)
+    return reuse_or_compute(run, "neighbors", key_of(exact_key(run, matrix), start, stop), 0, search)
 
 
 @gpu_task("neighbors: cells")
@@ -180,7 +165,7 @@ def plan_cells(run: Run, matrix: Result) -> Outcome[Result]:
             cells = search.plan() if search else None
         return save_cells(cells, scratch) if cells else ({}, {})
 
-    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix, graph.RECALL), "cells"), 0, plan)
+    return reuse_or_compute(run, "neighbors", key_of(graph_key(run, matrix, graph.RECALL), "cells"), 0, plan)
 
 
 @gpu_task("neighbors: rows {start} to {stop}, by cell")
@@ -198,7 +183,7 @@ def search_cells(run: Run, matrix: Result, plan: Result, start: int, stop: int) 
 
 @gpu_task("neighbors: graph")
 def build_graph(run: Run, matrix: Result, parts: list[Result], plan: Result | None = None) -> Outcome[Result]:
-    count, k, recall = matrix.summary["count"], _k(run, matrix), _recall(run, matrix)
+    count, k, recall = matrix.summary["count"], _k(run, matrix), wanted_recall(run, matrix)
 
     def build(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         built = (
@@ -208,9 +193,9 @@ def build_graph(run: Run, matrix: Result, parts: list[Result], plan: Result | No
         notes = [f"k is {k}, not {asked}: there are only {count} distinct images."] if k < asked else []
         notes += _recall_notes("The neighbour graph", built)
         contents, summary = save_graph(built, scratch)
-        return contents, summary | _summary(run, matrix, "graph", built) | {"notes": notes}
+        return contents, summary | search_summary(run, matrix, "graph", built) | {"notes": notes}
 
-    return reuse_or_compute(run, "neighbors", _graph_key(run, matrix, recall), count, build)
+    return reuse_or_compute(run, "neighbors", graph_key(run, matrix, recall), count, build)
 
 
 def _search(
@@ -225,7 +210,7 @@ def _search(
 
     with (
         mapped(matrix) as x,
-        _earlier(run, matrix, "graph", k, recall) as earlier,
+        earlier_search(run, matrix, "graph", k, recall) as earlier,
         mapped_parts(parts) as arrays,
     ):
         search = _approximation(run, matrix, x, plan) if plan else None
@@ -233,7 +218,7 @@ def _search(
             return assembled
         job = graph.self_job(x, k, _metric(run))
         return graph.answer(
-            job, _device(run), progress, earlier, recall=None if plan else recall, updatable=True
+            job, search_device(run), progress, earlier, recall=None if plan else recall, updatable=True
         )
 
 
@@ -241,7 +226,7 @@ def _approximation(
     run: Run, matrix: Result, x: np.ndarray, plan: Result | None = None
 ) -> "Approximation | None":
     job = graph.self_job(x, _k(run, matrix), _metric(run))
-    search = graph.approximation(job, _device(run), graph.RECALL, updatable=True)
+    search = graph.approximation(job, search_device(run), graph.RECALL, updatable=True)
     if search and plan:
         search.adopt(load_cells(plan))
     return search
@@ -253,22 +238,24 @@ def search_train(run: Run, table: StoredTable, matrix: Result) -> Outcome[Result
     images, is_train = samples["image"].to_numpy(), pc.equal(samples["split"], TRAIN).to_numpy()
     train, evaluation = (np.flatnonzero(np.bincount(images[side])) for side in (is_train, ~is_train))
     large = len(train) * len(evaluation) > EXACT_PAIRS_TO_TRAIN
-    recall = RECALL_TO_TRAIN if large and _recall(run, matrix) else None
+    recall = RECALL_TO_TRAIN if large and wanted_recall(run, matrix) else None
 
     def search(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         k, built = min(run.recipe.neighbors.k, len(train)), Graph(_nobody(len(evaluation)))
         if k and len(evaluation):
             progress = partial(meter().set, "train")
-            with mapped(matrix) as x, _earlier(run, matrix, "to train", k, recall) as earlier:
+            with mapped(matrix) as x, earlier_search(run, matrix, "to train", k, recall) as earlier:
                 job = graph.job_between(x, evaluation, train, k, _metric(run))
-                built = graph.answer(job, _device(run), progress, earlier, recall=recall, updatable=True)
+                built = graph.answer(
+                    job, search_device(run), progress, earlier, recall=recall, updatable=True
+                )
         contents, summary = save_graph(built, scratch)
         contents |= save_arrays({QUERIES: evaluation, BASE: train}, scratch)
         notes = _recall_notes("The search of evaluation images in train", built)
-        return contents, summary | _summary(run, matrix, "to train", built) | {"notes": notes}
+        return contents, summary | search_summary(run, matrix, "to train", built) | {"notes": notes}
 
     sides = [table_key(pa.table({"image": side})) for side in (train, evaluation)]
-    return reuse_or_compute(run, "neighbors", key_of(_graph_key(run, matrix, recall), sides), 0, search)
+    return reuse_or_compute(run, "neighbors", key_of(graph_key(run, matrix, recall), sides), 0, search)
 
 
 def _recall_notes(what: str, built: Graph) -> list[str]:
@@ -280,52 +267,8 @@ def _recall_notes(what: str, built: Graph) -> list[str]:
     ]
 
 
-def _kind(run: Run, kind: str, *, approximate: bool) -> list[Any]:
-    return [kind, VERSION, _metric(run), *[CELLS_VERSION] * approximate]
-
-
-def _summary(run: Run, matrix: Result, kind: str, built: Graph) -> dict[str, Any]:
-    """What a later run needs to know to update this search."""
-    search = _kind(run, kind, approximate=built.recall is not None)
-    return {"search": search, "k": built.found.indices.shape[1], "matrix": matrix.folder}
-
-
-def _latest(
-    run: Run, matrix: Result, kind: str, k: int, recall: float | None
-) -> tuple[Result, np.ndarray] | None:
-    """The latest version's search of a kind, and each row's number in it, if most rows are there."""
-    if "neighbors" in run.refresh:
-        return None
-    history = History(run.store, run.recipe.name)
-    wanted = [_kind(run, kind, approximate=approximate) for approximate in (False, recall is not None)]
-    record = history.record(history.latest())
-    for folder in record.uses if record else ():
-        found = find_result(run.store, folder) if folder.startswith("cache/neighbors/") else None
-        if not found or found.summary.get("search") not in wanted or found.summary["k"] < k:
-            continue
-        if old := find_result(run.store, found.summary["matrix"]):
-            rows = pc.index_in(
-                matrix.table(IDENTITIES)["identity"], value_set=old.table(IDENTITIES)["identity"]
-            )
-            if rows.null_count < len(rows) / 2:
-                return found, rows.fill_null(-1).to_numpy()
-    return None
-
-
-@contextmanager
-def _earlier(run: Run, matrix: Result, kind: str, k: int, recall: float | None) -> Iterator[Earlier | None]:
-    latest = _latest(run, matrix, kind, k, recall)
-    with as_earlier(*latest) if latest else nullcontext() as earlier:
-        yield earlier
-
-
 def _metric(run: Run) -> str:
     return run.recipe.neighbors.metric
-
-
-def _device(run: Run) -> str:
-    device = run.recipe.embedding.device
-    return "cpu" if device == "mps" else device
 
 
 def _nobody(count: int) -> Neighbors:
@@ -333,8 +276,5 @@ def _nobody(count: int) -> Neighbors:
 
 
 def _concatenated(blocks: list[Result]) -> Neighbors:
-    pieces = []
-    for block in blocks:
-        with mapped_neighbors(block) as found:
-            pieces.append([np.array(values) for values in found])
+    pieces = map(read_graph, blocks)
     return Neighbors(*(np.concatenate(column) for column in zip(*pieces, strict=True)))

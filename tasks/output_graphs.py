@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from shardmill.formats.base import Graph
 from shardmill.formats.icgan_files import checked_unit_rows
-from shardmill.knn import Neighbors
 from shardmill.knn.graph import self_search
 from shardmill.samples.blocks import blocks
 from shardmill.store.keys import key_of, table_key
@@ -22,9 +21,9 @@ from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.gpu_pool import Request, if_stored, on_gpu_pool
 from shardmill.tasks.execution.gpus import gpu_task
 from shardmill.tasks.execution.meters import meter
-from shardmill.tasks.support.arrays import MATRIX, mapped_neighbors
+from shardmill.tasks.support.arrays import MATRIX
 from shardmill.tasks.support.caching import Contents, Outcome, reuse_or_compute
-from shardmill.tasks.support.graphs import save_neighbors
+from shardmill.tasks.support.graphs import save_neighbors, search_device
 from shardmill.tasks.support.state import Run, RunState
 
 VERSION = 1
@@ -52,11 +51,6 @@ def compute_output_graphs(executor: Executor, wanted: Sequence[tuple[Graph, Resu
     return [executor.on_gpu(search_output_graph, graph=graph, inputs=inputs) for graph, inputs in wanted]
 
 
-def read_graph(result: Result) -> Neighbors:
-    with mapped_neighbors(result) as found:
-        return Neighbors(*map(np.array, found))
-
-
 @gpu_task("neighbors: {graph.name}")
 def search_output_graph(run: Run, graph: Graph, inputs: Result) -> Outcome[Result]:
     samples = inputs.table(SAMPLES)
@@ -67,7 +61,7 @@ def search_output_graph(run: Run, graph: Graph, inputs: Result) -> Outcome[Resul
         matrix = np.lib.format.open_memmap(scratch / MATRIX, "w+", np.float32, shape)
         for block in blocks(len(samples), _GATHERED_AT_ONCE):
             matrix[block] = read_matrix(run.store, segments[block], spans[block], np.float32)
-        device = run.recipe.embedding.device.replace("mps", "cpu")
+        device = search_device(run)
         units, progress = checked_unit_rows(matrix, graph.name, matrix), partial(meter().set, graph.name)
         return save_neighbors(self_search(units, graph.k, "l2", device, progress), scratch), {}
 

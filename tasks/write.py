@@ -35,9 +35,10 @@ from shardmill.tasks.execution.executor import Executor
 from shardmill.tasks.execution.meters import meter
 from shardmill.tasks.execution.progress import Work
 from shardmill.tasks.execution.retries import part_task
-from shardmill.tasks.output_graphs import output_graphs, read_graph
+from shardmill.tasks.output_graphs import output_graphs
 from shardmill.tasks.support.caching import Outcome
 from shardmill.tasks.support.dry_runs import about_written
+from shardmill.tasks.support.graphs import read_graph
 from shardmill.tasks.support.guarding import check_losses
 from shardmill.tasks.support.naming import Carried, final_table, name_version
 from shardmill.tasks.support.public import advance, stage_task

@@ -13,12 +13,18 @@ from shardmill.samples.blocks import row_blocks
 from shardmill.store.keys import key_of
 from shardmill.store.results import Result
 from shardmill.tasks.support.arrays import QUERIES, mapped, mapped_neighbors
-from shardmill.tasks.support.state import Graphs
+from shardmill.tasks.support.state import Graphs, Run
 
 BASE = "base.npy"
 _CELL_ARRAYS = ("centres", "center", "base_homes", "query_homes")
 _CELL_COUNTS = ("probes", "changed", "probes_before_walking")
 Stored = tuple[dict[str, Path], dict[str, Any]]
+
+
+def search_device(run: Run) -> str:
+    """The search has no path for MPS."""
+    device = run.recipe.embedding.device
+    return "cpu" if device == "mps" else device
 
 
 def save_arrays(arrays: Mapping[str, np.ndarray], scratch: Path) -> dict[str, Path]:
@@ -55,6 +61,11 @@ def save_graph(graph: Graph, scratch: Path) -> Stored:
     return paths | cell_paths | save_neighbors(graph.spare, scratch, "spare_"), summary | {
         "recall": graph.recall
     }
+
+
+def read_graph(result: Result) -> Neighbors:
+    with mapped_neighbors(result) as found:
+        return Neighbors(*map(np.array, found))
 
 
 def load_cells(result: Result) -> Cells:
