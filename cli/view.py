@@ -1,4 +1,4 @@
-"""shardmill view"""
+"""`shardmill view`: every sample of a version, in a browser."""
 
 import contextlib
 import signal

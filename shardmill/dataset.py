@@ -222,6 +222,11 @@ class Dataset:
         return checked(data, place["crc32"], uri, id)
 
 
+def vectors_of(dataset: Dataset) -> Vectors:
+    """For the viewer, which reads vectors by `image`, from the copy that the dataset searches."""
+    return dataset._vectors
+
+
 def read_query(image: Query) -> bytes:
     """The bytes of an image that is known to decode."""
     shown = files.redact(os.fspath(image)) if isinstance(image, str | os.PathLike) else "The image"

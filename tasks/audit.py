@@ -14,9 +14,10 @@ from shardmill.audit import proof
 from shardmill.images import thumbnails
 from shardmill.knn.graph import label_agreement
 from shardmill.recipe import Recipe
-from shardmill.samples.codes import encode, equals
+from shardmill.samples.codes import encode
 from shardmill.samples.objects import displayed_objects
 from shardmill.samples.pixels import IMAGE_COLUMNS, picture_keys, read_grays, read_images, read_previews
+from shardmill.samples.rows import rows_of_images
 from shardmill.samples.schema import AUDITED
 from shardmill.sources.splits import split_name
 from shardmill.store.history import History
@@ -109,9 +110,8 @@ def _carved_splits(recipe: Recipe, samples: StoredTable) -> list[str]:
 def _verdict_cache(run: Run, samples: StoredTable) -> auditing.VerdictCache:
     table = samples.load("image", "status", *IMAGE_COLUMNS)
     # The file of a sample that was left out may be gone.
-    kept_first = np.argsort(~equals(table["status"], "kept"), kind="stable")
-    rows = kept_first[first_row_of_each_image(table.select(["image"]).take(kept_first))]
-    files = table.select(IMAGE_COLUMNS).take(rows).combine_chunks()
+    rows = rows_of_images(table)
+    files = table.select(IMAGE_COLUMNS).take(rows[rows >= 0]).combine_chunks()
     return auditing.VerdictCache(
         run.store,
         picture_keys(files),

@@ -14,6 +14,7 @@ from shardmill.samples.schema import with_columns
 from shardmill.sources.files.compression import decompressed, is_compressed
 from shardmill.sources.files.entries import each
 from shardmill.sources.limits import Allowance
+from shardmill.sources.tables.columns import TEXT_TYPES
 from shardmill.sources.tables.parquet import parquet_errors, read_columns
 from shardmill.sources.tables.values import redacted
 from shardmill.store import files
@@ -21,7 +22,6 @@ from shardmill.store import files
 HEAD_BYTES = 2048
 _CHUNK_BYTES = 1 << 22
 _LONGEST_URL = 1 << 14
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _LISTS = (pa.ListArray, pa.LargeListArray, pa.FixedSizeListArray)  # a map is a list too
 _CONTROLS = bytes(range(1, 9))
 _UTF_16_MARKS = (b"\xff\xfe", b"\xfe\xff")
@@ -40,7 +40,7 @@ def _redacted(column: pa.ChunkedArray) -> pa.Array:
 
 
 def _holds_a_secret(values: pa.Array) -> bool:
-    if values.type in _TEXT_TYPES:
+    if values.type in TEXT_TYPES:
         if values.null_count == len(values):
             return False
         texts = values.cast(pa.large_string())

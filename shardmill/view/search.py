@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.dataset import Dataset, read_query
+from shardmill.dataset import Dataset, read_query, vectors_of
 from shardmill.errors import InputError
 from shardmill.view.table import row_of, rows_of
 
@@ -41,7 +41,7 @@ class Search:
     def features(self, images: np.ndarray) -> np.ndarray:
         """By the samples' `image`, which spares the lookup of a million ids."""
         with self._lock:
-            vectors = self._dataset._vectors
+            vectors = vectors_of(self._dataset)
         return vectors.take(images)
 
     def upload(self, data: bytes) -> str:

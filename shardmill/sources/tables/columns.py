@@ -16,7 +16,7 @@ from shardmill.sources.tables.values import as_text
 # The column in which a reader says what is wrong with a row. No table's own name holds this character.
 PROBLEM = "\0problem"
 
-_TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
+TEXT_TYPES = (pa.string(), pa.large_string(), pa.string_view())
 _NAMES = {
     "path": ("path", "imagepath", "imgpath", "filepath", "s3key"),
     "url": ("url", "imageurl", "imgurl"),
@@ -153,4 +153,4 @@ def described(
 def _travelling(column: pa.ChunkedArray) -> pa.ChunkedArray:
     if pa.types.is_dictionary(column.type):
         column = column.cast(column.type.value_type)
-    return column.cast(pa.string()) if column.type in _TEXT_TYPES else column
+    return column.cast(pa.string()) if column.type in TEXT_TYPES else column
