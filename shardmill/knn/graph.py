@@ -103,13 +103,11 @@ def self_search(
     return answer(self_job(x, k, metric), device, progress, earlier).found
 
 
-def search_rows(
-    x: Any, rows: Rows, k: int, metric: str, device: str, progress: Progress | None = None
-) -> Neighbors:
+def search_rows(x: Any, rows: Rows, k: int, metric: str, device: str) -> Neighbors:
     """These rows of the self-search's answer, so that blocks can be searched apart and concatenated."""
     job = self_job(x, k, metric)
     asked = _row_numbers(rows, len(job.base_rows))
-    return answer(_job(job.base, asked, job.base, job.base_rows, k, skip_self=True), device, progress).found
+    return answer(_job(job.base, asked, job.base, job.base_rows, k, skip_self=True), device).found
 
 
 def self_job(x: Any, k: int, metric: str, name: str = "x") -> SearchJob:
