@@ -86,7 +86,8 @@ def peer(program: Path, urls: list[str], folder: Path, *, reencode: bool, thread
         "extract_exif": False,
     }
     command = [str(program), *(f"--{name}={value}" for name, value in options.items())]
-    subprocess.run(command, check=True, capture_output=True, env=os.environ | {"WANDB_MODE": "disabled"})
+    offline = {"WANDB_MODE": "disabled", "NO_ALBUMENTATIONS_UPDATE": "1"}
+    subprocess.run(command, check=True, capture_output=True, env=os.environ | offline)
     shards = [json.loads(path.read_text()) for path in folder.glob("out/*_stats.json")]
     if failures := len(urls) - sum(shard["successes"] for shard in shards):
         raise SystemExit(f"img2dataset failed on {failures} images")
