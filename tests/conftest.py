@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.servers import free_port, running, seaweedfs
+from support.servers import free_port, running, seaweedfs, wait_until
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -97,9 +97,23 @@ def _new_bucket(endpoint, monkeypatch):
     return f"s3://{name}"
 
 
+def _takes_a_write(endpoint):
+    import s3fs
+
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            bucket = _new_bucket(endpoint, patch)
+            s3fs.S3FileSystem().pipe(f"{bucket}/ready", b"1")
+        except OSError:
+            return False
+    return True
+
+
 @pytest.fixture(scope="session")
 def seaweedfs_endpoint(tmp_path_factory):
     with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
+        # It listens before its volumes are ready, and fails the writes that come meanwhile.
+        wait_until(lambda: _takes_a_write(endpoint), "SeaweedFS to take a write")
         yield endpoint
 
 
