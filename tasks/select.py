@@ -41,12 +41,13 @@ def _select(state: RunState, executor: Executor) -> RunState:
     if reviewing:
         table, notes, classes = decisions.apply_decisions(table, decisions.read_decisions(reviewing), classes)
         changed = list(dict.fromkeys([*changed, *decisions.CHANGED_COLUMNS]))
-    graphs = graphs if options.needs_features else None
+    matrix = graphs.matrix if graphs and options.needs_features else None
+    graph = graphs.graph if graphs and options.strategy == "novel" else None
 
     def compute(scratch: Path) -> tuple[Contents, dict[str, Any]]:
         with ExitStack() as stack:
-            features = stack.enter_context(mapped(graphs.matrix)) if graphs else None
-            nearest = stack.enter_context(mapped_neighbors(graphs.graph)) if graphs else None
+            features = stack.enter_context(mapped(matrix)) if matrix else None
+            nearest = stack.enter_context(mapped_neighbors(graph)) if graph else None
             selection = selecting.select(table, features, classes, options, undecided, nearest)
         return {COLUMNS: selection.samples.select(changed)}, {"notes": [*notes, *selection.notes]}
 
@@ -55,7 +56,7 @@ def _select(state: RunState, executor: Executor) -> RunState:
         table_key(one.select([name for name in one.column_names if name in named or name not in _PATHS]))
         for one in ([table, undecided] if reviewing else [table])
     ]
-    vectors = graphs and (graph_identity(graphs.graph) if options.strategy == "novel" else graphs.matrix.key)
+    vectors = graph_identity(graph) if graph else matrix and matrix.key
     key = key_of(selecting.VERSION, inputs, vectors, classes, options.model_dump(), notes)
     result = executor.take(reuse_or_compute(run, "select", key, len(table), compute))
     listing = replace(state.listing, summary=state.listing.summary | {"classes": classes})
