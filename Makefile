@@ -14,8 +14,9 @@ lint: types
 	$(BIN)/ruff format --check .
 	cd build/tree && PYTHONPATH=. $(BIN)/lint-imports --no-cache --no-logo ../../pyproject.toml
 
+# What mypy infers for a mix of types can depend on the hash seed.
 types: .venv/.dev tree
-	cd build/tree && $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill
+	cd build/tree && PYTHONHASHSEED=0 $(BIN)/mypy --config-file ../../pyproject.toml --cache-dir ../../.mypy_cache -p shardmill
 
 installs: .venv/.dev
 	bash .ci/installs

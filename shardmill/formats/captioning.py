@@ -88,8 +88,9 @@ class CaptioningWriter(Writer[CaptioningOutput]):
                     means[block] = vectors[:, :channels]
                     yield from vectors[:, channels:].reshape(-1, side, side, channels)
 
-            for (store, ext), arrays in zip(_STORES.items(), (grids(), np.asarray(means)), strict=True):
-                write_store(folder / f"{self.dataset.name}_{store}", kind, ext, keys, arrays)
+            arrays: dict[str, Iterable[np.ndarray]] = {"att": grids(), "fc": np.asarray(means)}
+            for store, ext in _STORES.items():
+                write_store(folder / f"{self.dataset.name}_{store}", kind, ext, keys, arrays[store])
 
 
 def write_store(stem: Path, kind: str, ext: str, keys: list[str], arrays: Iterable[np.ndarray]) -> None:
