@@ -28,7 +28,7 @@ from shardmill.loaders import ShardLoader
 from shardmill.store.versions import open_version
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
-from support.servers import free_port, running, wait_until
+from support import servers
 from support.versions import publish
 
 # Images a second in all and after the first batch, and milliseconds of CPU for each.
@@ -151,28 +151,8 @@ def with_buckets(work: Path, rounds: int) -> None:
 
 @contextlib.contextmanager
 def seaweedfs(weed: str, folder: Path) -> Iterator[None]:
-    port = free_port()
-    command = [
-        weed,
-        "server",
-        f"-dir={folder}",
-        "-ip=127.0.0.1",
-        "-ip.bind=127.0.0.1",
-        "-master.telemetry=false",
-    ]
-    command += [
-        "-s3",
-        f"-s3.port={port}",
-        f"-s3.port.grpc={free_port()}",
-        "-s3.port.iceberg=0",
-        "-volume.max=32",
-    ]
-    for service in ("master", "volume", "filer"):
-        command += [f"-{service}.port={free_port()}", f"-{service}.port.grpc={free_port()}"]
-    endpoint = f"http://127.0.0.1:{port}"
-    os.environ.update(AWS_ENDPOINT_URL=endpoint, S3_ENDPOINT_URL=endpoint, AWS_DEFAULT_REGION="us-east-1")
-    os.environ.update(AWS_ACCESS_KEY_ID="benchmark", AWS_SECRET_ACCESS_KEY="benchmark")
-    with running([*command, "-master.volumeSizeLimitMB=1024"], folder / "log", port=port, cwd=folder):
+    with servers.seaweedfs(folder, weed, volume_megabytes=1024) as endpoint:
+        os.environ.update(servers.s3_environment(endpoint), S3_ENDPOINT_URL=endpoint)
         yield
 
 
@@ -180,13 +160,7 @@ def upload(work: Path) -> None:
     import s3fs
 
     fs = s3fs.S3FileSystem()
-
-    def make_bucket() -> bool:
-        with contextlib.suppress(OSError):
-            fs.mkdir("bench")
-        return bool(fs.exists("bench"))
-
-    wait_until(make_bucket, "SeaweedFS")
+    fs.mkdir("bench")
     for path in work.rglob("*"):
         if path.is_file() and "folder" not in path.relative_to(work).parts:
             fs.put_file(str(path), f"bench/{path.relative_to(work)}")

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from support.servers import free_port, running, seaweedfs, wait_until
+from support.servers import free_port, running, s3_environment, seaweedfs
 
 os.environ.update(
     DO_NOT_TRACK="1",
@@ -86,10 +86,8 @@ def moto_endpoint(tmp_path_factory):
 def _new_bucket(endpoint, monkeypatch):
     import s3fs
 
-    monkeypatch.setenv("AWS_ENDPOINT_URL", endpoint)
-    monkeypatch.setenv("AWS_ACCESS_KEY_ID", "test-key-id")
-    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "test-secret-key")
-    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    for name, value in s3_environment(endpoint).items():
+        monkeypatch.setenv(name, value)
     # A cached client would still point at the server of an earlier test.
     s3fs.S3FileSystem.clear_instance_cache()
     name = f"test-{uuid.uuid4().hex[:12]}"
@@ -97,23 +95,9 @@ def _new_bucket(endpoint, monkeypatch):
     return f"s3://{name}"
 
 
-def _takes_a_write(endpoint):
-    import s3fs
-
-    with pytest.MonkeyPatch.context() as patch:
-        try:
-            bucket = _new_bucket(endpoint, patch)
-            s3fs.S3FileSystem().pipe(f"{bucket}/ready", b"1")
-        except OSError:
-            return False
-    return True
-
-
 @pytest.fixture(scope="session")
 def seaweedfs_endpoint(tmp_path_factory):
     with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as endpoint:
-        # It listens before its volumes are ready, and fails the writes that come meanwhile.
-        wait_until(lambda: _takes_a_write(endpoint), "SeaweedFS to take a write")
         yield endpoint
 
 

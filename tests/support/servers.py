@@ -7,11 +7,14 @@ import shutil
 import socket
 import subprocess
 import time
+import uuid
 from pathlib import Path
 
 import pytest
 
 _TOOLS = Path(__file__).parents[2] / ".tools" / "bin"
+_KEY_ID, _SECRET_KEY = "test-key-id", "test-secret-key"
+_ports_given = set()
 
 
 def program(name):
@@ -23,9 +26,14 @@ def program(name):
 
 
 def free_port():
-    with socket.socket() as listener:
-        listener.bind(("127.0.0.1", 0))
-        return listener.getsockname()[1]
+    """Never the same one twice, since a server that needs several binds none until it has them all."""
+    while True:
+        with socket.socket() as listener:
+            listener.bind(("127.0.0.1", 0))
+            port = listener.getsockname()[1]
+        if port not in _ports_given:
+            _ports_given.add(port)
+            return port
 
 
 def wait_until(ready, what, seconds=120):
@@ -62,19 +70,52 @@ def running(command, log, *, port=None, env=None, cwd=None):
             process.wait()
 
 
+def s3_environment(endpoint):
+    """The AWS variables for one of these servers."""
+    return {
+        "AWS_ENDPOINT_URL": endpoint,
+        "AWS_ACCESS_KEY_ID": _KEY_ID,
+        "AWS_SECRET_ACCESS_KEY": _SECRET_KEY,
+        "AWS_DEFAULT_REGION": "us-east-1",
+    }
+
+
+def _takes_a_write(endpoint):
+    # Not s3fs, whose event loop would not survive a benchmark's fork.
+    from botocore.exceptions import BotoCoreError, ClientError
+    from botocore.session import Session
+
+    client = Session().create_client(
+        "s3", "us-east-1", endpoint_url=endpoint, aws_access_key_id=_KEY_ID, aws_secret_access_key=_SECRET_KEY
+    )
+    bucket = f"ready-{uuid.uuid4().hex[:12]}"
+    with contextlib.closing(client), contextlib.suppress(BotoCoreError, ClientError):
+        client.create_bucket(Bucket=bucket)
+        client.put_object(Bucket=bucket, Key="ready", Body=b"1")
+        return True
+    return False
+
+
 @contextlib.contextmanager
-def seaweedfs(folder):
-    """A SeaweedFS S3 endpoint that takes the tests' credentials."""
+def seaweedfs(folder, weed=None, volume_megabytes=64):
+    """A SeaweedFS S3 endpoint that takes the credentials of `s3_environment`."""
     ports = {name: free_port() for name in ("master", "volume", "filer", "s3")}
-    credentials = [{"accessKey": "test-key-id", "secretKey": "test-secret-key"}]
+    credentials = [{"accessKey": _KEY_ID, "secretKey": _SECRET_KEY}]
     identity = {"name": "test", "credentials": credentials, "actions": ["Admin", "Read", "Write", "List"]}
     (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
-    command = [program("weed"), "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"]
+    command = [weed or program("weed"), "server", "-s3", f"-dir={folder}", f"-s3.config={folder / 's3.json'}"]
     command += ["-ip=127.0.0.1", "-ip.bind=127.0.0.1", "-s3.port.iceberg=0", "-master.telemetry=false"]
-    command += ["-master.volumeSizeLimitMB=64", "-volume.max=1000", "-volume.preStopSeconds=0"]
+    command += [
+        f"-master.volumeSizeLimitMB={volume_megabytes}",
+        "-volume.max=1000",
+        "-volume.preStopSeconds=0",
+    ]
     command += ["-master.electionTimeout=1s", "-volume.minFreeSpace=0"]
     for name, port in ports.items():
         command += [f"-{name}.port={port}", f"-{name}.port.grpc={free_port()}"]
     with running(command, folder / "log", port=ports["s3"], cwd=folder) as process:
-        yield f"http://127.0.0.1:{ports['s3']}"
+        endpoint = f"http://127.0.0.1:{ports['s3']}"
+        # It listens before its volumes are ready, and fails the writes that come meanwhile.
+        wait_until(lambda: _takes_a_write(endpoint), "SeaweedFS to take a write")
+        yield endpoint
         process.kill()  # it takes many seconds to shut down politely
