@@ -19,6 +19,7 @@ from shardmill.images import ImageError, decode
 from shardmill.images.deep import with_levels
 from shardmill.knn import Neighbors
 from shardmill.samples.codes import equals, numbers, places
+from shardmill.samples.pixels import read_source
 from shardmill.samples.rows import rows_of_images
 from shardmill.samples.schema import AVOID
 from shardmill.similar import Vectors
@@ -72,7 +73,8 @@ class Dataset:
             raise InputError(
                 f"The sample {id} was never read (its status is {sample['status']}), so it has no image."
             )
-        if (data := self._from_output(sample) or _from_source(sample)) is None:
+        data = self._from_output(sample) or read_source(Locator(sample["source"]), sample["sha256"])
+        if data is None:
             raise InputError(
                 f"The sample {id} is in no output, and {sample['source']} is a URL, is gone or has changed."
             )
@@ -259,11 +261,3 @@ def _encoded(image: Query) -> bytes:
 
 def _plain(id: Any) -> Any:
     return id.as_py() if isinstance(id, pa.Scalar) else id
-
-
-def _from_source(sample: dict[str, Any]) -> bytes | None:
-    # Only ingest may download, since it alone checks where a listed URL leads.
-    if not (files.is_local(sample["source"]) or sample["source"].startswith("s3://")):
-        return None
-    (data,) = read_locators([Locator(sample["source"])])
-    return data if isinstance(data, bytes) and hashlib.sha256(data).hexdigest() == sample["sha256"] else None

@@ -1,6 +1,7 @@
 """The image bytes and thumbnails of rows of the sample table."""
 
 import hashlib
+import os
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -9,8 +10,10 @@ import pyarrow.compute as pc
 
 from shardmill.errors import ShardmillError
 from shardmill.images.deep import with_levels
+from shardmill.images.limits import MAX_FILE_BYTES
 from shardmill.images.masks import standard_mask
 from shardmill.samples.masks import mask_files
+from shardmill.store.files import is_local, local_path
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.objects import Store
 from shardmill.store.segments import read_matrix, read_records
@@ -74,6 +77,21 @@ def _read_checked(files: pa.Table) -> Iterator[bytes]:
     # Reading on past the first lets one retry repair them all.
     if changed:
         raise ImagesChangedError(files.take(changed))
+
+
+def read_source(locator: Locator, sha256: str | None = None) -> bytes | None:
+    """A plain file on a disk or on S3, or None if it is gone or does not have this hash.
+
+    Anyone may have written the table that names it, and only ingest checks where a URL leads.
+    """
+    if is_local(uri := locator.uri or ""):
+        path = local_path(uri)
+        if not os.path.isfile(path) or (locator.length or os.path.getsize(path)) > MAX_FILE_BYTES:
+            return None
+    elif not uri.startswith("s3://"):
+        return None
+    (data,) = read_locators([locator])
+    return data if isinstance(data, bytes) and sha256 in (None, hashlib.sha256(data).hexdigest()) else None
 
 
 def read_grays(store: Store, samples: pa.Table) -> np.ndarray:

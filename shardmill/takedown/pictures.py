@@ -1,7 +1,6 @@
 """The pictures of a published version's samples, from wherever they still are."""
 
 import contextlib
-import hashlib
 from collections.abc import Iterator
 
 import numpy as np
@@ -12,8 +11,9 @@ from shardmill.formats.index import INDEX, read_index, read_kept, read_places
 from shardmill.images.measures import measure
 from shardmill.ingest import indexes
 from shardmill.samples.codes import equals, places
+from shardmill.samples.pixels import read_source
 from shardmill.store import files
-from shardmill.store.locators import Locator, read_locators
+from shardmill.store.locators import Locator
 from shardmill.store.objects import Store
 from shardmill.store.segments import read_records
 from shardmill.store.versions import Version
@@ -52,17 +52,13 @@ def in_outputs(version: Version, ids: pa.ChunkedArray) -> Iterator[bytes]:
                 yield from read_places(version, format, index.filter(places(index["id"], ids) >= 0))
 
 
-def read_file(uri: str) -> bytes | None:
-    """The file at a path or on S3, if it can be read. Only ingest may download."""
-    if not (files.is_local(uri) or uri.startswith("s3://")):
-        return None
+def read_file(uri: str, sha256: str | None = None) -> bytes | None:
+    """No file that can't be read stops a takedown."""
     with contextlib.suppress(OSError, ValueError):
-        (data,) = read_locators([Locator(uri)])
-        return data if isinstance(data, bytes) else None
+        return read_source(Locator(uri), sha256)
     return None
 
 
 def at_source(source: str, sha256: str) -> bytes | None:
     """A sample's file, if it is on this machine and unchanged. A takedown waits for no source's server."""
-    data = read_file(source) if files.is_local(source) else None
-    return data if data and hashlib.sha256(data).hexdigest() == sha256 else None
+    return read_file(source, sha256) if files.is_local(source) else None

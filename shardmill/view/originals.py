@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import os
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -12,13 +11,13 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.images.deep import with_levels
-from shardmill.images.limits import MAX_FILE_BYTES
 from shardmill.images.masks import standard_mask
 from shardmill.samples.codes import places
 from shardmill.samples.masks import MASK_FILE
+from shardmill.samples.pixels import read_source
 from shardmill.store import files
 from shardmill.store.history import PACKS, PACKS_FORMAT, History, history_of
-from shardmill.store.locators import Locator, read_locators
+from shardmill.store.locators import Locator
 from shardmill.store.results import find_result
 from shardmill.store.segments import SPAN, Segments, read_records
 from shardmill.store.tombstones import FORGOTTEN
@@ -95,7 +94,7 @@ class Originals:
         stored = functools.cache(lambda: self._output.image(row))
         ways: list[tuple[str, Callable[[], Any]]] = [
             ("original", lambda: _if_intact(stored(), sample["sha256"])),
-            ("original", lambda: _read_checked(Locator(sample["source"]), sample["sha256"])),
+            ("original", lambda: _read(Locator(sample["source"]), sample["sha256"])),
             ("original", lambda: files.is_web(sample["source"]) and self._downloads.read(row)),
             ("original", lambda: self._as_ingested(row, sample["sha256"])),
             ("output", stored),
@@ -129,7 +128,7 @@ class Originals:
             if (file := facts.get(MASK_FILE)) and file["uri"]:
                 locator = Locator(*(file[name] for name in Locator._fields))
         colors = [int(color[1:], 16) for color in self._version.manifest.get("mask_colors", [])]
-        data = _read_checked(locator, sample["mask_sha256"])
+        data = _read(locator, sample["mask_sha256"])
         return data and standard_mask(data, orientation, colors)
 
     def _sample(self, row: int, *names: str) -> dict[str, Any]:
@@ -150,7 +149,7 @@ class Originals:
     def _as_ingested(self, row: int, sha256: str) -> bytes | None:
         if not ((ingested := self._ingested()) and (found := ingested.of(row))):
             return None
-        return _read_checked(Locator(*(found[name][0].as_py() for name in Locator._fields)), sha256)
+        return _read(Locator(*(found[name][0].as_py() for name in Locator._fields)), sha256)
 
 
 def was_never_read(sample: dict[str, Any]) -> bool:
@@ -162,24 +161,11 @@ def was_never_read(sample: dict[str, Any]) -> bool:
     )
 
 
-def _read_checked(locator: Locator, sha256: str) -> bytes | None:
-    return _if_intact(_read(locator), sha256)
-
-
 def _if_intact(data: bytes | None, sha256: str) -> bytes | None:
     return data if data and hashlib.sha256(data).hexdigest() == sha256 else None
 
 
-def _read(locator: Locator) -> bytes | None:
-    """Anyone may have written the table, so only a plain file is read, on a disk or on S3."""
-    uri = locator.uri or ""
-    if files.is_local(uri):
-        path = files.local_path(uri)
-        if not os.path.isfile(path) or (locator.length or os.path.getsize(path)) > MAX_FILE_BYTES:
-            return None
-    elif not uri.startswith("s3://"):
-        return None
+def _read(locator: Locator, sha256: str | None = None) -> bytes | None:
     with suppress(InputError, PermissionError):
-        (data,) = read_locators([locator])
-        return data if isinstance(data, bytes) else None
+        return read_source(locator, sha256)
     return None
