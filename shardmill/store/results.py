@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +14,11 @@ from shardmill.errors import DamagedError
 from shardmill.store import files, local_copies
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.tables import from_parquet, to_parquet
+from shardmill.threads import thread_map
 
 MARKER = "done.json"
+_SAVED_AT_ONCE = 8
+_SMALL_BYTES = 16 << 20
 _WORTH_REMEMBERING_BYTES = 8 << 20
 # The hashes of large files on this machine, by `_identity`. Several tasks of a run map the same features.
 _hashed: dict[tuple[int, ...], str] = {}
@@ -35,8 +38,7 @@ class Result:
         return self.folder.rsplit("/", 1)[-1]
 
     def path(self, name: str) -> str:
-        # The hash is in the name, so two runs that fill one folder never overwrite each other.
-        return f"{self.folder}/{self.hashes[name][:16]}-{name}"
+        return _path(self.folder, name, self.hashes[name])
 
     def uri(self, name: str) -> str:
         return self.store.uri(self.path(name))
@@ -46,10 +48,10 @@ class Result:
         return Result(self.store, self.folder, {name: self.hashes[name] for name in names}, {})
 
     def read(self, name: str) -> bytes:
-        data = self.store.read(self.path(name))
-        if data is None or hashlib.sha256(data).hexdigest() != self.hashes[name]:
-            raise self._damaged(name)
-        return data
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if (data := local_copies.read_checked(self.uri(name), self.hashes[name])) is not None:
+                return data
+        raise self._damaged(name)
 
     def table(self, name: str, columns: list[str] | None = None) -> pa.Table:
         return from_parquet(self.read(name), columns)
@@ -103,22 +105,48 @@ def save_result(
     summary: dict[str, Any] | None = None,
 ) -> Result:
     """Store bytes, scratch files and tables by name, then the marker. `summary` is any JSON."""
-    result = Result(store, folder, {}, json.loads(json.dumps(summary or {})))
-    sizes = {}
-    for name, content in contents.items():
-        if isinstance(content, Path):
-            result.hashes[name], sizes[name] = file_sha256(content), content.stat().st_size
-            if not store.is_local:
-                local_copies.keep(content, result.hashes[name])
-        else:
-            content = content if isinstance(content, bytes) else to_parquet(content)
-            result.hashes[name], sizes[name] = hashlib.sha256(content).hexdigest(), len(content)
-        store.write(result.path(name), content)
-        if store.is_local and sizes[name] >= _WORTH_REMEMBERING_BYTES:
-            _hashed[_identity(Path(result.uri(name)))] = result.hashes[name]
+
+    def save(name: str) -> tuple[str, int]:
+        return _save_file(store, folder, name, contents[name])
+
+    # A disk has no round trips to overlap, and large files would only take more memory.
+    overlap = not store.is_local and all(_size(content) < _SMALL_BYTES for content in contents.values())
+    saved = thread_map(save, contents, _SAVED_AT_ONCE) if overlap else map(save, contents)
+    hashes, sizes = {}, {}
+    for name, (sha256, size) in zip(contents, saved, strict=True):
+        hashes[name], sizes[name] = sha256, size
+    result = Result(store, folder, hashes, json.loads(json.dumps(summary or {})))
     marker = {"hashes": result.hashes, "sizes": sizes, "summary": result.summary, "check": _check(result)}
     store.write(f"{folder}/{MARKER}", json.dumps(marker).encode())
     return result
+
+
+def _save_file(store: Store, folder: str, name: str, content: bytes | Path | pa.Table) -> tuple[str, int]:
+    """Returns its SHA-256 and its size."""
+    if isinstance(content, Path):
+        sha256, size = file_sha256(content), content.stat().st_size
+        if not store.is_local:
+            local_copies.keep(content, sha256)
+    else:
+        content = content if isinstance(content, bytes) else to_parquet(content)
+        sha256, size = hashlib.sha256(content).hexdigest(), len(content)
+    store.write(path := _path(folder, name, sha256), content)
+    if isinstance(content, bytes):
+        local_copies.keep_bytes(store.uri(path), sha256, content)
+    if store.is_local and size >= _WORTH_REMEMBERING_BYTES:
+        _hashed[_identity(Path(store.uri(path)))] = sha256
+    return sha256, size
+
+
+def _size(content: bytes | Path | pa.Table) -> int:
+    if isinstance(content, Path):
+        return content.stat().st_size
+    return len(content) if isinstance(content, bytes) else int(content.nbytes)
+
+
+def _path(folder: str, name: str, sha256: str) -> str:
+    # The hash is in the name, so two runs that fill one folder never overwrite each other.
+    return f"{folder}/{sha256[:16]}-{name}"
 
 
 def _sha256_once(path: Path) -> str:

@@ -1,6 +1,5 @@
 """Published versions, as their readers see them."""
 
-import hashlib
 import os
 from dataclasses import dataclass
 from typing import Any
@@ -9,6 +8,7 @@ import pyarrow as pa
 
 from shardmill.errors import DamagedError, InputError
 from shardmill.store import files
+from shardmill.store.local_copies import read_checked
 from shardmill.store.tables import from_parquet
 
 FORMAT_VERSION = 1
@@ -60,10 +60,10 @@ class Version:
         """One of the version's Parquet files, checked against the manifest."""
         uri = self.file_uri(path)
         try:
-            data = files.read_bytes(uri)
+            data = read_checked(uri, self.manifest["files"].get(path, {}).get("sha256", ""))
         except FileNotFoundError as error:
             raise DamagedError(uri, "is missing; run the recipe again to rebuild it.") from error
-        if hashlib.sha256(data).hexdigest() != self.manifest["files"].get(path, {}).get("sha256"):
+        if data is None:
             raise DamagedError(uri, "is corrupt; delete it and run the recipe again to rebuild it.")
         try:
             return from_parquet(data, columns)

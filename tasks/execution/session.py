@@ -9,7 +9,7 @@ from uuid import UUID
 from prefect.context import FlowRunContext
 
 from shardmill.store.leases import announce_run
-from shardmill.store.local_copies import keeping_arrays
+from shardmill.store.local_copies import keeping_copies
 from shardmill.store.spool import spooling
 from shardmill.tasks.execution.cluster import Cluster
 from shardmill.tasks.execution.progress import say
@@ -23,7 +23,7 @@ class Session:
             announce_run(run.store, run.recipe.name, lambda: say("Waiting for gc to finish with the store."))
         )
         if not run.store.is_local:
-            self._stack.enter_context(keeping_arrays())
+            self._stack.enter_context(keeping_copies())
         self.cluster = Cluster(run, self._stack) if run.recipe.compute.ray else None
         self.stages_running = 0
 

@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 import tarfile
 from pathlib import Path
@@ -212,6 +213,10 @@ def test_requests_to_s3_do_not_grow_from_night_to_night(
             uploads = [path for _, path, sent, _ in proxy.seen if path.endswith("000000.tar") and sent]
             assert count == 30 or (uploads, computed(result)["embed"]) == ([], 1)
             assert not [path for method, path, *_ in proxy.seen if method == "GET" and "features.npy" in path]
+            # No table is read twice, or read back. Segments' indexes, and bundles of them, may be.
+            moved = [path for method, path, *_ in proxy.seen if method in ("GET", "PUT")]
+            tables = [path for path in moved if re.search(r"(?<!\.index)(?<!-indexes)\.parquet$", path)]
+            assert [path for path in set(tables) if tables.count(path) > 1] == []
             if count == 32:
                 Store(result.uri).write("webdataset/train-000001.tar", b"edited")
         assert verify(open_version(result.uri)) == {} and len(site.asked()) == 33

@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 import s3fs
 
-from shardmill.store import s3, spool
+from shardmill.errors import DamagedError
+from shardmill.store import local_copies, s3, spool
 from shardmill.store.locators import Locator, read_locators
 from shardmill.store.objects import Store
+from shardmill.store.results import find_result, save_result
 from shardmill.threads import thread_map
 from support.s3_proxy import proxied
 
@@ -67,6 +69,35 @@ def test_reads_use_all_their_connections(proxy):
     wanted = [Locator(proxy.store.uri("pack"), 100_000 * number, 1) for number in range(s3.CONNECTIONS)]
     assert list(read_locators(wanted)) == [PACK[offset : offset + 1] for _, offset, _ in wanted]
     assert not together.broken
+
+
+def test_a_results_files_go_up_together_and_its_marker_only_after_them_all(proxy):
+    contents, together = {name: name.encode() for name in "abc"}, threading.Barrier(3, timeout=10)
+    proxy.fault = lambda request: None if "done.json" in request.path else (together.wait(), None)[1]
+    result = save_result(proxy.store, "cache/one", contents)
+    assert not together.broken and proxy.seen[-1][1].endswith("done.json")
+
+    proxy.fault = lambda request: 403 if request.path.endswith("-b") else None
+    with pytest.raises(PermissionError):
+        save_result(proxy.store, "cache/two", contents)
+    assert proxy.store.read("cache/two/done.json") is None
+    assert find_result(proxy.store, "cache/one") == result and list(result.hashes) == list(contents)
+
+
+def test_a_run_keeps_the_files_that_it_used_last_and_the_next_run_sees_damage(proxy, monkeypatch):
+    monkeypatch.setattr(local_copies, "_MOST_BYTES_IN_MEMORY", 20)
+    contents = {name: name.encode() * 10 for name in "abc"}
+    result = save_result(proxy.store, "cache/one", contents)
+    with local_copies.keeping_copies():
+        proxy.seen.clear()
+        assert all(result.read(name) == contents[name] for name in "abacab")
+        assert [path[-1] for _, path, *_ in proxy.seen] == list("abcb")
+
+    proxy.store.write(result.path("a"), b"x" * 10)
+    with local_copies.keeping_copies():
+        for _ in range(2):
+            with pytest.raises(DamagedError):
+                result.read("a")
 
 
 def test_the_server_copies_a_large_object_in_parts_unless_it_changed(proxy, monkeypatch):
