@@ -8,15 +8,21 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from shardmill.images.containers import webp_chunks
 from shardmill.images.decoder import probe_opened, upright_values
 from shardmill.images.limits import ImageError
 from shardmill.images.plugins import identify, opened
 
+# Raise it when the same file gives other values, or another reason.
+VERSION = 1
 IGNORE = 255
 # Colours are numbered from 0, and stay below IGNORE.
 MAX_COLORS = IGNORE
 GRAY = 0x010101
 _PNG_BITS_AT = 24
+# JPEG's ringing stays within a block of an edge, and the most that it moves a value or a whole patch.
+_BLOCK, _MOST_RINGING, _MOST_PATCH = 8, 104, 24
+_EXPORT_AGAIN = "export the annotations again as a PNG"
 
 
 def measure_mask(data: bytes) -> dict[str, Any]:
@@ -81,11 +87,13 @@ def resize_mask(mask: np.ndarray, width: int, height: int) -> np.ndarray:
 
 def _read(data: bytes) -> tuple[np.ndarray, bool, int]:
     """The upright values, whether they are colours (0xRRGGBB), and the file's own orientation."""
-    if (format := identify(data)) == "jpeg":
-        raise ImageError("is a JPEG, whose compression changes the values; save it as a PNG")
-    with opened(data, format) as image:
+    with opened(data, format := identify(data)) as image:
         orientation = probe_opened(image, data, format).orientation
         mode, mask = image.mode, np.asarray(image)
+        if format == "jpeg" and mode != "CMYK":
+            mode, mask = "L", _black_and_white(mask, getattr(image, "quantization", {}).get(0, [1])[0] or 1)
+        elif _is_lossy(image, data, format):
+            raise ImageError(f"is a lossy {format.upper()}, which changes the values; {_EXPORT_AGAIN}")
     if mode not in ("1", "L", "P", "LA", "RGB", "RGBA", "F") and not mode.startswith("I"):
         raise ImageError(f"has {mode} pixels; save it as a grey or palette PNG")
     if mode == "F" and not (np.abs(mask) < 2**31).all() & (mask == np.rint(mask)).all():
@@ -106,6 +114,34 @@ def _read(data: bytes) -> tuple[np.ndarray, bool, int]:
         mode.startswith("RGB") and mask.itemsize > 1,
         orientation,
     )
+
+
+def _is_lossy(image: Image.Image, data: bytes, format: str) -> bool:
+    if format == "webp":
+        return any(name == b"VP8 " for name, _, _ in webp_chunks(data))
+    return format in ("avif", "heif") or "jpeg" in str(image.info.get("compression"))
+
+
+def _black_and_white(pixels: np.ndarray, step: int) -> np.ndarray:
+    """A JPEG's 0 and 255, if compression explains every other value. `step` quantises a block's mean."""
+    import cv2
+
+    def square(reach: int) -> np.ndarray:
+        return np.ones((2 * reach + 1, 2 * reach + 1), np.uint8)
+
+    channels = cv2.split(pixels)
+    mask = np.where(channels[len(channels) // 2] > 127, np.uint8(255), np.uint8(0))
+    errors = np.maximum.reduce([cv2.absdiff(channel, mask) for channel in channels])
+    # Away from edges only the step's rounding is left, so even a class of value 1 shows.
+    black, white = (max(0, size - int(8 * size / step + 0.5) * step / 8) for size in (128, 127))
+    plain = np.where(mask, np.uint8(white + 0.5), np.uint8(black + 0.5))
+    near_edge = cv2.morphologyEx(mask, cv2.MORPH_GRADIENT, square(_BLOCK)) > 0
+    too_far = errors > np.where(near_edge, np.uint8(_MOST_RINGING), plain)
+    if too_far.any() or cv2.erode(errors, square(1)).max() > _MOST_PATCH:
+        raise ImageError(
+            f"is a JPEG that is not clearly black and white, so its values are lost; {_EXPORT_AGAIN}"
+        )
+    return mask
 
 
 def _packed(pixels: np.ndarray, has_alpha: bool) -> np.ndarray:

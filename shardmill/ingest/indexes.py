@@ -12,6 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.images import thumbnails
+from shardmill.images.masks import VERSION as MASKS_VERSION
 from shardmill.samples.schema import INGESTED
 from shardmill.store.history import PACKS, PACKS_FORMAT
 from shardmill.store.objects import Store
@@ -76,7 +77,7 @@ def scaled_thumbnails(store: Store) -> Segments:
 
 def masks(store: Store) -> Segments:
     """What was measured of each mask, under its file's stamp."""
-    return Segments(store, f"cache/masks/{VERSION}", _MASKS)
+    return Segments(store, f"cache/masks/{VERSION}.{MASKS_VERSION}", _MASKS)
 
 
 def originals(store: Store) -> Segments:
