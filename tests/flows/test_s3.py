@@ -2,14 +2,18 @@
 
 import collections
 
+import numpy as np
 import pytest
 import s3fs
 
 from shardmill import flows
+from shardmill.loaders import ShardLoader
+from shardmill.sources import recognise
 from shardmill.store import gc
 from shardmill.store.integrity import export_version, verify
 from shardmill.store.objects import Store
 from shardmill.store.versions import open_version
+from support.masks import file_of, scene
 from support.pictures import encoded, image_folder, picture
 from support.runs import computed, recipe_for, shard_hashes
 
@@ -37,6 +41,28 @@ def test_s3_gives_the_version_that_a_disk_gives(each_bucket, photos, store, mode
     assert "test-secret-key" not in str(latest.manifest)
     export_version(latest, str(tmp_path / "copy"))
     assert verify(open_version(tmp_path / "copy")) == {}
+
+
+def test_masks_go_from_s3_to_the_loader(seaweedfs_bucket):
+    source, expected = Store(f"{seaweedfs_bucket}/scans"), {}
+
+    def put(number, seed):
+        expected[f"{source.url}/train/images/{number}.png"] = mask = (scene(seed)[1] > 0) * np.uint8(255)
+        source.write(f"train/images/{number}.png", file_of(picture(number)))
+        source.write(f"train/masks/{number}.jpg", file_of(mask, "JPEG"))
+
+    def loaded(result):
+        loader = ShardLoader(result.uri, image_size=(48, 64), augment=False, num_workers=0)
+        sources = dict(zip(*loader.samples.select(["id", "source"]).to_pydict().values(), strict=True))
+        pairs = (pair for batch in loader for pair in zip(batch["id"], batch["mask"], strict=True))
+        return {sources[id]: mask.numpy() for id, mask in pairs}
+
+    for number in range(4):
+        put(number, number)
+    recipe = recipe_for(source.url, f"{seaweedfs_bucket}/store") | {"sources": recognise(source.url)}
+    np.testing.assert_equal(loaded(flows.run(recipe)), expected)
+    put(0, 9)
+    np.testing.assert_equal(loaded(flows.run(recipe)), expected)
 
 
 @pytest.fixture
