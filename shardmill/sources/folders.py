@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from shardmill.samples.codes import whole
 from shardmill.samples.schema import TRAIN
 from shardmill.sources.splits import (
+    SPLIT_NAME,
     SPLIT_WORD,
     is_usual_split,
     name_splits,
@@ -180,11 +181,17 @@ def _splits_among(named: set[str], parent: Path, children: dict[Path, set[str]])
 
 
 def _may_be_split(name: str, parent: Path, children: dict[Path, set[str]]) -> bool:
-    if split_of(name) != TRAIN:
+    """A name that says less, as `train` or `pets_test`, must repeat a sibling's sub-folders or name."""
+    if split_of(name) not in (None, TRAIN):
         return is_usual_split(name) or split_of(name) == "val"
+    siblings = children[parent] - {name}
+    if len(siblings) > 2 or not split_in_path(name):
+        return False
     own = {inner for inner in children.get((*parent, name), ()) if not is_filler(inner)}
-    others = [children.get((*parent, other)) for other in children[parent] - {name}]
-    return len(own) > 1 and len(others) < 3 and own in others
+    rest = re.sub(rf"(?i)[ _.-]?{SPLIT_NAME}[ _.-]?", "", name)
+    return rest in siblings or (
+        len(own) > 1 and own in [children.get((*parent, other)) for other in siblings]
+    )
 
 
 def _split_depth(path: Path, marks: dict[Path, _Mark], children: dict[Path, set[str]]) -> int:

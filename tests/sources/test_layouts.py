@@ -113,6 +113,7 @@ def test_stray_annotations_give_a_refusal_or_the_dataset_and_never_another(read,
         ("toys/train animals/cat", [("train", "animals"), ("train", "toys")]),
         ("train/bus train/train val/bus", [("train", "bus"), ("train", "train"), ("val", "bus")]),
         ("bus car extra train van", [("train", name) for name in ("bus", "car", "extra", "train", "van")]),
+        ("beaker test_tube", [("train", "beaker"), ("train", "test_tube")]),
         ("00000 00001", [("train", "00000"), ("train", "00001")]),
         ("mask no_mask", [("train", "mask"), ("train", "no_mask")]),
     ],
@@ -161,6 +162,16 @@ def test_test_among_classes_is_for_the_user_to_settle(read, list_):
     ]
 
 
+@pytest.mark.parametrize("other", ["test", "rps-test-set", "held_test"])
+def test_a_test_set_beside_a_folder_of_classes_never_joins_train(read, list_, other):
+    _, (_, as_splits) = refusal(read, *(f"{top}/{own}/1.jpg" for top in ("rps", other) for own in "ab"))
+    assert set(rows(list_(*as_splits), "split", "label")) == {(s, c) for s in ("train", "test") for c in "ab"}
+
+
+def test_a_folder_named_as_another_but_for_a_split_may_be_one(read):
+    assert "pets_val may be a class or a split" in refusal(read, "pets/1.jpg", "pets_val/2.jpg")[0]
+
+
 def test_two_kinds_of_annotation_stop_recognition_and_each_offer_lists(read, list_):
     files = {f"xml/000{n}.xml": voc_xml("", BOX) for n in (1, 2)} | {
         "coco.json": json.dumps(coco_document(2))
@@ -192,6 +203,18 @@ def test_annotations_that_nothing_reads_stop_recognition_but_not_a_named_kind(re
 def test_pictures_in_pairs_are_not_two_classes(read):
     message, _ = refusal(read, "images/1.jpg", "images/2.jpg", "depth/1.jpg", "depth/2.jpg")
     assert "depth/1.jpg, depth/2.jpg may be masks" in message
+
+
+def test_masks_with_an_unknown_ending_are_no_samples(read, list_):
+    masks = {f"eye_{n}L_1stHO.png": MASK for n in range(3)}
+    _, (_, sources) = refusal(read, *(f"eye_{n}L.jpg" for n in range(3)), files=masks)
+    assert [bool(mask) for mask in rows(list_(*sources), "mask_file")] == [True] * 3
+
+
+def test_a_stray_picture_does_not_turn_masks_into_samples(read):
+    stems = [f"{label}/{n}" for label in ("crack", "fray") for n in range(4)]
+    listing = read("cover.png", *(f"{stem}.jpg" for stem in stems), files={f"{s}.png": MASK for s in stems})
+    assert [bool(mask) for mask in rows(listing, "mask_file")] == [True] * 8
 
 
 def test_masks_of_only_some_folders(read):

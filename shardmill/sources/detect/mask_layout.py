@@ -1,8 +1,7 @@
 """Which of a folder's pictures are masks: those that pair with the others by name, and look like masks."""
 
-import io
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from posixpath import basename
@@ -12,11 +11,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.sources.detect.readings import Survey
+from shardmill.sources.detect.readings import Survey, peek_picture
 from shardmill.sources.files.entries import Entry
+from shardmill.sources.files.images import IMAGE_SUFFIXES
 from shardmill.sources.folders import folders_of, is_filler
 from shardmill.sources.mask_folders import in_folders_named, role_of
-from shardmill.sources.masks import MASK_ENDING, are_class_masks, match_masks
+from shardmill.sources.masks import MASK_ENDING, are_class_masks, is_suffix, match_masks
 from shardmill.sources.names import AMBIGUOUS, NONE
 from shardmill.sources.splits import split_in_path, split_of
 
@@ -27,11 +27,11 @@ _is_mask_folder = re.compile(
 _says_masks = re.compile(r"(?i)masks|gtfine|ground.?truths?|segmentation\w*").fullmatch
 _holds_images = re.compile(r"(?i)(jpe?g|png)?_?(images?|imgs?)(_\d)?|rgb").fullmatch
 _lacks_mask = re.compile(r"(?i)(no|without)[ _-]?masks?").fullmatch
+_split_ending = re.compile(r"(?s)(.+)([_.-]\d*[A-Za-z][^/_.-]*)\.\w+").fullmatch
 _is_jpeg = re.compile(r"(?i)\.jpe?g$").search
-_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
 _PEEKS = 4
+_RUN = 16
 _MOST_RIVALS = 6
-_MOST_PIXELS = 1 << 26
 
 
 class Twins(NamedTuple):
@@ -72,7 +72,8 @@ def _judged(candidate: _Candidate, among: np.ndarray, survey: Survey) -> Twins |
         return None
     if not flat and (splits := _splits(own)) and splits.isdisjoint(_splits(others)):
         return None  # splits may reuse names
-    rows = match_masks(pa.chunked_array([others]), pa.chunked_array([own]))
+    names = pc.replace_substring_regex(own, rf"{re.escape(option)}\.\w+$", "") if is_suffix(option) else own
+    rows = match_masks(pa.chunked_array([others]), pa.chunked_array([names]))
     pairs, unclear = (rows >= 0).sum(), (rows == AMBIGUOUS).sum()
     if 2 * (pairs + unclear) <= min(len(own), len(others)):
         lost = flat and (named or beside_images)
@@ -126,6 +127,9 @@ def _candidates(survey: Survey) -> Iterator[_Candidate]:
         ending = max(pc.value_counts(endings).to_pylist(), key=lambda pair: pair["counts"])["values"]
         chosen = np.asarray(pc.match_substring_regex(images, rf"{re.escape(ending)}\.\w+$"))
         yield _Candidate(ending, chosen, named=True)
+    elif ending := _added_ending(images):
+        chosen = np.asarray(pc.match_substring_regex(images, rf"{re.escape(ending)}\.\w+$"))
+        yield _Candidate(ending, chosen, named=False)
     png = np.asarray(pc.ends_with(images, ".png"))
     if png.any() and not png.all():
         stems = pc.utf8_slice_codeunits(images.filter(png)[:_PEEKS], 0, -len("png"))
@@ -134,11 +138,29 @@ def _candidates(survey: Survey) -> Iterator[_Candidate]:
             yield _Candidate(".png", png, named=False, beside_images=True)
 
 
+def _added_ending(images: pa.Array) -> str | None:
+    """What many names add to another image's, as 01_expert.png does to 01.jpg."""
+    # Runs of neighbours, since a stride may meet only one kind of name.
+    starts = range(0, len(images), len(images) // _PEEKS + 1)
+    keys = {key for start in starts for key in images[start : start + _RUN].to_pylist()}
+    found = sorted(match.groups() for match in map(_split_ending, keys) if match)
+    counts = Counter(ending for _, ending in found)
+    for ending, count in counts.most_common(_PEEKS):
+        if count > 1:
+            plain = [f"{stem}.{kind}" for stem, own in found if own == ending for kind in IMAGE_SUFFIXES[:8]]
+            if 2 * pc.is_in(images, pa.array(plain)).true_count > count:
+                return ending
+    return None
+
+
 def _look_like_masks(survey: Survey, keys: pa.Array) -> bool:
-    """A file that can't be decoded has no say."""
-    verdicts = (_is_flat(survey.tree.entry(key)) for key in keys[:: len(keys) // _PEEKS + 1].to_pylist())
-    said = (verdict for verdict in verdicts if verdict is not None)
-    return next(said, False) and all(said)
+    """A file that can't be decoded has no say, and one stray picture is outvoted by three masks."""
+    votes: Counter[bool | None] = Counter()
+    for key in keys.take(np.linspace(0, len(keys), min(_PEEKS, len(keys)), False, dtype=int)).to_pylist():
+        votes[_is_flat(survey.tree.entry(key))] += 1
+        if votes[False] > 1:
+            return False
+    return votes[True] >= max(1, 3 * votes[False])
 
 
 def _is_flat(entry: Entry) -> bool | None:
@@ -146,12 +168,9 @@ def _is_flat(entry: Entry) -> bool | None:
     from PIL import Image
 
     with suppress(Exception):
-        picture = Image.open(io.BytesIO(entry.read()), formats=_FORMATS)
-        if picture.width * picture.height <= _MOST_PIXELS:
-            pixels = np.asarray(picture.resize((64, 64), Image.Resampling.NEAREST), np.int64).reshape(
-                4096, -1
-            )
-            lossy = picture.format in ("JPEG", "WEBP")
-            counts = np.sort(np.unique(pixels // 16 if lossy else pixels, axis=0, return_counts=True)[1])
-            return bool(counts[-2 if lossy else -24 :].sum() >= 0.85 * counts.sum())
+        picture = peek_picture(entry.read())
+        pixels = np.asarray(picture.resize((64, 64), Image.Resampling.NEAREST), np.int64).reshape(4096, -1)
+        lossy = picture.format in ("JPEG", "WEBP")
+        counts = np.sort(np.unique(pixels // 16 if lossy else pixels, axis=0, return_counts=True)[1])
+        return bool(counts[-2 if lossy else -24 :].sum() >= 0.85 * counts.sum())
     return None

@@ -1,10 +1,11 @@
 """The ways to read a tree of images, and the choice among them."""
 
+import io
 import json
 import re
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -18,9 +19,14 @@ from shardmill.sources.files.trees import Tree
 from shardmill.sources.folders import folders_of
 from shardmill.sources.result import counted
 
+if TYPE_CHECKING:
+    from PIL import Image
+
 Options = dict[str, Any]
 
 _PEEK_BYTES = 1 << 16
+_PEEK_FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+_PEEK_PIXELS = 1 << 26
 
 
 @dataclass
@@ -102,6 +108,16 @@ def ends(entry: Entry) -> bytes:
             return (head + file.read(_PEEK_BYTES)).replace(b"\0", b"")
     except InputError:
         return b""
+
+
+def peek_picture(data: bytes) -> "Image.Image":
+    """A picture that is quick to decode, not yet loaded. Any other raises, and may do so in any way."""
+    from PIL import Image
+
+    picture = Image.open(io.BytesIO(data), formats=_PEEK_FORMATS)
+    if picture.width * picture.height > _PEEK_PIXELS:
+        raise ValueError("too large to peek at")
+    return picture
 
 
 def flow_yaml(value: Any) -> str:

@@ -1,6 +1,7 @@
 """Every reading of a tree that holds images."""
 
 import re
+from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
@@ -15,14 +16,15 @@ from shardmill.samples.schema import TRAIN
 from shardmill.sources.detect.annotation_names import annotation_files
 from shardmill.sources.detect.coco_layout import json_readings
 from shardmill.sources.detect.mask_layout import find_twins
+from shardmill.sources.detect.pair_layout import Pair, find_pair
 from shardmill.sources.detect.readings import Options, Reading, Survey, choose, ends
 from shardmill.sources.detect.table_layout import table_reading
-from shardmill.sources.folders import Layout, read_layout
+from shardmill.sources.folders import Layout, lineage, read_layout
 from shardmill.sources.names import AMBIGUOUS, NONE, stem_of
 from shardmill.sources.readers.voc import IMAGE_SET, match_xml, voc_images
 from shardmill.sources.readers.yolo_files import yolo_reading
 from shardmill.sources.sidecars import METADATA, find_sidecars, is_paperwork, read_metadata
-from shardmill.sources.splits import UNASSIGNED, split_name
+from shardmill.sources.splits import SPLIT_WORD, UNASSIGNED, split_in_path, split_name
 from shardmill.sources.tables.guessing import holds_shapes
 from shardmill.sources.tables.parsing import TABLE_SUFFIX
 
@@ -78,7 +80,9 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
             reading.doubt = f"{names} may be masks, or other pictures of its samples, or samples"
             reading.instead = [[source | {"masks": unclear[0].option}]]
     layout = read_layout(images)
-    _doubt_splits(reading, layout)
+    _doubt_splits(reading, layout, survey)
+    if not reading.doubt and (pair := find_pair(survey.tree, images, layout)):
+        _doubt_pair(reading, layout, pair, survey)
     if len(survey.others):
         sidecars = find_sidecars(survey.tree, images, survey.others)
         reading.used |= (beside := sidecars.keys)
@@ -88,19 +92,61 @@ def _folder(survey: Survey) -> tuple[Reading, pa.Array, Layout]:
     return reading, images, layout
 
 
-def _doubt_splits(reading: Reading, layout: Layout) -> None:
+def _doubt_splits(reading: Reading, layout: Layout, survey: Survey) -> None:
     (source,) = reading.sources
     named = set(map(split_name, filter(None, layout.splits)))
     if layout.doubtful:
         reading.doubt = f"{some(layout.doubtful, 3)} may be a class or a split"
         own = sorted(set(map(basename, layout.doubtful)))
-        reading.instead = [[source | {"split_folders": own, "split": TRAIN}]]
+        reading.instead = [
+            _source_a_split(source, layout, survey) or [source | {"split_folders": own, "split": TRAIN}]
+        ]
     elif named and TRAIN not in named and None in layout.splits:
         loose = sorted(
             folder or "." for folder, split in zip(layout.folders, layout.splits, strict=True) if not split
         )
         reading.doubt = f"it has no train split, and the images in {some(loose, 3)} are in none"
         reading.instead = [[source | {"split": TRAIN}]]
+
+
+def _source_a_split(source: Options, layout: Layout, survey: Survey) -> list[Options]:
+    """Where one folder lies beside those that may be splits, it is no class either, but the train split."""
+    depth = layout.doubtful[0].count("/")
+    places = sorted({"/".join(folder.split("/")[: depth + 1]) for folder in layout.folders})
+    splits = [split_in_path(basename(place)) if place in layout.doubtful else TRAIN for place in places]
+    nested = any(not place or place.count("/") < depth for place in places)
+    if "masks" in source or nested or len(set(splits)) < len(places):
+        return []
+    return [
+        source | {"uri": survey.at(place), "split": split}
+        for place, split in zip(places, splits, strict=True)
+    ]
+
+
+def _doubt_pair(reading: Reading, layout: Layout, pair: Pair, survey: Survey) -> None:
+    """Each side is offered alone if a source for each split holds all of it."""
+    reading.doubt = (
+        f"{' and '.join(pair.folders)} show the same scenes, as in {' and '.join(pair.example)}, so they may "
+        "be no classes. A sample has one picture; to keep one side, name only its folders"
+    )
+    (source,) = reading.sources
+    for side in map(_side_name, pair.folders):
+        places: dict[str, set[str | None]] = defaultdict(set)
+        for folder, split in zip(layout.folders, layout.splits, strict=True):
+            for above in lineage(folder):
+                if _side_name(above) == side:
+                    places[above].add(split)
+        sources = [
+            source | {"uri": survey.at(place)} | ({"split": split} if split and not more else {})
+            for place, (split, *more) in sorted(places.items())
+        ]
+        apart = len({own["split"] for own in sources if "split" in own}) == len(sources)
+        if "masks" not in source and (apart or len(sources) == 1):
+            reading.instead.append(sources)
+
+
+def _side_name(folder: str) -> str:
+    return re.sub(f"(?i){SPLIT_WORD}(?!(?-i:[a-z]))", "", basename(folder))
 
 
 def _voc(survey: Survey, folder: Reading, pictures: pa.Array, layout: Layout) -> list[Reading]:
