@@ -185,13 +185,16 @@ def _may_be_split(name: str, parent: Path, children: dict[Path, set[str]]) -> bo
     if split_of(name) not in (None, TRAIN):
         return is_usual_split(name) or split_of(name) == "val"
     siblings = children[parent] - {name}
-    if len(siblings) > 2 or not split_in_path(name):
+    if len(siblings) > 2:
         return False
+    if not split_of(name):
+        if split_in_path(name) not in ("val", "test") or any(map(split_of, parent)):
+            return False  # bullet_train, extra_large, train/crash_test
+        siblings = {other for other in siblings if not split_in_path(other)}
+        if re.sub(rf"(?i)[ _.-]{SPLIT_NAME}$", "", name) in siblings:  # in front, it is test_tube
+            return True
     own = {inner for inner in children.get((*parent, name), ()) if not is_filler(inner)}
-    rest = re.sub(rf"(?i)[ _.-]?{SPLIT_NAME}[ _.-]?", "", name)
-    return rest in siblings or (
-        len(own) > 1 and own in [children.get((*parent, other)) for other in siblings]
-    )
+    return len(own) > 1 and own in [children.get((*parent, other)) for other in siblings]
 
 
 def _split_depth(path: Path, marks: dict[Path, _Mark], children: dict[Path, set[str]]) -> int:

@@ -113,7 +113,6 @@ def test_stray_annotations_give_a_refusal_or_the_dataset_and_never_another(read,
         ("toys/train animals/cat", [("train", "animals"), ("train", "toys")]),
         ("train/bus train/train val/bus", [("train", "bus"), ("train", "train"), ("val", "bus")]),
         ("bus car extra train van", [("train", name) for name in ("bus", "car", "extra", "train", "van")]),
-        ("beaker test_tube", [("train", "beaker"), ("train", "test_tube")]),
         ("00000 00001", [("train", "00000"), ("train", "00001")]),
         ("mask no_mask", [("train", "mask"), ("train", "no_mask")]),
     ],
@@ -166,6 +165,25 @@ def test_test_among_classes_is_for_the_user_to_settle(read, list_):
 def test_a_test_set_beside_a_folder_of_classes_never_joins_train(read, list_, other):
     _, (_, as_splits) = refusal(read, *(f"{top}/{own}/1.jpg" for top in ("rps", other) for own in "ab"))
     assert set(rows(list_(*as_splits), "split", "label")) == {(s, c) for s in ("train", "test") for c in "ab"}
+
+
+@pytest.mark.parametrize(
+    "folders",
+    [
+        "beaker test_tube",
+        "test_tube tube",
+        "bullet bullet_train",
+        "board dev_board",
+        "extra_large large small",
+        "train/crash train/crash_test val/crash val/crash_test",
+        "bullet_train/front bullet_train/side bus/front bus/side",
+        "covid_test/no covid_test/yes flu_test/no flu_test/yes",
+    ],
+)
+def test_a_class_may_have_a_split_in_its_name(read, folders):
+    listing = read(*(f"{folder}/1.jpg" for folder in folders.split()))
+    classes = [folder.removeprefix("train/").removeprefix("val/").split("/")[0] for folder in folders.split()]
+    assert rows(listing, "label") == classes
 
 
 def test_a_folder_named_as_another_but_for_a_split_may_be_one(read):
