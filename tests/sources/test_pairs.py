@@ -101,3 +101,34 @@ def test_several_classes_may_be_shot_in_the_same_poses(data, list_):
         image = Image.blend(picture([9, pose]), picture([label, pose]), 0.4)
         write_files(data, {f"c{label}/{pose}.png": file_of(image)})
     assert len(list_(*recognise(str(data))).classes) == 3
+
+
+def frame(label, number):
+    """A part that moves along a belt."""
+    image = picture(0, (128, 96))
+    image.paste((200 - 20 * label, 40, 40), (8 * number, 40, 8 * number + 12, 52))
+    return image
+
+
+def test_classes_may_pass_a_fixed_camera_in_the_same_way(data, list_):
+    write_files(data, {f"c{c}/{n}.png": file_of(frame(c, n)) for c, n in np.ndindex(2, 12)})
+    assert list_(*recognise(str(data))).classes == ["c0", "c1"]
+
+
+def test_a_fixed_camera_in_two_sizes_is_a_pair(data):
+    write_files(data, {f"x{s}/{n}.png": file_of(frame(0, n).reduce(s)) for s in (1, 2) for n in range(12)})
+    refusal(data)
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_a_few_similar_pictures_are_no_pair_by_chance(data, list_, seed):
+    for label, number in np.ndindex(2, 2):
+        image = Image.blend(picture(0), picture([seed + 1, label, number]), 0.4)
+        write_files(data, {f"c{label}/{number}.png": file_of(image)})
+    assert list_(*recognise(str(data))).classes == ["c0", "c1"]
+
+
+@pytest.mark.parametrize("image", [Image.new("L", (8, 8)), Image.new("L", (8, 8), 90), picture(0)])
+def test_blank_or_identical_pictures_are_no_pair(data, list_, image):
+    write_files(data, {f"c{c}/{n}.png": file_of(image) for c, n in np.ndindex(2, 6)})
+    assert list_(*recognise(str(data))).classes == ["c0", "c1"]

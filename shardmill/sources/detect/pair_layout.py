@@ -6,7 +6,7 @@ namesake in the other than like the rest.
 
 from collections import defaultdict
 from contextlib import suppress
-from itertools import combinations, takewhile
+from itertools import combinations, permutations, takewhile
 from posixpath import basename, dirname, splitext
 from string import digits
 from typing import NamedTuple
@@ -26,10 +26,12 @@ _MOST_SIBLINGS = 4
 _PEEKS = 12
 _FIRST_NAMES = 4096
 _SIDE = 32
-# With fewer, namesakes may be the most alike by chance.
-_ENOUGH = 5
+# With fewer, namesakes may be the most alike by chance, so they must be several times closer than the rest.
+_ENOUGH, _CLOSER = 5, 4
 # The least correlations of two pictures' shading, or of their edges.
 _NEARLY_SAME, _ALIKE, _ANY = (0.9, 0.6), (0.7, 0.4), (-1.0, -1.0)
+# Pictures of different names whose edges correlate so well are frames of one scene.
+_ONE_SCENE = 0.9
 
 
 class Pair(NamedTuple):
@@ -47,6 +49,7 @@ class _Side(NamedTuple):
 
 class _Look(NamedTuple):
     colored: bool
+    size: tuple[int, int]
     # Unit vectors. Shading outlasts a shift or a blur, and edges a change of light or sensor.
     views: tuple[np.ndarray, np.ndarray]
 
@@ -118,13 +121,14 @@ def _look(data: bytes | InputError) -> _Look | None:
     if isinstance(data, bytes):
         with suppress(Exception):
             picture = peek_picture(data)
+            size = picture.size
             picture.draft(None, (4 * _SIDE, 4 * _SIDE))
             small = picture.convert("F").resize((_SIDE, _SIDE), Image.Resampling.BOX)
             down, across = np.gradient(np.nan_to_num(np.asarray(small, float), posinf=0, neginf=0))
             slopes = across + 1j * down
             edges = slopes**2 / (np.abs(slopes) ** 1.5 + 1e-12)  # squared, so either side may be the brighter
             shading = np.nan_to_num(np.asarray(small.reduce(2), float), posinf=0, neginf=0)
-            return _Look(picture.mode.startswith("RGB"), (_unit(shading), _unit(edges.view(float))))
+            return _Look(picture.mode.startswith("RGB"), size, (_unit(shading), _unit(edges.view(float))))
     return None
 
 
@@ -133,12 +137,20 @@ def _unit(values: np.ndarray) -> np.ndarray:
     return values / (np.linalg.norm(values) or 1)
 
 
+def _are_one_scene(pairs: list[tuple[_Look, _Look]]) -> bool:
+    """Before a fixed camera every class may go through the same motions, so namesakes tell nothing."""
+    edges = [one.views[1] @ other.views[1] for (one, _), (_, other) in permutations(pairs, 2)]
+    return all(one.size == other.size for one, other in pairs) and bool(np.median(edges) > _ONE_SCENE)
+
+
 def _show_the_same(pairs: list[tuple[_Look, _Look]], *, among_more: bool) -> bool:
     """Many classes may be shot in the same poses, so among more than two folders it takes more likeness.
 
     Colour and grey, as with a depth map, are never so alike.
     """
     count = len(pairs)
+    if _are_one_scene(pairs):
+        return False
     if among_more and any(one.colored == other.colored for one, other in pairs):
         bounds = _NEARLY_SAME
     else:
@@ -146,6 +158,7 @@ def _show_the_same(pairs: list[tuple[_Look, _Look]], *, among_more: bool) -> boo
     for view, least in enumerate(bounds):
         likeness = np.array([[one.views[view] @ other.views[view] for _, other in pairs] for one, _ in pairs])
         own, rivals = likeness.diagonal(), np.where(np.eye(count), -1, likeness).max(axis=1)
-        if (own > rivals).sum() >= count - count // 6 and np.median(own) >= least:
+        closest = (1 - own) * (_CLOSER if count < _ENOUGH else 1) < 1 - rivals - 1e-9
+        if closest.sum() >= count - count // 6 and np.median(own) >= least:
             return True
     return False
