@@ -22,15 +22,18 @@ GRAY = 0x010101
 _PNG_BITS_AT = 24
 # JPEG's ringing stays within a block of an edge, and the most that it moves a value or a whole patch.
 _BLOCK, _MOST_RINGING, _MOST_PATCH = 8, 104, 24
-_EXPORT_AGAIN = "export the annotations again as a PNG"
+# The coarsest step for a block's mean that tells 1 from 0. It is that of quality 75.
+_MOST_STEP = 8
+EXPORT_AGAIN = "export the annotations again as a PNG"
 
 
 def measure_mask(data: bytes) -> dict[str, Any]:
-    """What ingest records of a mask's file, or only a `reason`. `values` are colours if it is `colored`."""
+    """What ingest records of a mask's file, or a `reason`. `values` are colours if it is `colored`."""
+    jpeg = data.startswith(b"\xff\xd8")
     try:
         mask, colored, orientation = _read(data)
     except ImageError as error:
-        return {"reason": str(error)}
+        return {"reason": str(error), "jpeg": jpeg}
     if mask.dtype == np.uint8:
         values = np.flatnonzero(Image.fromarray(mask).histogram())
     else:
@@ -45,6 +48,7 @@ def measure_mask(data: bytes) -> dict[str, Any]:
         "height": mask.shape[0],
         "orientation": orientation,
         "colored": colored,
+        "jpeg": jpeg,
         "values": values[: MAX_COLORS + 1].tolist(),
     }
 
@@ -91,9 +95,9 @@ def _read(data: bytes) -> tuple[np.ndarray, bool, int]:
         orientation = probe_opened(image, data, format).orientation
         mode, mask = image.mode, np.asarray(image)
         if format == "jpeg" and mode != "CMYK":
-            mode, mask = "L", _black_and_white(mask, getattr(image, "quantization", {}).get(0, [1])[0] or 1)
+            mode, mask = "L", _black_and_white(mask, getattr(image, "quantization", {}).get(0, [1])[0])
         elif _is_lossy(image, data, format):
-            raise ImageError(f"is a lossy {format.upper()}, which changes the values; {_EXPORT_AGAIN}")
+            raise ImageError(f"is a lossy {format.upper()}, which changes the values; {EXPORT_AGAIN}")
     if mode not in ("1", "L", "P", "LA", "RGB", "RGBA", "F") and not mode.startswith("I"):
         raise ImageError(f"has {mode} pixels; save it as a grey or palette PNG")
     if mode == "F" and not (np.abs(mask) < 2**31).all() & (mask == np.rint(mask)).all():
@@ -129,17 +133,16 @@ def _black_and_white(pixels: np.ndarray, step: int) -> np.ndarray:
     def square(reach: int) -> np.ndarray:
         return np.ones((2 * reach + 1, 2 * reach + 1), np.uint8)
 
+    if step > _MOST_STEP:
+        raise ImageError(f"is a JPEG of a quality under 75, which can erase a class; {EXPORT_AGAIN}")
     channels = cv2.split(pixels)
     mask = np.where(channels[len(channels) // 2] > 127, np.uint8(255), np.uint8(0))
     errors = np.maximum.reduce([cv2.absdiff(channel, mask) for channel in channels])
-    # Away from edges only the step's rounding is left, so even a class of value 1 shows.
-    black, white = (max(0, size - int(8 * size / step + 0.5) * step / 8) for size in (128, 127))
-    plain = np.where(mask, np.uint8(white + 0.5), np.uint8(black + 0.5))
     near_edge = cv2.morphologyEx(mask, cv2.MORPH_GRADIENT, square(_BLOCK)) > 0
-    too_far = errors > np.where(near_edge, np.uint8(_MOST_RINGING), plain)
+    too_far = errors > near_edge * np.uint8(_MOST_RINGING)
     if too_far.any() or cv2.erode(errors, square(1)).max() > _MOST_PATCH:
         raise ImageError(
-            f"is a JPEG that is not clearly black and white, so its values are lost; {_EXPORT_AGAIN}"
+            f"is a JPEG that is not clearly black and white, so its values are lost; {EXPORT_AGAIN}"
         )
     return mask
 

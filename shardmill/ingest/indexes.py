@@ -38,6 +38,7 @@ _MASKS = pa.schema(
         *_FAILURE,
         *map(INGESTED.field, ("mask_sha256", "width", "height", "orientation")),
         ("colored", pa.bool_()),
+        ("jpeg", pa.bool_()),
         ("values", pa.list_(pa.int64())),
     ]
 )

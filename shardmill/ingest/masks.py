@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError, InputError
-from shardmill.images.masks import GRAY, IGNORE, MAX_COLORS, measure_mask
+from shardmill.images.masks import EXPORT_AGAIN, GRAY, IGNORE, MAX_COLORS, measure_mask
 from shardmill.ingest import indexes
 from shardmill.ingest.indexes import as_mask, first_rows
 from shardmill.ingest.reading import why_unread
@@ -68,7 +68,7 @@ def join_masks(samples: pa.Table, store: Store, shrunk: np.ndarray, earlier: Seq
     sizes = [sentence(table["width"], "x", table["height"]) for table in (found, samples)]
     misfit = pc.if_else(read & ~fits, sentence("it is ", sizes[0], ", and the image ", sizes[1]), None)
     unread = pc.replace_substring_regex(found["reason"], "^(is|has|does) ", r"it \1 ")
-    problems = pc.coalesce(unread, misfit, _of_the_rarer_kind(found))
+    problems = pc.coalesce(unread, misfit, _doubtful_jpegs(found), _of_the_rarer_kind(found))
     reasons = pc.binary_join_element_wise("its mask ", files["source"], " is unusable: ", problems, "")
     usable = read & as_mask(problems.is_null())
     colors = _colors(found.filter(usable & as_mask(found["colored"])), earlier)
@@ -106,6 +106,15 @@ def _align(samples: pa.Table, masks: pa.Table, shrunk: np.ndarray) -> tuple[np.n
     stored = np.where(orientation > 4, fit(down, across), displayed) & (orientation > 1)
     mostly_stored = (stored & ~displayed).sum() > (displayed & ~stored & (orientation > 4)).sum()
     return np.where(stored & (~displayed | mostly_stored), orientation, 1), displayed | stored
+
+
+def _doubtful_jpegs(masks: pa.Table) -> pa.Array:
+    """A JPEG can lose a small object of value 1 without a trace, so only the others can vouch for it."""
+    jpeg, read = as_mask(masks["jpeg"]), as_mask(masks["mask_sha256"].is_valid())
+    lists = masks["values"].combine_chunks()
+    white = jpeg[np.asarray(pc.list_parent_indices(lists))] & (np.asarray(lists.flatten()) != 0)
+    reason = f"it is a JPEG, and too few of those are white on black to trust their values; {EXPORT_AGAIN}"
+    return pc.if_else(jpeg & (white.sum() <= (jpeg & ~read).sum()), reason, None)
 
 
 def _of_the_rarer_kind(masks: pa.Table) -> pa.Array:

@@ -67,6 +67,23 @@ def test_masks_stay_with_their_images(tmp_path, store):
     assert len(list((store / "datasets").glob("photos/*/folder/masks/train/*"))) == len(expected)
 
 
+@pytest.mark.parametrize(
+    ("values", "failed"), [((255, 255, 1, 0), "2"), ((1, 1, 255, 0), "0123"), ((0, 0, 0, 0), "0123")]
+)
+def test_a_jpeg_mask_counts_only_among_white_ones(tmp_path, store, values, failed):
+    files = {"4.png": file_of(picture(4)), "4_mask.png": file_of(scene(4)[1] * 0)}
+    for n, value in enumerate(values):
+        mask = (scene(n)[1] > 0) * np.uint8(value)
+        files |= {f"{n}.png": file_of(picture(n)), f"{n}_mask.jpg": file_of(mask, "JPEG")}
+    write_files(root := tmp_path / "scans", files)
+    recipe = recipe_for(root, store, max_failed=0.9)
+    recipe["sources"] = [{"kind": "folder", "uri": str(root), "masks": "_mask"}]
+    rows = open_version(flows.run(recipe).uri).table().to_pylist()
+    lost = [row for row in rows if row["status"] == "failed"]
+    assert sorted(Path(row["source"]).stem for row in lost) == list(failed)
+    assert all(row["reason"].endswith("again as a PNG") for row in lost)
+
+
 @pytest.mark.parametrize("kind", ["folder", "voc"])
 def test_recognised_masks_pass_the_audit_and_reach_the_loader(tmp_path, store, model, kind):
     root, files = tmp_path / "scenes", {}

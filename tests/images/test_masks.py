@@ -36,7 +36,7 @@ def test_any_reader_finds_the_exact_values(data, expected):
     assert np.array_equal(values_of(standard_mask(data, 1, [])), expected)
 
 
-@pytest.mark.parametrize("quality", [50, 70, 75, 95])
+@pytest.mark.parametrize("quality", [75, 78, 80, 85, 90, 95, 100])
 @pytest.mark.parametrize("mask", [DISC, np.dstack([DISC] * 3), DISC * 0], ids=["grey", "RGB", "empty"])
 def test_a_black_and_white_jpeg_loses_its_ringing(mask, quality):
     data = file_of(mask, "JPEG", quality=quality)
@@ -44,7 +44,7 @@ def test_a_black_and_white_jpeg_loses_its_ringing(mask, quality):
     assert np.array_equal(values_of(standard_mask(data, 1, [])), np.atleast_3d(mask)[..., 0])
 
 
-@pytest.mark.parametrize("quality", [75, 95])
+@pytest.mark.parametrize("quality", [30, 50, 70, 75, 95])
 @pytest.mark.parametrize(
     "mask",
     [
