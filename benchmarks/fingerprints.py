@@ -28,6 +28,7 @@ def saved(picture: Image.Image, scale: float = 1, format: str = "JPEG", **option
 
 COPIES: dict[str, Callable[[Image.Image], bytes]] = {
     "JPEG 30": lambda picture: saved(picture, quality=30),
+    "JPEG 90": lambda picture: saved(picture, quality=90),
     "WebP": lambda picture: saved(picture, format="WEBP"),
     "halved, JPEG 55": lambda picture: saved(picture, 0.5, quality=55),
     "64 px": lambda picture: saved(picture, 64 / min(picture.size), quality=92),
@@ -56,6 +57,28 @@ def frame(scene: Image.Image, number: int) -> bytes:
     return saved(Image.fromarray(noisy.clip(0, 255).astype(np.uint8)), quality=85)
 
 
+def faded(picture: Image.Image, divisor: int, darkest: int = 12) -> Image.Image:
+    return picture.point(lambda level: darkest + level // divisor)
+
+
+def dark_frame(scene: Image.Image, number: int, *, lamp: bool = False) -> bytes:
+    """A nearly noiseless night shot, with a figure of 6 by 12 pixels that is 10 grey levels darker."""
+    rng = np.random.default_rng(number)
+    shot = np.asarray(faded(scene.resize((640, 480)), 8)) + rng.normal(0, 0.5, (480, 640, 3))
+    x, y = rng.integers((0, 60), (630, 460)).tolist()
+    shot[y : y + 12, x : x + 6] -= 10
+    if lamp:
+        shot[:60, :80] = 250
+    return saved(Image.fromarray(shot.round().clip(0, 255).astype(np.uint8)), quality=75)
+
+
+def note(number: int) -> bytes:
+    """A blank page with one word in pencil."""
+    page = Image.new("RGB", (595, 768), (245, 245, 245))
+    ImageDraw.Draw(page).text((60, 60), f"Page {number}", (215, 215, 215), ImageFont.load_default(24))
+    return saved(page, quality=85)
+
+
 def caught(picture: bytes) -> list[bool]:
     tombstones, copies = (
         Tombstones.of(pictures=[fingerprint_of(picture)]),
@@ -68,9 +91,11 @@ def caught(picture: bytes) -> list[bool]:
     ]
 
 
-def mistaken(pictures: list[bytes]) -> str:
-    pairs = list(itertools.combinations(map(fingerprint_of, pictures), 2))
-    return f"{sum(itertools.starmap(same_picture, pairs))} of {len(pairs)}"
+def mistaken(pictures: list[bytes], others: list[bytes]) -> str:
+    """Each picture is compared with the other form of each later one."""
+    first, second = (list(map(fingerprint_of, some)) for some in (pictures, others))
+    pairs = list(itertools.combinations(range(len(first)), 2))
+    return f"{sum(same_picture(first[one], second[other]) for one, other in pairs)} of {len(pairs)}"
 
 
 def main() -> None:
@@ -91,14 +116,20 @@ def main() -> None:
         "invoices, 12 amounts differ": [invoice(number, 12) for number in numbers],
         "invoices, 1 amount differs": [invoice(number, 1) for number in numbers],
         "fixed camera": [frame(decode(flowers[0]), number) for number in numbers],
+        "dark camera": [dark_frame(decode(flowers[0]), number) for number in numbers],
+        "dark camera, one lamp": [dark_frame(decode(flowers[0]), number, lamp=True) for number in numbers],
+        "flowers, 1/4 contrast": [saved(faded(decode(data), 4, 96), quality=90) for data in flowers],
+        "flowers, 1/64 contrast": [saved(faded(decode(data), 64), quality=90) for data in flowers],
+        "nearly blank pages": list(map(note, numbers)),
     }
     rows = []
     for kind, pictures in kinds.items():
         small = [saved(picture, 224 / min(picture.size), quality=92) for picture in map(decode, pictures)]
         counts = np.sum(list(map(caught, pictures)), axis=0).tolist()
-        rows.append([kind, *counts, mistaken(pictures), mistaken(small)])
+        forms = [(pictures, pictures), (small, small), (pictures, small)]
+        rows.append([kind, *counts, *itertools.starmap(mistaken, forms)])
     title = f"Copies caught of {options.images}, and distinct pairs taken for copies"
-    show(title, ["pictures", *COPIES, "pairs", "pairs at 224 px"], rows)
+    show(title, ["pictures", *COPIES, "pairs", "both at 224 px", "one at 224 px"], rows)
 
 
 if __name__ == "__main__":

@@ -25,8 +25,9 @@ STUB = b"shardmill tombstone"
 
 _SUFFIX = ".tombstones.parquet"
 _FINGERPRINT = pa.struct(
-    {"shorter_side": pa.int32(), "outline": pa.binary(), "color": pa.binary(), "sums": pa.list_(pa.binary())}
-    | dict.fromkeys(("encoding", "pixels", "grain"), pa.binary())
+    {"shorter_side": pa.int32(), "contrast": pa.float64()}
+    | dict.fromkeys(("outline", "color", "encoding"), pa.binary())
+    | dict.fromkeys(("sums", "pixels"), pa.list_(pa.binary()))
 )
 # Each row has one of the three.
 _SCHEMA = pa.schema({"sha256": pa.string(), "url_key": pa.string(), "fingerprint": _FINGERPRINT})

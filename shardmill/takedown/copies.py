@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import pyarrow as pa
@@ -14,7 +14,7 @@ from shardmill.images.thumbnails import GRAY_SIDE
 from shardmill.ingest.screening import fingerprint_of
 from shardmill.samples.blocks import blocks
 from shardmill.samples.codes import places
-from shardmill.store.fingerprints import Fingerprint, same_picture
+from shardmill.store.fingerprints import Fingerprint
 from shardmill.store.tombstones import Tombstones
 from shardmill.store.versions import Version
 from shardmill.takedown.catalog import Catalog
@@ -66,29 +66,15 @@ def hashes_in_outputs(catalog: Catalog, sha256s: set[str]) -> set[str]:
     return found
 
 
-def same_pictures(catalog: Catalog, own: dict[str, Fingerprint], known: set[str]) -> set[str]:
-    """The images that ingest would refuse from now on, beside the `known` ones.
-
-    A fingerprint in `own` that takes another frame of its camera for a copy is made exact.
-    """
-    found: dict[str, dict[str, Fingerprint]] = {sha256: {} for sha256 in own}
-    for other, theirs in fingerprints_of(catalog, _close_to(catalog, own.values()) - known):
-        for sha256, ours in own.items():
-            if not same_picture(ours, theirs):
-                continue
-            found[sha256][other] = theirs
-            if ours.encoding == theirs.encoding and _differ(catalog, sha256, other):
-                own[sha256] = ours._replace(grain=b"")
-    return {
-        other
-        for sha256 in own
-        for other, theirs in found[sha256].items()
-        if same_picture(own[sha256], theirs)
-    }
+def same_pictures(catalog: Catalog, own: Sequence[Fingerprint], known: set[str]) -> set[str]:
+    """The images that ingest would refuse from now on, beside the `known` ones."""
+    tombstones = Tombstones.of(pictures=own)
+    close = fingerprints_of(catalog, _close_to(catalog, tombstones) - known)
+    return {sha256 for sha256, found in close if tombstones.matches(found)}
 
 
-def _close_to(catalog: Catalog, fingerprints: Iterable[Fingerprint]) -> set[str]:
-    if not (tombstones := Tombstones(fingerprints=tuple(fingerprints))):
+def _close_to(catalog: Catalog, tombstones: Tombstones) -> set[str]:
+    if not tombstones:
         return set()
     candidates: set[str] = set()
     for block in blocks(len(catalog.thumbnails), _THUMBNAILS_AT_ONCE):

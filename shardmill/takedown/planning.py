@@ -105,11 +105,11 @@ def _with_copies(catalog: Catalog, images: Images, earlier: Tombstones) -> Tombs
     add_copies(catalog, images)
     new = images.sha256s - earlier.sha256s
     images.sha256s |= copies.hashes_in_outputs(catalog, new)
-    own = dict(copies.fingerprints_of(catalog, new))
+    own = tuple(found for _, found in copies.fingerprints_of(catalog, new))
     # A copy's fingerprint is not taken, so that small differences can't add up along a chain.
     images.sha256s |= copies.same_pictures(catalog, own, images.sha256s)
     add_copies(catalog, images)
-    return Tombstones(frozenset(images.sha256s - earlier.sha256s), fingerprints=tuple(own.values()))
+    return Tombstones(frozenset(images.sha256s - earlier.sha256s), fingerprints=own)
 
 
 def _gets_a_successor(catalog: Catalog, entry: Entry, rows: pa.Table) -> bool:
