@@ -9,9 +9,9 @@ import pyarrow.compute as pc
 from shardmill.ingest import indexes
 from shardmill.ingest.indexes import as_mask, rows_for, scatter
 from shardmill.ingest.originals import current_rows
+from shardmill.ingest.tokens import name_urls
 from shardmill.recipe.stages import Download
 from shardmill.store import tombstones
-from shardmill.store.ambiguous_urls import identities_in
 from shardmill.store.objects import Store
 from shardmill.store.urls import url_keys
 
@@ -23,6 +23,7 @@ class Known(NamedTuple):
     tombstoned: np.ndarray
     is_download: np.ndarray
     identity: pa.Array
+    tokens: pa.Table  # from `name_urls`
     key: pa.Array  # the stamp, or the key of the original
     fetched: pa.Table  # from `originals`
     measured: pa.Table  # from `cache`
@@ -34,13 +35,15 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
     web = indexes.is_web(samples["uri"])
     is_download = kept & web
     stamps = pc.if_else(kept & ~web, samples["stamp"], None).combine_chunks()
-    # Rows that a filter left out also show which URLs differ.
-    names = identities_in(store, samples["uri"].filter(web)).filter(kept[web])
-    keys = scatter(url_keys(names, download.resize), is_download)
     if is_download.any():
         originals = current_rows(store)
     else:
         originals = indexes.ORIGINALS.append(pa.field("segment", pa.string())).empty_table()
+    # Rows that a filter left out also show which URLs differ.
+    stored = originals["key"].filter(originals["sha256"].is_valid())
+    names, tokens = name_urls(store, samples["uri"].filter(web), stored, download.resize)
+    names, tokens = names.filter(kept[web]), scatter(tokens.filter(kept[web]), is_download)
+    keys = scatter(url_keys(names, download.resize), is_download)
     fetched = rows_for(originals, "key", keys)
     measured = indexes.cache(store).lookup(pc.coalesce(fetched["sha256"], stamps))
 
@@ -51,11 +54,14 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
         # The first release hashed the whole URL.
         whole = url_keys(samples["uri"].filter(is_download), download.resize)
         tombstoned[is_download] |= _among(url_keys(names), gone.url_keys) | _among(whole, gone.url_keys)
+        # Where the forgotten picture is known, what a new token gives is compared with it instead.
+        tombstoned |= _among(tokens["address"], gone.url_keys) & as_mask(tokens["last_picture"].is_null())
     return Known(
         kept & ~tombstoned,
         tombstoned,
         is_download,
         scatter(names, is_download),
+        tokens,
         pc.coalesce(keys, stamps),
         fetched,
         measured,

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from shardmill.ingest import indexes, legacy
+from shardmill.ingest import indexes, legacy, tokens
 from shardmill.ingest.indexes import as_mask, first_rows, rows_for
-from shardmill.store.ambiguous_urls import is_ambiguous
+from shardmill.ingest.reuse import is_placeholder
 from shardmill.store.objects import Store
 from shardmill.store.urls import identity, url_keys
-
-# An image that took the place of so many different ones is a host's "no longer available" picture.
-_PLACEHOLDER_REPLACES = 3
 
 
 def current_rows(store: Store) -> pa.Table:
@@ -22,18 +18,8 @@ def current_rows(store: Store) -> pa.Table:
     newest = first_rows(rows["key"])
     if len(newest) == len(rows):
         return rows
-    rows = rows.filter(~_is_placeholder(rows))
+    rows = rows.filter(~is_placeholder(rows))
     return rows.take(first_rows(rows["key"]))
-
-
-def _is_placeholder(rows: pa.Table) -> np.ndarray:
-    stored = rows.select(["key", "sha256"]).drop_null()
-    before = rows_for(stored.take(np.arange(len(stored))[::-1]), "key", rows["key"])["sha256"]
-    replaces = as_mask(pc.not_equal(rows["sha256"], before))
-    changes = pa.table({"new": rows["sha256"], "old": before}).filter(replaces)
-    counts = changes.group_by("new").aggregate([("old", "count_distinct")])
-    placeholders = counts["new"].filter(pc.greater_equal(counts["old_count_distinct"], _PLACEHOLDER_REPLACES))
-    return replaces & as_mask(pc.is_in(rows["sha256"], placeholders))
 
 
 def largest_stored(rows: pa.Table, urls: pa.Array, names: pa.Array, store: Store) -> pa.Table:
@@ -58,9 +44,11 @@ def originals_of(store: Store, urls: Iterable[str] = (), sha256s: Iterable[str] 
     likely, sure = (
         pa.array([identity(url, guess=guess) for url in typed], pa.string()) for guess in (True, False)
     )
-    names = pa.concat_arrays([pc.if_else(is_ambiguous(store, likely), sure, likely), sure])
+    bare = pc.if_else(tokens.is_ambiguous(store, likely), sure, likely)
+    names = pa.concat_arrays([bare, sure])
     keys = _rows_of(rows, pa.array(typed * 2, pa.string()), names, url_keys(names), store)["key"]
-    found = np.array(as_mask(pc.is_in(rows["key"], keys)))
+    with_token = pc.is_in(rows["url"], url_keys(tokens.identities_of(store, sure, bare)))
+    found = as_mask(pc.is_in(rows["key"], keys)) | as_mask(with_token)
     while True:
         for column in ("sha256", "resized_from"):
             found |= as_mask(pc.is_in(rows[column], pa.array(hashes, pa.string())))

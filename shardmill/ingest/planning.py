@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from shardmill.cores import core_count
-from shardmill.ingest.indexes import as_mask, first_rows, pack_locators, scatter
+from shardmill.ingest.indexes import as_mask, first_rows, pack_locators, rows_for, scatter
 from shardmill.ingest.lookup import Known, look_up
 from shardmill.ingest.originals import largest_stored
 from shardmill.ingest.reuse import is_enough, is_refused, is_resigned, is_settled, meets_terms
@@ -19,6 +19,8 @@ from shardmill.store.urls import url_keys
 # One host's URLs stay in one part, and so on one machine, up to this many times the part size.
 _LONGEST_HOST_RUN = 50
 _MOST_DOWNLOAD_PARTS = 32
+# Up to this many new tokens are requested in a run although their addresses have proved to ignore tokens.
+_FEW_TOKENS = 100
 _DEEP_FORMATS = ("png", "tiff", "ppm", "jpeg2000")
 _HOST = r"^[^/]*//(?:[^/?#]*@)?(?P<host>\[[^\]]*\]|[^/?#:]*)"
 
@@ -37,7 +39,8 @@ class Plan:
         """What `ingest_part` needs to know about one of the parts. Only `url` may hold a secret.
 
         A download's locator, `sha256`, `received`, `resize` and terms are those of a stored original. `copy`:
-        that is under another key. `allowed`: it meets the options. `enough`: it is large enough.
+        that is under another key. `allowed`: it meets the options. `enough`: it is large enough. The
+        columns of `name_urls` follow, and `last_sha256`, of a usable original of `last_picture`.
         """
         rows = self._work.take(np.searchsorted(self._misses, part))
         return rows.append_column("part_size", pa.repeat(self._part_size, len(part)))
@@ -47,7 +50,9 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     """Find the misses, each distinct file or URL once. It reads no image and writes nothing."""
     known = look_up(samples, store, download)
     resigned = is_resigned(known.fetched, samples["uri"])
-    unsettled = known.is_download & (refresh | resigned | ~is_settled(known.fetched, download))
+    assumed = known.wanted & as_mask(known.tokens["assumed"])
+    asked = refresh | (assumed & (assumed.sum() <= _FEW_TOKENS))
+    unsettled = known.is_download & (asked | resigned | ~is_settled(known.fetched, download))
     substitutes, places = _substitutes(known, samples["uri"], store, download)
     copy = (places >= 0) & (unsettled | ~is_refused(known.fetched))
     readable = ~known.is_download | as_mask(known.fetched["sha256"].is_valid())
@@ -64,7 +69,7 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     places = np.where(copy, len(own) + places[misses], np.arange(len(own)))
     stored = pa.concat_tables([own, substitutes]).take(places)
     allowed, enough = meets_terms(stored, download), is_enough(stored, download)
-    fetch = np.where(copy, refresh | ~(allowed & enough), unsettled[misses])
+    fetch = np.where(copy, asked[misses] | ~(allowed & enough), unsettled[misses])
     reads, fetches = misses[~fetch], misses[fetch]
     parts = _cut_by_host(fetches, samples["uri"].take(fetches), part_size)
     parts += [reads[start : start + part_size] for start in range(0, len(reads), part_size)]
@@ -85,9 +90,20 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
         "url": pc.if_else(is_download, listed["uri"], None),
         "url_key": scatter(plain, is_download),
     }
+    tokens = known.tokens.take(misses)
+    work |= {name: tokens[name] for name in tokens.column_names}
+    # One that is not to be fetched is fetched only if its original is corrupt.
+    work["last_sha256"] = pc.if_else(fetch, _usable(known.originals, tokens["last_name"], download), None)
     # In one chunk, because taking from many joins them first, and would do so for each part.
     table = pa.table(work).combine_chunks()
     return Plan(parts, int(known.wanted.sum()) - len(misses), misses, table, part_size)
+
+
+def _usable(originals: pa.Table, names: pa.ChunkedArray, download: Download) -> pa.ChunkedArray:
+    """The SHA-256 of each identity's original, if it has one that needs no download."""
+    keys = scatter(url_keys(names.drop_null(), download.resize), as_mask(names.is_valid()))
+    found = rows_for(originals if names.null_count < len(names) else originals[:0], "key", keys)
+    return pc.if_else(is_settled(found, download), found["sha256"], None)
 
 
 def _may_be_deep(measured: pa.Table) -> np.ndarray:

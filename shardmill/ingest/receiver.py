@@ -17,6 +17,7 @@ from shardmill.ingest.recorder import Recorder, Row
 from shardmill.ingest.screening import is_forgotten
 from shardmill.recipe.stages import Download
 from shardmill.store.tombstones import FORGOTTEN, Tombstones
+from shardmill.store.urls import url_keys
 
 if TYPE_CHECKING:
     from shardmill.ingest.decoders import Outcome
@@ -36,8 +37,8 @@ class Receiver:
         self, rows: pa.Table, download: Download, recorder: Recorder, tombstones: Tombstones
     ) -> None:
         self._rows = rows
-        self._keys, self._url_keys, self._stored = (
-            rows[name].to_pylist() for name in ("key", "url_key", "sha256")
+        self._keys, self._url_keys, self._stored, self._addresses = (
+            rows[name].to_pylist() for name in ("key", "url_key", "sha256", "address")
         )
         self._download = download
         self._recorder = recorder
@@ -49,7 +50,7 @@ class Receiver:
         }
 
     def __call__(self, outcomes: "list[tuple[int, Outcome]]") -> None:
-        may_be_cut = set()
+        may_be_cut, pictures = set(), {}
 
         def bodies() -> Iterator[_Image]:
             for row, outcome in outcomes:
@@ -59,6 +60,8 @@ class Receiver:
                 if outcome.may_be_cut:
                     may_be_cut.add(row)
                 data = outcome.read()
+                if self._addresses[row]:
+                    pictures[row] = hashlib.sha256(data).hexdigest()
                 yield row, data, {"received": len(data)} | self._terms
 
         for (row, data, fetched), measured in self._measure(bodies()):
@@ -66,7 +69,10 @@ class Receiver:
                 failure = Failure(measured["reason"], again="again" in measured or row in may_be_cut)
                 self._fail(row, failure, refused_by=indexes.VERSION)
                 continue
-            self._keep(row, data, fetched, measured)
+            if row in pictures:
+                self._keep_answer(row, data, fetched, measured, pictures[row])
+            else:
+                self._keep(row, data, fetched, measured)
             if self._stored[row] not in (None, measured["sha256"]):
                 # It stays in use if the new image proves to be a placeholder.
                 self._measure_stored([row])
@@ -132,16 +138,31 @@ class Receiver:
         yield from measure_all(shrunk())
         yield from refused
 
-    def _keep(self, row: int, data: bytes, fetched: Row, measured: Row) -> None:
-        keys = {"key": self._keys[row], "url": self._url_keys[row]}
+    def _keep_answer(self, row: int, data: bytes, fetched: Row, measured: Row, picture: str) -> None:
+        """What a URL with a token gave. A new token shares the original of the same picture, and no other."""
+        (work,) = self._rows.slice(row, 1).to_pylist()
+        is_same = picture == work["last_picture"]
+        name = work["name"] or (work["last_name"] if is_same else work["token"])
+        answer = {"key": work["token"], "address": work["address"], "picture": picture, "name": name}
+        if is_same and not work["name"] and measured["sha256"] == work["last_sha256"]:
+            self._recorder.add(measured={"key": measured["sha256"]} | measured, answer=answer)
+            return
+        key, url = (url_keys(pa.array([name]), resize)[0].as_py() for resize in (self._download.resize, None))
+        self._keep(row, data, fetched | {"key": key, "url": url}, measured, answer)
+
+    def _keep(self, row: int, data: bytes, fetched: Row, measured: Row, answer: Row | None = None) -> None:
+        fetched = {"key": self._keys[row], "url": self._url_keys[row]} | fetched
         if data and (
             hashlib.sha256(data).hexdigest() in self._tombstones.sha256s
             or is_forgotten(measured, data, self._tombstones)
         ):
-            self._recorder.add(fetched=keys | {"reason": FORGOTTEN})
+            refusal = {"key": fetched["key"], "url": fetched["url"], "reason": FORGOTTEN}
+            self._recorder.add(fetched=refusal, answer=answer)
             return
         sha256 = measured["sha256"]
-        self._recorder.add(fetched=fetched | keys | {"sha256": sha256}, measured={"key": sha256} | measured)
+        self._recorder.add(
+            fetched=fetched | {"sha256": sha256}, measured={"key": sha256} | measured, answer=answer
+        )
 
     def _fail(self, row: int, failure: Failure, refused_by: int | None = None) -> None:
         one = self._rows.slice(row, 1)

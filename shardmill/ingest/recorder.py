@@ -7,7 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.ingest import indexes
+from shardmill.ingest import indexes, tokens
 from shardmill.store.objects import Store
 from shardmill.store.segments import Segments, SegmentWriter
 
@@ -20,19 +20,19 @@ Row = dict[str, Any]
 
 
 class _Batch:
-    """The two segments in the making."""
+    """The segments in the making."""
 
     def __init__(self, store: Store, cache: Segments) -> None:
         self.size = self.count = 0
         self.started = time.monotonic()
         self.scratch = ExitStack()
         # Originals commit first: after a kill in between, the cache is rebuilt from them.
-        self._folders = (indexes.originals(store), cache)
+        self._folders = (indexes.originals(store), cache, tokens.answers(store))
         self._open: dict[str, tuple[SegmentWriter, list[Row]]] = {}
 
-    def add(self, fetched: Row | None, measured: Row | None) -> None:
+    def add(self, *rows: Row | None) -> None:
         self.count += 1
-        for segments, row in zip(self._folders, (fetched, measured), strict=True):
+        for segments, row in zip(self._folders, rows, strict=True):
             if row is not None:
                 self._append(segments, row)
 
@@ -69,11 +69,13 @@ class Recorder:
     def __enter__(self) -> "Recorder":
         return self
 
-    def add(self, *, fetched: Row | None = None, measured: Row | None = None) -> None:
+    def add(
+        self, *, fetched: Row | None = None, measured: Row | None = None, answer: Row | None = None
+    ) -> None:
         with self._lock:
             if (batch := self._batch) is None:
                 return
-            batch.add(fetched, measured)
+            batch.add(fetched, measured, answer)
             if not batch.is_due(self._segment_rows):
                 return
             self._batch = _Batch(self._store, self._cache)

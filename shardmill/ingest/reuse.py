@@ -6,9 +6,12 @@ import pyarrow.compute as pc
 
 from shardmill.ingest import indexes
 from shardmill.ingest.failures import MAY_LIFT
-from shardmill.ingest.indexes import TERMS, as_mask, signatures
+from shardmill.ingest.indexes import TERMS, as_mask, rows_for, signatures
 from shardmill.recipe.stages import Download
 from shardmill.store.tombstones import FORGOTTEN
+
+# An image that took the place of so many different ones is a host's "no longer available" picture.
+_PLACEHOLDER_REPLACES = 3
 
 
 def is_settled(fetched: pa.Table, download: Download) -> np.ndarray:
@@ -41,6 +44,17 @@ def is_enough(stored: pa.Table, download: Download) -> np.ndarray:
     if download.resize is None:
         return as_mask(stored["resize"].is_null())
     return ~as_mask(pc.less(stored["resize"], download.resize))
+
+
+def is_placeholder(rows: pa.Table) -> np.ndarray:
+    """Which rows, given newest first, put a placeholder in the place of their key's first image."""
+    stored = rows.select(["key", "sha256"]).drop_null()
+    before = rows_for(stored.take(np.arange(len(stored))[::-1]), "key", rows["key"])["sha256"]
+    replaces = as_mask(pc.not_equal(rows["sha256"], before))
+    changes = pa.table({"new": rows["sha256"], "old": before}).filter(replaces)
+    counts = changes.group_by("new").aggregate([("old", "count_distinct")])
+    placeholders = counts["new"].filter(pc.greater_equal(counts["old_count_distinct"], _PLACEHOLDER_REPLACES))
+    return replaces & as_mask(pc.is_in(rows["sha256"], placeholders))
 
 
 def is_resigned(fetched: pa.Table, urls: pa.ChunkedArray) -> np.ndarray:

@@ -13,33 +13,22 @@ from shardmill.store.history import RECORDS
 from shardmill.store.keys import table_key
 from shardmill.store.objects import Store
 from shardmill.store.tables import from_parquet, to_parquet
-from shardmill.store.urls import identities, url_keys
 
 FOLDER = f"{RECORDS}/.ambiguous-urls"
 
 
-def identities_in(store: Store, urls: pa.Array | pa.ChunkedArray) -> pa.Array:
-    """The identities of a list, given what it and all earlier lists have shown."""
-
-    def with_earlier(guesses: list[str], shown: set[str]) -> set[str]:
-        names = pa.array(guesses, pa.string())
-        earlier = set(names.filter(is_ambiguous(store, names)).to_pylist())
-        if new := sorted(shown - earlier):
-            table = pa.table({"url_key": url_keys(pa.array(new))})
-            store.write_durably(f"{FOLDER}/{table_key(table)}.parquet", to_parquet(table))
-        return shown | earlier
-
-    return identities(urls, with_earlier)
+def learn(store: Store, addresses: pa.Array, tokens: pa.Array) -> pa.Array:
+    """Which of a list's hashed addresses have had several tokens in it, or in an earlier list."""
+    pairs = pa.table({"url_key": addresses, "token": tokens}).drop_null()
+    counts = pairs.group_by("url_key").aggregate([("token", "count_distinct")])
+    shown, earlier = counts.filter(pc.greater(counts["token_count_distinct"], 1)), load(store)
+    new = shown.select(["url_key"]).filter(pc.invert(pc.is_in(shown["url_key"], earlier))).sort_by("url_key")
+    if len(new):
+        store.write_durably(f"{FOLDER}/{table_key(new)}.parquet", to_parquet(new))
+    return pc.is_in(addresses, pa.concat_arrays([earlier, new["url_key"].combine_chunks()]))
 
 
-def is_ambiguous(store: Store, names: pa.Array) -> pa.Array:
-    """Which of these identities stand for several images. They may be null."""
-    if not len(known := _load(store)):
-        return pa.repeat(False, len(names))
-    return pc.is_in(url_keys(names.fill_null("")), known)
-
-
-def _load(store: Store) -> pa.Array:
+def load(store: Store) -> pa.Array:
     chunks: list[pa.Array] = []
     for path in store.list(FOLDER):
         with contextlib.suppress(pa.ArrowException, ValueError):

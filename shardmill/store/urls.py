@@ -8,7 +8,6 @@ import functools
 import hashlib
 import re
 from collections import Counter, defaultdict
-from collections.abc import Callable
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -43,7 +42,7 @@ _SCHEMES = [
     # OpenStack Swift.
     (["temp_url_sig"], r"temp_url_\w+"),
 ]
-# A site's own credentials. These names are a guess, which `identities` checks against the list.
+# A site's own credentials. These names are only a guess: such a token may also select the picture.
 _LIKELY = [
     (["sig|signature|hmac", _EXPIRY], f"sig|signature|hmac|key_?id|kid|{_EXPIRY}"),
     (["api[_-]?key|password"], "api[_-]?key|password"),
@@ -56,13 +55,12 @@ _LIKELY_BESIDE_A_NAME = [
     (["ex", "is", "hm"], "ex|is|hm"),  # Discord
     (["oh", "oe"], r"oh|oe|_nc_\w+"),  # Meta
 ]
-_SHOWS_A_SCHEME = "|".join(shown[0] for shown, _ in _SCHEMES + _LIKELY + _LIKELY_BESIDE_A_NAME)
+_SHOWS_A_TOKEN = "|".join(shown[0] for shown, _ in _LIKELY + _LIKELY_BESIDE_A_NAME)
+_SHOWS_A_SCHEME = "|".join([*(shown[0] for shown, _ in _SCHEMES), _SHOWS_A_TOKEN])
 _USER_INFO = r"^([^/?#]*//)[^/?#]*@"
 _MAY_BE_SIGNED = rf"(?i){_USER_INFO}|[?&]({_SHOWS_A_SCHEME})="
 _IMAGE_NAME = re.compile(r"(?i)\.(jpe?g|jfif|png|gif|webp|avif|hei[cf]|bmp|tiff?|jp2|jxl)$")
 _ROWS_AT_ONCE = 1 << 16
-# Given the guessed identities, and those that the list shows to be wrong, all that are wrong.
-Ambiguous = Callable[[list[str], set[str]], set[str]]
 
 
 def identity(url: str, *, guess: bool = True) -> str:
@@ -96,7 +94,7 @@ def _signing_names(names: tuple[str, ...], guess: bool, *, is_named: bool) -> fr
     return frozenset(name for shown, own in schemes if all(map(matching, shown)) for name in matching(own))
 
 
-def identities(urls: pa.Array | pa.ChunkedArray, ambiguous: Ambiguous = lambda _, shown: shown) -> pa.Array:
+def identities(urls: pa.Array | pa.ChunkedArray) -> pa.Array:
     """The identity of each URL of a list. URLs that only a guess would merge within the list stay apart."""
     urls = urls.combine_chunks() if isinstance(urls, pa.ChunkedArray) else urls
     chosen = pc.match_substring_regex(urls, _MAY_BE_SIGNED).fill_null(False)
@@ -109,12 +107,25 @@ def identities(urls: pa.Array | pa.ChunkedArray, ambiguous: Ambiguous = lambda _
         for url, likely in zip(signed, found, strict=True):
             if likely in repeated:
                 spellings[likely].add(identity(url, guess=False))
-    if vague := ambiguous(found, {likely for likely, sure in spellings.items() if len(sure) > 1}):
+    if vague := {likely for likely, sure in spellings.items() if len(sure) > 1}:
         found = [
             identity(url, guess=False) if likely in vague else likely
             for url, likely in zip(signed, found, strict=True)
         ]
     return pc.replace_with_mask(urls, chosen, pa.array(found, urls.type))
+
+
+def split_tokens(urls: pa.ChunkedArray) -> tuple[pa.Array, pa.Array]:
+    """Each URL without a known provider's signature, and without its site's own token too, if it has one."""
+
+    def stripped(texts: pa.Array, pattern: str, guess: bool) -> pa.Array:
+        chosen = pc.match_substring_regex(texts, pattern)
+        found = [identity(url, guess=guess) for url in texts.filter(chosen).to_pylist()]
+        return pc.replace_with_mask(texts, chosen, pa.array(found, texts.type)) if found else texts
+
+    whole = stripped(urls.combine_chunks(), _MAY_BE_SIGNED, guess=False)
+    bare = stripped(whole, rf"(?i)[?&]({_SHOWS_A_TOKEN})=", guess=True)
+    return whole, pc.if_else(pc.equal(whole, bare), None, bare)
 
 
 def url_keys(urls: pa.Array | pa.ChunkedArray, resize: int | None = None) -> pa.Array:

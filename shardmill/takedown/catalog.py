@@ -10,9 +10,9 @@ import pyarrow.compute as pc
 
 from shardmill.errors import DamagedError, ShardmillError
 from shardmill.ingest import indexes
+from shardmill.ingest.tokens import is_ambiguous
 from shardmill.samples.codes import places
 from shardmill.sources.files.archives import ARCHIVE_SUFFIX
-from shardmill.store.ambiguous_urls import is_ambiguous
 from shardmill.store.history import PINS, History
 from shardmill.store.objects import Store
 from shardmill.store.ownership import owned_versions

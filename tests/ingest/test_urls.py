@@ -1,13 +1,18 @@
 import hashlib
+import shutil
 
 import pyarrow as pa
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardmill.ingest import originals_of
+from shardmill.images import decode
+from shardmill.ingest import indexes, originals_of, planning
+from shardmill.samples.pixels import read_images
 from shardmill.store.urls import identities, identity
 from support.pictures import encoded, picture
+from support.traces import find_traces
+from support.web import Reply
 
 SIGNATURES = {
     "s3-v4": "X-Amz-Algorithm=AWS4-HMAC-SHA256&X-Amz-Credential=K{0}%2F&X-Amz-Date={0}&X-Amz-Expires={0}"
@@ -86,3 +91,71 @@ def test_images_that_only_a_token_tells_apart_stay_apart_in_later_lists(get, sit
         assert get(pages, night)["sha256"].to_pylist() == [hashes[path] for path in night]
     assert site.asked() == []
     assert set(originals_of(store, [site.url(b)])["sha256"].to_pylist()) == {hashes[b]}
+
+
+FIRST, SECOND, THIRD, PLACEHOLDER = (encoded(picture(seed)) for seed in range(10, 14))
+
+
+@pytest.fixture
+def night(get):
+    """What a list of `/0.jpg?token=…`, `/1.jpg?token=…` and so on gives, if the server has these replies."""
+
+    def run(token, *replies, **options):
+        pages = {f"/{number}.jpg?token=secret{token}": reply for number, reply in enumerate(replies)}
+        table = get(pages, list(pages), **options)
+        kept = table["sha256"].is_valid()
+        images = read_images(table.filter(kept))
+        return [next(images) if is_kept else None for is_kept in kept.to_pylist()]
+
+    return run
+
+
+@pytest.mark.parametrize("pictures", [[FIRST, SECOND, FIRST], [FIRST, FIRST, SECOND, THIRD]], ids=len)
+def test_a_token_that_selects_the_picture_needs_no_list_to_show_it(night, site, store, pictures):
+    for token, data in enumerate(pictures):
+        assert night(token, data) == [data]
+    for token, data in enumerate(pictures):
+        assert night(token, Reply(status=403)) == [data] and site.asked() == []
+        found = originals_of(store, [site.url(f"/0.jpg?token=secret{token}")])
+        assert set(found["sha256"].to_pylist()) == {hashlib.sha256(data).hexdigest()}
+
+
+@pytest.mark.parametrize("resize", [None, 20])
+def test_a_new_token_for_the_same_picture_stores_nothing(night, site, store, resize):
+    first, before = night(0, FIRST, resize=resize), store.list("originals")
+    for token in (1, 2):
+        shutil.rmtree(store.uri("cache"))
+        assert night(token, FIRST, resize=resize) == first
+    assert store.list("originals") == before
+    assert len(originals_of(store, [site.url("/0.jpg")])) == 1
+    assert find_traces(store.url, {"token": b"secret"}) == {}
+
+
+def test_a_replaced_picture_is_stored_once(night, store):
+    for token, data in enumerate([FIRST, SECOND, SECOND, SECOND]):
+        assert night(token, data) == [data]
+    assert len(indexes.originals(store).rows()) == 2
+
+
+def test_a_stored_picture_stands_in_only_where_tokens_proved_to_be_credentials(night, store):
+    night(0, FIRST)
+    assert night(1, Reply(status=404)) == [None]
+    assert night(2, FIRST) == night(3, Reply(status=404)) == [FIRST]
+    assert decode(night(4, Reply(status=404), resize=20)[0]).height == 20
+    night(5, SECOND)
+    assert night(6, Reply(status=404)) == [None]
+
+
+def test_many_proven_urls_need_no_request(night, site, monkeypatch):
+    monkeypatch.setattr(planning, "_FEW_TOKENS", 1)
+    for token, requests in enumerate([2, 2, 0, 0]):
+        assert night(token, FIRST, SECOND) == [FIRST, SECOND] and len(site.asked()) == requests
+    assert night(4, FIRST, THIRD, refresh=True) == [FIRST, THIRD]
+    assert night(5, FIRST, SECOND) == [FIRST, SECOND]
+
+
+def test_a_placeholder_under_a_new_token_replaces_no_picture(night):
+    for token in (0, 1):
+        night(token, FIRST, SECOND, THIRD)
+    assert night(2, *[PLACEHOLDER] * 3) == [FIRST, SECOND, THIRD]
+    assert None not in night(3, *[PLACEHOLDER] * 3, resize=20)

@@ -18,7 +18,6 @@ from shardmill.cli import main
 from shardmill.formats import read_kept
 from shardmill.images import decode
 from shardmill.ingest.screening import fingerprint_of
-from shardmill.store.fingerprints import same_picture
 from shardmill.store.history import History
 from shardmill.store.integrity import verify
 from shardmill.store.leases import announce
@@ -210,6 +209,29 @@ def test_the_same_command_finishes_after_a_kill_at_any_step(tmp_path, monkeypatc
         assert verify(open_version(f"{dataset}/{pin.name}")) == {}
 
 
+def test_a_token_that_selects_the_picture_takes_and_keeps_out_no_other(tmp_path, prefect_server):
+    pages = {
+        f"/1.jpg?token={number}": encoded(picture(seed, SIZE)) for number, seed in enumerate([1, 2, 1, 3])
+    }
+    recipe = {"name": "web", "sources": [{"kind": "table", "uri": str(tmp_path / "urls.csv")}]}
+    recipe |= {"store": str(tmp_path / "store"), "audit": NO_AUDIT, "download": {"allow_private": True}}
+    with serving(pages | {"/other.jpg": PICTURES[BYSTANDER]}) as site:
+
+        def night(path):
+            (tmp_path / "urls.csv").write_text(f"url\n{site.url(path)}\n{site.url('/other.jpg')}\n")
+            rows = open_version(flows.run(recipe, accept_loss=True).uri).table().to_pylist()
+            return next(row["sha256"] or row["reason"] for row in rows if "token" in row["source"])
+
+        first, second, again, third = pages
+        hashes = {path: hashlib.sha256(data).hexdigest() for path, data in pages.items()}
+        assert [night(first), night(second)] == [hashes[first], hashes[second]]
+        forget(tmp_path / "store/datasets/web", site.url(first))
+        assert find_traces(
+            tmp_path / "store", {path: pages[path][-70:] for path in (first, second)}
+        ).keys() == {second}
+        assert list(map(night, [again, third])) == [FORGOTTEN, hashes[third]]
+
+
 def test_a_store_of_the_first_release(tmp_path):
     with tarfile.open(Path(__file__).parents[1] / "release/format-1.tar.xz") as archive:
         archive.extractall(tmp_path, filter="data")
@@ -331,18 +353,18 @@ def test_a_duplicate_of_the_first_release_goes_only_if_it_is_the_same_picture(tm
     assert kept_ids(tmp_path / "datasets/pets") == {sample_id(2)}
 
 
-def test_a_dark_cameras_other_frames_stay_now_and_later(tmp_path):
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_dark_cameras_other_frames_stay_now_and_later(tmp_path, count):
     scene, frames = np.asarray(picture(5, (640, 480)), float) / 8 + 12, []
     for number in range(4):
         shot = scene + np.random.default_rng(number).normal(0, 0.5, scene.shape)
         shot[200:212, 100 * number + 50 : 100 * number + 56] -= 10
         frames.append(encoded(Image.fromarray(shot.round().astype(np.uint8)), quality=75))
-    first, *others, later = map(fingerprint_of, frames)
-    assert any(same_picture(first, other) for other in others)
     store = Store(str(tmp_path / "store"))
-    write_files(tmp_path, {f"{number}.jpg": data for number, data in enumerate(frames[:3])})
-    run_ingest([tmp_path / f"{number}.jpg" for number in range(3)], store)
-    forget(publish(store.url, [{"data": data} for data in frames[:3]]).uri, sample_id(0))
-    assert kept_ids(f"{store.url}/datasets/pets") == {sample_id(1), sample_id(2)}
-    assert not load(store).matches(later)
+    listed = frames[:count]
+    write_files(tmp_path, {f"{number}.jpg": data for number, data in enumerate(listed)})
+    run_ingest([tmp_path / f"{number}.jpg" for number in range(count)], store)
+    forget(publish(store.url, [{"data": data} for data in (*listed, PICTURES[TARGET])]).uri, sample_id(0))
+    assert kept_ids(f"{store.url}/datasets/pets") == {sample_id(number + 1) for number in range(count)}
+    assert not any(load(store).matches(fingerprint_of(later)) for later in frames[count:])
     assert load(store).matches(fingerprint_of(encoded(decode(frames[0]), quality=95)))
