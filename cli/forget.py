@@ -59,7 +59,7 @@ def _show(plan: "Plan") -> None:
         for folder, found in plan.segments.items()
     ]
     for objects, depth, remark in (
-        (plan.archives, 3, "a downloaded archive, which the next run fetches again"),
+        (plan.archives, 3, "a downloaded archive, whose other files the next run fetches again"),
         (plan.results, 2, "which a run makes again"),
     ):
         sizes: Counter[str] = Counter()

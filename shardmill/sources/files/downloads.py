@@ -2,8 +2,8 @@
 
 import json
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -13,13 +13,17 @@ from filelock import FileLock
 from shardmill import __version__
 from shardmill.errors import InputError, ShardmillError
 from shardmill.recipe.stages import Download
-from shardmill.sources.files.archives import holds_a_tar
+from shardmill.sources.files.archives import holds_a_tar, is_archive
+from shardmill.sources.files.entries import Entry
+from shardmill.sources.files.forgotten import file_holds
 from shardmill.sources.secrets import HEAD_BYTES, can_hold_urls, file_holds_a_secret
 from shardmill.store import files
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.results import MARKER, Result, find_result, save_result
 
 FILE = "file"
+# In the summary of a result that has no file, since the file holds a forgotten image.
+WITHHELD = "withheld"
 
 
 class _Interrupted(Exception):
@@ -34,19 +38,20 @@ def fetch(
     *,
     sha256: str | None = None,
     headers: Mapping[str, str] | None = None,
-    private: Path | None = None,
+    private: Path,
+    revalidate: bool,
+    forgotten: frozenset[str],
 ) -> Result | Path:
     """The stored copy of a URL.
 
-    With `private`, the server is asked whether the file has changed, and a table that holds a password or a
-    signature is put at that path in place of the store.
+    With `revalidate`, the server is asked whether the file has changed, and a table that holds a password or
+    a signature is put at `private` in place of the store. So is any file that holds a `forgotten` image, but
+    the store then describes it, so that what was unpacked from it can be found without it.
     """
     stored = find_result(store, folder)
-    if stored and not private:
+    if stored and not revalidate:
         return stored
-    partial = files.machine_cache() / "downloads" / folder.rsplit("/", 1)[-1]
-    partial.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{partial}.lock"):
+    with _locked(folder) as partial:
         if not stored and (stored := find_result(store, folder)):
             return stored  # another run fetched it while this one waited
         download = _Download(url, partial, options, dict(headers or {}), pinned=sha256 is not None)
@@ -58,15 +63,52 @@ def fetch(
             download.remove()
             raise wrong_hash(files.redact(url), actual, sha256)
         result: Result | Path
-        if private and _is_a_table_with_secrets(download.file):
-            result = Path(shutil.move(download.file, private))
+        if revalidate and _is_a_table_with_secrets(download.file):
+            result = _moved(download.file, private)
             if stored:
-                store.delete(f"{folder}/{MARKER}", stored.path(FILE))
+                store.delete(f"{folder}/{MARKER}", *map(stored.path, stored.hashes))
         else:
-            summary = {"validator": download.validator, "checked": bool(private)}
-            result = save_result(store, folder, {FILE: download.file}, summary)
+            summary: dict[str, object] = {"validator": download.validator, "checked": revalidate}
+            entry = Entry(name_in(url), files.redact(url), str(download.file), None, download.size)
+            if forgotten and file_holds(entry, forgotten):
+                facts = {"sha256": file_sha256(download.file), "size": download.size}
+                summary[WITHHELD] = facts | {"is_archive": is_archive(entry)}
+                _moved(download.file, private)
+            result = save_result(store, folder, {} if WITHHELD in summary else {FILE: download.file}, summary)
         download.remove()
     return result
+
+
+def fetch_withheld(
+    url: str, stored: Result, options: Download, headers: Mapping[str, str] | None, private: Path
+) -> None:
+    """Put the file that `stored` describes at `private` again."""
+    with _locked(stored.folder) as partial:
+        download = _Download(url, partial, options, dict(headers or {}), pinned=True)
+        download.run()
+        _moved(download.file, private)
+        download.remove()
+    if file_sha256(private) != stored.summary[WITHHELD]["sha256"]:
+        stored.store.delete(f"{stored.folder}/{MARKER}")
+        raise ShardmillError(f"{files.redact(url)} has changed since it was listed; run again.")
+
+
+def name_in(url: str) -> str:
+    return url.partition("?")[0].rsplit("/", 1)[-1]
+
+
+@contextmanager
+def _locked(folder: str) -> Iterator[Path]:
+    """The folder on this machine in which a download grows."""
+    partial = files.machine_cache() / "downloads" / folder.rsplit("/", 1)[-1]
+    partial.parent.mkdir(parents=True, exist_ok=True)
+    with FileLock(f"{partial}.lock"):
+        yield partial
+
+
+def _moved(file: Path, target: Path) -> Path:
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return Path(shutil.move(file, target))
 
 
 def _is_a_table_with_secrets(path: Path) -> bool:

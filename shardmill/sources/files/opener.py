@@ -32,7 +32,7 @@ from shardmill.sources.files.unpack_cache import Packer, folder_for, remembered
 from shardmill.sources.limits import MAX_NESTING, Allowance
 from shardmill.sources.result import Found
 from shardmill.sources.url_keys import file_key
-from shardmill.store import files
+from shardmill.store import files, tombstones
 from shardmill.store.keys import key_of
 from shardmill.store.objects import Store, file_sha256
 from shardmill.store.results import MARKER, find_result, save_result
@@ -52,10 +52,12 @@ class Opener:
     notes: list[str] = field(default_factory=list)
     _archives: dict[str | None, ArchiveTree] = field(default_factory=dict)
     _unnamed: dict[str, str] = field(default_factory=dict)
+    # Whether each withheld download is an archive, by its stamp. Looking would fetch it again.
+    _withheld: dict[str | None, bool] = field(default_factory=dict)
     _cleanup: ExitStack = field(default_factory=ExitStack)
 
     def close(self) -> None:
-        """Delete the files that hold secrets. The entries of all other files can still be read."""
+        """Delete the files that the store must not keep. The entries of all others can still be read."""
         self._cleanup.close()
 
     @cached_property
@@ -63,10 +65,19 @@ class Opener:
         atexit.register(self._cleanup.close)  # a tree may outlive its opener
         return Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="shardmill-")))
 
+    @cached_property
+    def _forgotten(self) -> frozenset[str]:
+        return tombstones.load(self.store).sha256s
+
+    @cached_property
+    def _forgotten_key(self) -> list[str]:
+        """Which members are private depends on the takedowns, if there are any."""
+        return [key_of(sorted(self._forgotten))] if self._forgotten else []
+
     def open(self, uri: str, sha256: str | None = None, *, revalidate: bool = False) -> Tree | Entry:
         """A folder or an archive as a tree, and any other file as an entry."""
         found = self.locate(uri, sha256, revalidate=revalidate)
-        if isinstance(found, Entry) and is_archive(found):
+        if isinstance(found, Entry) and self._is_archive(found):
             return self._archive_at(uri, found)
         return found
 
@@ -112,16 +123,14 @@ class Opener:
                 "unpack the outer ones."
             )
         private = self._private_folder / str(entry.stamp)
-        found = self.remember(
-            ["archive", entry.stamp], partial(unpack, entry, allowance, private_folder=private)
-        )
+        unpack_to = partial(unpack, entry, allowance, private_folder=private, forgotten=self._forgotten)
+        found = self.remember(["archive", entry.stamp, *self._forgotten_key], unpack_to)
         members = found.samples
         uris, is_private = members["uri"], pc.starts_with(members["uri"], PRIVATE)
         if pc.any(is_private).as_py():
             uris = pc.if_else(is_private, pc.binary_join_element_wise(str(private), uris, "/"), uris)
             if not private.exists():  # the index is from the cache
-                ON_DEMAND[str(private)] = partial(unpack, entry, allowance, None, private)
-                self._cleanup.callback(ON_DEMAND.pop, str(private), None)
+                self._on_demand(private, partial(unpack_to, None))
         self.notes += found.notes
         in_place = pc.and_(members["uri"].is_null(), members["offset"].is_valid())
         columns = {
@@ -148,23 +157,45 @@ class Opener:
         headers: Mapping[str, str] | None = None,
         revalidate: bool = False,
     ) -> Entry:
-        from shardmill.sources.files.downloads import FILE, fetch
+        from shardmill.sources.files.downloads import FILE, WITHHELD, fetch, fetch_withheld, name_in
 
         folder = download_folder(url, sha256)
         self.uses.add(folder)
         if not (sha256 or names_archive(url) or revalidate):
             self._check_distinct(folder, url)
-        # Only a table is revalidated, and so only a table can be fetched again in every run.
-        private = self._private_folder / folder.rsplit("/", 1)[-1] if revalidate else None
-        name, shown = url.partition("?")[0].rsplit("/", 1)[-1], files.redact(url)
+        private = self._private_folder / folder.rsplit("/", 1)[-1] / f"{PRIVATE}0.pack"
+        name, shown = name_in(url), files.redact(url)
         stored = fetch(
-            url, self.store, folder, self.download, sha256=sha256, headers=headers, private=private
+            url,
+            self.store,
+            folder,
+            self.download,
+            sha256=sha256,
+            headers=headers,
+            private=private,
+            revalidate=revalidate,
+            forgotten=self._forgotten,
         )
         if isinstance(stored, Path):
             self.uses.discard(folder)
             return Entry(name, shown, str(stored), None, stored.stat().st_size, stamp_of(file_sha256(stored)))
+        if facts := stored.summary.get(WITHHELD):
+            if not private.exists():
+                self._on_demand(
+                    private.parent, partial(fetch_withheld, url, stored, self.download, headers, private)
+                )
+            stamp = stamp_of(f"{folder}/{WITHHELD}/{facts['sha256']}")
+            self._withheld[stamp] = facts["is_archive"]
+            return Entry(name, shown, str(private), None, facts["size"], stamp)
         size = self.store.list(folder)[stored.path(FILE)].size
         return Entry(name, shown, stored.uri(FILE), None, size, stamp_of(stored.path(FILE)))
+
+    def _on_demand(self, folder: Path, make: Callable[[], object]) -> None:
+        ON_DEMAND[str(folder)] = make
+        self._cleanup.callback(ON_DEMAND.pop, str(folder), None)
+
+    def _is_archive(self, entry: Entry) -> bool:
+        return self._withheld[entry.stamp] if entry.stamp in self._withheld else is_archive(entry)
 
     def _check_distinct(self, folder: str, url: str) -> None:
         """In `/get?token=…`, the token may be a password or the file's name."""
@@ -179,7 +210,7 @@ class Opener:
             return self.archive(entry)
         except InputError:
             # A server's error page, say, must not stand for the archive in every later run.
-            if files.is_web(uri) and (path := self.store.path_of(entry.locator.uri)):
+            if files.is_web(uri) and (path := self.store.path_of(entry.uri or "")):
                 self.store.delete(f"{path.rpartition('/')[0]}/{MARKER}", path)
             raise
 

@@ -1,6 +1,7 @@
 """An archive's members that the store must not keep. They are unpacked for one listing only.
 
-They are those with a password or a signature, and archives, which may hold such a file or a forgotten image.
+They are those with a password or a signature, those with a forgotten image in a row, and archives, which may
+hold any of these.
 """
 
 import io
@@ -16,6 +17,7 @@ import pyarrow as pa
 
 from shardmill.sources.files.archives import index_archive, is_archive_name, is_image_name
 from shardmill.sources.files.entries import Entry
+from shardmill.sources.files.forgotten import may_hold_rows, rows_hold
 from shardmill.sources.files.unpack_cache import Packer
 from shardmill.sources.limits import Allowance
 from shardmill.sources.result import Found
@@ -26,8 +28,14 @@ _is_private_pack = re.compile(rf"/{PRIVATE}\d+\.pack$").search
 _SPOOLED_BYTES = 32 << 20
 
 
-def unpack(archive: Entry, allowance: Allowance, cached: Packer | None, private_folder: Path) -> Found:
-    """Index an archive. Members with secrets go to the folder, and the others to `cached`, if it is given."""
+def unpack(
+    archive: Entry,
+    allowance: Allowance,
+    cached: Packer | None,
+    private_folder: Path,
+    forgotten: frozenset[str],
+) -> Found:
+    """Index an archive. Private members go to the folder, and the others to `cached`, if it is given."""
 
     def cache(*pieces: bytes | IO[bytes]) -> tuple[str, int, int]:
         return cached.add(*pieces) if cached else ("", 0, 0)
@@ -37,16 +45,20 @@ def unpack(archive: Entry, allowance: Allowance, cached: Packer | None, private_
             return private.add(content)
         if is_image_name(name):
             return cache(content)
-        if not can_hold_urls(head := content.read(HEAD_BYTES)):
+        head = content.read(HEAD_BYTES)
+        has_rows = bool(forgotten) and may_hold_rows(name, head)
+        if not (has_rows or can_hold_urls(head)):
             return cache(head, content)
-        if not (more := content.read(1)):
+        if not (more := content.read(1)) and not has_rows:
             return private.add(head) if file_holds_a_secret(io.BytesIO(head)) else cache(head)
         with tempfile.SpooledTemporaryFile(_SPOOLED_BYTES) as copy:
             copy.write(head + more)
             shutil.copyfileobj(content, copy)
-            is_secret = file_holds_a_secret(copy)
+            is_private = (has_rows and rows_hold(name, copy, forgotten)) or (
+                can_hold_urls(head) and file_holds_a_secret(copy)
+            )
             copy.seek(0)
-            return private.add(copy) if is_secret else cache(copy)
+            return private.add(copy) if is_private else cache(copy)
 
     with closing(Packer(private_folder, PRIVATE)) as private:
         found = index_archive(archive, add, allowance)

@@ -1,13 +1,11 @@
 """CIFAR-10 and CIFAR-100: one batch, a folder of them or the official archive. Images become PNGs."""
 
-import io
 import re
 from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from PIL import Image
 
 from shardmill.errors import InputError
 from shardmill.recipe.sources import CifarSource
@@ -17,7 +15,7 @@ from shardmill.sources.files.entries import Entry, stamp_of, to_table
 from shardmill.sources.files.opener import Opener, parent_of
 from shardmill.sources.files.trees import Tree
 from shardmill.sources.files.unpack_cache import Packer
-from shardmill.sources.readers.cifar_batches import BATCH_NAME, SIDE, parse_cifar_batch, parse_cifar_names
+from shardmill.sources.readers.cifar_batches import BATCH_NAME, as_png, parse_cifar_batch, parse_cifar_names
 from shardmill.sources.result import Found
 from shardmill.sources.splits import is_wanted
 from shardmill.store import files
@@ -85,10 +83,8 @@ def _unpack(entry: Entry, packer: Packer) -> Found:
     stem = entry.name.removesuffix(".bin")
     entries = []
     for row, pixels in enumerate(batch.pixels):
-        png = io.BytesIO()
-        Image.fromarray(pixels.reshape(3, SIDE, SIDE).transpose(1, 2, 0)).save(png, "PNG", compress_level=1)
         stamp = stamp_of(f"{entry.stamp}\0{row}")
-        entries.append(Entry(f"{stem}/{row}", f"{entry.source}/{row}", *packer.add(png.getvalue()), stamp))
+        entries.append(Entry(f"{stem}/{row}", f"{entry.source}/{row}", *packer.add(as_png(pixels)), stamp))
     columns = {"fine": batch.labels} | (
         {} if batch.coarse_labels is None else {"coarse": batch.coarse_labels}
     )

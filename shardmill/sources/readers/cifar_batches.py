@@ -6,6 +6,7 @@ import pickletools
 from typing import Any, NamedTuple
 
 import numpy as np
+from PIL import Image
 
 from shardmill.errors import InputError
 from shardmill.store import files
@@ -40,6 +41,13 @@ def parse_cifar_batch(data: bytes, name: str) -> CifarBatch:
     labels = _labels(fields.get("labels", fields.get("fine_labels")), len(pixels), name)
     coarse = fields.get("coarse_labels")
     return CifarBatch(pixels, labels, None if coarse is None else _labels(coarse, len(pixels), name))
+
+
+def as_png(pixels: np.ndarray) -> bytes:
+    """One row of a batch's pixels."""
+    png = io.BytesIO()
+    Image.fromarray(pixels.reshape(3, SIDE, SIDE).transpose(1, 2, 0)).save(png, "PNG", compress_level=1)
+    return png.getvalue()
 
 
 def parse_cifar_names(data: bytes, name: str, *, coarse: bool = False) -> list[str]:
