@@ -54,8 +54,6 @@ def look_up(samples: pa.Table, store: Store, download: Download) -> Known:
         # The first release hashed the whole URL.
         whole = url_keys(samples["uri"].filter(is_download), download.resize)
         tombstoned[is_download] |= _among(url_keys(names), gone.url_keys) | _among(whole, gone.url_keys)
-        # Where the forgotten picture is known, what a new token gives is compared with it instead.
-        tombstoned |= _among(tokens["address"], gone.url_keys) & as_mask(tokens["last_picture"].is_null())
     return Known(
         kept & ~tombstoned,
         tombstoned,

@@ -47,7 +47,7 @@ def originals_of(store: Store, urls: Iterable[str] = (), sha256s: Iterable[str] 
     bare = pc.if_else(tokens.is_ambiguous(store, likely), sure, likely)
     names = pa.concat_arrays([bare, sure])
     keys = _rows_of(rows, pa.array(typed * 2, pa.string()), names, url_keys(names), store)["key"]
-    with_token = pc.is_in(rows["url"], url_keys(tokens.identities_of(store, sure, bare)))
+    with_token = pc.is_in(rows["url"], tokens.url_keys_of(store, sure, bare))
     found = as_mask(pc.is_in(rows["key"], keys)) | as_mask(with_token)
     while True:
         for column in ("sha256", "resized_from"):

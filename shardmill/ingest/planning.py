@@ -50,8 +50,10 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     """Find the misses, each distinct file or URL once. It reads no image and writes nothing."""
     known = look_up(samples, store, download)
     resigned = is_resigned(known.fetched, samples["uri"])
-    assumed = known.wanted & as_mask(known.tokens["assumed"])
-    asked = refresh | (assumed & (assumed.sum() <= _FEW_TOKENS))
+    assumed, proven = (known.wanted & as_mask(known.tokens[name]) for name in ("assumed", "proven"))
+    # A failure has its own rules for another try.
+    assumed &= as_mask(known.fetched["reason"].is_null())
+    asked = refresh | (assumed & (~proven | (proven.sum() <= _FEW_TOKENS)))
     unsettled = known.is_download & (asked | resigned | ~is_settled(known.fetched, download))
     substitutes, places = _substitutes(known, samples["uri"], store, download)
     copy = (places >= 0) & (unsettled | ~is_refused(known.fetched))
@@ -93,16 +95,15 @@ def plan(samples: pa.Table, store: Store, download: Download, *, part_size: int,
     tokens = known.tokens.take(misses)
     work |= {name: tokens[name] for name in tokens.column_names}
     # One that is not to be fetched is fetched only if its original is corrupt.
-    work["last_sha256"] = pc.if_else(fetch, _usable(known.originals, tokens["last_name"], download), None)
+    work["last_sha256"] = pc.if_else(fetch, _usable(known.originals, tokens["last_key"], download), None)
     # In one chunk, because taking from many joins them first, and would do so for each part.
     table = pa.table(work).combine_chunks()
     return Plan(parts, int(known.wanted.sum()) - len(misses), misses, table, part_size)
 
 
-def _usable(originals: pa.Table, names: pa.ChunkedArray, download: Download) -> pa.ChunkedArray:
-    """The SHA-256 of each identity's original, if it has one that needs no download."""
-    keys = scatter(url_keys(names.drop_null(), download.resize), as_mask(names.is_valid()))
-    found = rows_for(originals if names.null_count < len(names) else originals[:0], "key", keys)
+def _usable(originals: pa.Table, keys: pa.ChunkedArray, download: Download) -> pa.ChunkedArray:
+    """The SHA-256 of each key's original, if it has one that needs no download."""
+    found = rows_for(originals if keys.null_count < len(keys) else originals[:0], "key", keys)
     return pc.if_else(is_settled(found, download), found["sha256"], None)
 
 

@@ -141,14 +141,17 @@ class Receiver:
     def _keep_answer(self, row: int, data: bytes, fetched: Row, measured: Row, picture: str) -> None:
         """What a URL with a token gave. A new token shares the original of the same picture, and no other."""
         (work,) = self._rows.slice(row, 1).to_pylist()
-        is_same = picture == work["last_picture"]
-        name = work["name"] or (work["last_name"] if is_same else work["token"])
-        answer = {"key": work["token"], "address": work["address"], "picture": picture, "name": name}
-        if is_same and not work["name"] and measured["sha256"] == work["last_sha256"]:
+        is_same = not work["name"] and work["last_picture"] in (picture, None)
+        answer = _answer(work, picture, work["name"] or work["last_name" if is_same else "token"])
+        if is_same and measured["sha256"] == work["last_sha256"]:
             self._recorder.add(measured={"key": measured["sha256"]} | measured, answer=answer)
             return
-        key, url = (url_keys(pa.array([name]), resize)[0].as_py() for resize in (self._download.resize, None))
-        self._keep(row, data, fetched | {"key": key, "url": url}, measured, answer)
+        if is_same:
+            fetched |= {"key": work["last_key"], "url": work["last_url"]}
+        elif not work["name"]:
+            for column, resize in (("key", self._download.resize), ("url", None)):
+                fetched[column] = url_keys(pa.array([work["token"]]), resize)[0].as_py()
+        self._keep(row, data, fetched, measured, answer)
 
     def _keep(self, row: int, data: bytes, fetched: Row, measured: Row, answer: Row | None = None) -> None:
         fetched = {"key": self._keys[row], "url": self._url_keys[row]} | fetched
@@ -182,6 +185,8 @@ class Receiver:
             else:
                 corrupt = self._measure_stored([row])
             if not corrupt:
+                if work["assumed"] and not (retry["again"] or failure.option):  # or each run would ask again
+                    self._recorder.add(answer=_answer(work, work["last_picture"], work["last_name"]))
                 return
         terms = {failure.option: getattr(self._download, failure.option)} if failure.option else {}
         outcome = {
@@ -191,6 +196,10 @@ class Receiver:
             "refused_by": refused_by,
         }
         self._recorder.add(fetched=outcome | retry | terms)
+
+
+def _answer(work: Row, picture: str | None, name: str) -> Row:
+    return {"key": work["token"], "address": work["address"], "picture": picture, "name": name}
 
 
 def _shrunk(data: bytes, shorter_side: int) -> bytes:

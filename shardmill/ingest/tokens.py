@@ -5,6 +5,7 @@ token is requested, and one that gives its address's picture again shares that o
 only hashes, are a stored format, and are never collected.
 """
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -20,8 +21,9 @@ _SCHEMA = pa.schema(
     [
         ("key", pa.string()),  # hashes the URL with its token
         ("address", pa.string()),  # and without
-        ("picture", pa.string()),  # the SHA-256 of what came
-        ("name", pa.string()),  # what its originals have for an identity: the `key` that gave it first
+        ("picture", pa.string()),  # the SHA-256 of what came, or of the last picture if the URL was dead
+        # Where its originals are: `address` for the first picture, else the `key` that gave it first.
+        ("name", pa.string()),
     ]
 )
 
@@ -36,27 +38,49 @@ def name_urls(
     """The identity that each URL's originals are stored under, and a row on its token.
 
     `stored` are the keys that have an original. `address` is null without a token, and where a list has shown
-    that tokens select the picture. `name` is null until the token has given a picture. Till then it may be
-    `assumed` to give the `last_picture`, if several tokens gave that one and none gave another.
+    that tokens select the picture. `name` is null for a new token. That is `assumed` to give the
+    `last_picture` while its address has had no other, and this is `proven` once several tokens agree.
     """
     whole, bare = split_tokens(urls)
     has_token = as_mask(bare.is_valid())
-    tokens, addresses = (scatter(url_keys(texts.filter(has_token)), has_token) for texts in (whole, bare))
-    log = _SCHEMA.empty_table()
+    tokens, addresses = _keys(whole, has_token), _keys(bare, has_token)
+
+    def identities(names: pa.ChunkedArray) -> pa.Array:
+        """An address's first picture is stored under the URL without its token, like a signed URL's."""
+        return pc.coalesce(bare.take(pc.index_in(names, addresses, skip_nulls=True)), names).combine_chunks()
+
+    log, shared = _SCHEMA.empty_table(), addresses
     if has_token.any():
         selecting = ambiguous_urls.learn(store, addresses, tokens)
-        addresses = pc.if_else(selecting, None, addresses)
-        log = _without_placeholders(answers(store).rows(), stored, resize)
-    own, newest = rows_for(log, "key", tokens)["name"], rows_for(log, "address", addresses)
-    counts = _counts(log)
-    proven = pc.and_(
-        pc.greater(counts["key_count_distinct"], 1), pc.equal(counts["picture_count_distinct"], 1)
-    )
-    assumed = pc.and_(own.is_null(), pc.is_in(addresses, counts["address"].filter(proven)))
-    names = pc.coalesce(own, pc.if_else(assumed, newest["name"], tokens), whole)
-    facts = {"token": tokens, "address": addresses, "name": own, "assumed": assumed}
-    facts |= {"last_picture": newest["picture"], "last_name": newest["name"]}
-    return names.combine_chunks(), pa.table(facts)
+        # The first release stored each token's picture under the whole URL.
+        is_legacy = pc.is_in(_keys(urls, has_token, resize), stored, skip_nulls=True)
+        tokens, shared = (
+            pc.if_else(is_legacy, None, tokens),
+            pc.if_else(pc.or_(selecting, is_legacy), None, shared),
+        )
+        log = answers(store).rows()
+        # A host's placeholder says nothing of a token, while the picture that it replaced is at hand.
+        dropped = is_placeholder(pa.table({"key": log["address"], "sha256": log["picture"]}))
+        earlier = rows_for(log.filter(~dropped), "address", log["address"].filter(dropped))["name"]
+        dropped[dropped] = as_mask(pc.is_in(url_keys(identities(earlier), resize), stored))
+        log = log.filter(~dropped)
+    own, newest = rows_for(log, "key", tokens)["name"], rows_for(log, "address", shared)
+    counts, has_address = rows_for(_counts(log), "address", shared), as_mask(shared.is_valid())
+    assumed = has_address & as_mask(own.is_null()) & ~as_mask(pc.greater(counts["picture_count_distinct"], 1))
+    last_name = pc.coalesce(newest["name"], shared)
+    last = identities(last_name)
+    facts = {
+        "token": tokens,
+        "address": shared,
+        "name": own,
+        "assumed": assumed,
+        "proven": assumed & as_mask(pc.greater(counts["key_count_distinct"], 1)),
+        "last_picture": newest["picture"],
+        "last_name": last_name,
+        "last_key": _keys(last, has_address, resize),
+        "last_url": _keys(last, has_address),
+    }
+    return pc.coalesce(identities(own), pc.if_else(assumed, last, tokens), whole), pa.table(facts)
 
 
 def is_ambiguous(store: Store, bare: pa.Array) -> pa.Array:
@@ -68,20 +92,17 @@ def is_ambiguous(store: Store, bare: pa.Array) -> pa.Array:
     return pc.is_in(url_keys(bare.fill_null("")), known)
 
 
-def identities_of(store: Store, whole: pa.Array, bare: pa.Array) -> pa.Array:
-    """The identities under which these URLs, and those with any token at these addresses, have originals."""
+def url_keys_of(store: Store, whole: pa.Array, bare: pa.Array) -> pa.Array:
+    """The `url` of the originals of these URLs, and of those with any token at these addresses."""
     log, tokens = answers(store).rows(), url_keys(whole)
-    own = pc.or_(pc.is_in(log["key"], tokens), pc.is_in(log["address"], url_keys(bare)))
-    return pa.concat_arrays([tokens, pc.unique(log["name"].filter(own))])
+    log = log.filter(pc.or_(pc.is_in(log["key"], tokens), pc.is_in(log["address"], url_keys(bare))))
+    found = pc.if_else(pc.equal(log["name"], log["address"]), log["address"], url_keys(log["name"]))
+    return pa.concat_arrays([url_keys(tokens), pc.unique(found)])
+
+
+def _keys(texts: pa.Array | pa.ChunkedArray, wanted: np.ndarray, resize: int | None = None) -> pa.Array:
+    return scatter(url_keys(texts.filter(wanted), resize), wanted)
 
 
 def _counts(log: pa.Table) -> pa.Table:
     return log.group_by("address").aggregate([("key", "count_distinct"), ("picture", "count_distinct")])
-
-
-def _without_placeholders(log: pa.Table, stored: pa.ChunkedArray, resize: int | None) -> pa.Table:
-    """A host's placeholder says nothing of a token, while the picture that it replaced is at hand."""
-    dropped = is_placeholder(pa.table({"key": log["address"], "sha256": log["picture"]}))
-    earlier = rows_for(log.filter(~dropped), "address", log["address"].filter(dropped))["name"]
-    dropped[dropped] = as_mask(pc.is_in(url_keys(earlier, resize), stored))
-    return log.filter(~dropped)

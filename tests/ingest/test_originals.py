@@ -98,6 +98,21 @@ def test_a_shrunk_original_of_format_1_is_found_through_its_version(get, site, s
     assert heights(get(paths=[signed("/a", 3)])) == [100] and len(site.asked()) == 1
 
 
+@pytest.mark.parametrize("reply", [Reply(status=404), PHOTO, LARGE], ids=["dead", "same", "another"])
+def test_a_url_of_format_1_with_its_sites_own_token_keeps_its_download(get, site, store, reply):
+    first, *later = (f"/a.jpg?token=secret{night}" for night in range(4))
+    segment = write_format_1(store, site.url(first), PHOTO)
+    row = {"source": redact(site.url(first)), "sha256": hashlib.sha256(PHOTO).hexdigest()}
+    publish_format_1(store, segment, None, [row | {"width": 64, "height": 48}])
+    before = store.list("originals")
+    assert list(read_images(get(paths=[first]))) == [PHOTO]
+    assert site.requests == [] and store.list("originals") == before
+    for path in later:
+        assert list(read_images(get({path: reply}, [path]))) == [LARGE if reply is LARGE else PHOTO]
+    assert len(indexes.originals(store).rows()) == 2
+    assert list(read_images(get(paths=[first]))) == [PHOTO]
+
+
 def test_a_url_that_is_signed_again_is_not_downloaded_or_stored_again(get, site, store):
     get({signed("/a", 1): PHOTO})
     before = store.list("originals")

@@ -137,13 +137,25 @@ def test_a_replaced_picture_is_stored_once(night, store):
     assert len(indexes.originals(store).rows()) == 2
 
 
-def test_a_stored_picture_stands_in_only_where_tokens_proved_to_be_credentials(night, store):
+def test_a_stored_picture_stands_in_until_a_token_has_selected_another(night, site):
     night(0, FIRST)
-    assert night(1, Reply(status=404)) == [None]
+    for requests in (1, 0):
+        assert night(1, Reply(status=404)) == [FIRST] and len(site.asked()) == requests
     assert night(2, FIRST) == night(3, Reply(status=404)) == [FIRST]
     assert decode(night(4, Reply(status=404), resize=20)[0]).height == 20
     night(5, SECOND)
     assert night(6, Reply(status=404)) == [None]
+
+
+def test_a_token_that_was_refused_for_a_while_still_gives_its_own_picture(night):
+    night(0, FIRST)
+    night(1, Reply(status=403))
+    assert night(1, SECOND) == [SECOND] and night(0, Reply(status=404)) == [FIRST]
+
+
+def test_a_url_that_never_gave_a_picture_is_asked_once_for_each_token(night, site):
+    for token, requests in [(0, 1), (0, 0), (1, 1), (1, 0)]:
+        assert night(token, Reply(status=404)) == [None] and len(site.asked()) == requests
 
 
 def test_many_proven_urls_need_no_request(night, site, monkeypatch):
