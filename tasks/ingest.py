@@ -10,7 +10,7 @@ from prefect import Task
 from shardmill import ingest as ingesting
 from shardmill.cores import core_count
 from shardmill.guard import check_failures
-from shardmill.ingest import levels, masks
+from shardmill.ingest import levels, masks, tokens
 from shardmill.ingest.indexes import is_web
 from shardmill.ingest.planning import host_names
 from shardmill.samples.masks import MASK_FILE, mask_files
@@ -91,6 +91,8 @@ def ingest_rows(executor: Executor, samples: pa.Table) -> tuple[pa.Table, int]:
     elif tables:
         at_once = recipe.compute.workers or ingesting.parts_at_once(plan, recipe.download)
         _read(executor, tables, at_once)
+        if any(table["address"].null_count < len(table) for table in tables):
+            tokens.bundle_answers(run.store)
     joined = ingesting.join(samples, run.store, recipe.download)
     executor.ledger.remember(joined.uses, joined.notes)
     return joined.samples, count if run.dry else 0

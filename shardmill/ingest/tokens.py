@@ -12,11 +12,13 @@ import pyarrow.compute as pc
 from shardmill.ingest.indexes import as_mask, rows_for, scatter
 from shardmill.ingest.reuse import is_placeholder
 from shardmill.store import ambiguous_urls
+from shardmill.store.bundles import renew_bundle
 from shardmill.store.history import RECORDS
 from shardmill.store.objects import Store
 from shardmill.store.segments import Segments
 from shardmill.store.urls import split_tokens, url_keys
 
+_FOLDER = f"{RECORDS}/.tokens"
 _SCHEMA = pa.schema(
     [
         ("key", pa.string()),  # hashes the URL with its token
@@ -29,7 +31,13 @@ _SCHEMA = pa.schema(
 
 
 def answers(store: Store) -> Segments:
-    return Segments(store, f"{RECORDS}/.tokens", _SCHEMA)
+    return Segments(store, _FOLDER, _SCHEMA)
+
+
+def bundle_answers(store: Store) -> None:
+    """Each night with a new token leaves a segment, even if nothing is published, and each is a request."""
+    if not store.is_local:
+        renew_bundle(store, _FOLDER, store.list(_FOLDER))
 
 
 def name_urls(
@@ -54,10 +62,8 @@ def name_urls(
         selecting = ambiguous_urls.learn(store, addresses, tokens)
         # The first release stored each token's picture under the whole URL.
         is_legacy = pc.is_in(_keys(urls, has_token, resize), stored, skip_nulls=True)
-        tokens, shared = (
-            pc.if_else(is_legacy, None, tokens),
-            pc.if_else(pc.or_(selecting, is_legacy), None, shared),
-        )
+        tokens = pc.if_else(is_legacy, None, tokens)
+        shared = pc.if_else(pc.or_(selecting, is_legacy), None, addresses)
         log = answers(store).rows()
         # A host's placeholder says nothing of a token, while the picture that it replaced is at hand.
         dropped = is_placeholder(pa.table({"key": log["address"], "sha256": log["picture"]}))

@@ -1,6 +1,6 @@
 """One cached copy of a folder's small indexes, so that reading those of many nights takes one request.
 
-It is for the downloads, whose segments are a stored format and are never merged.
+It is for the downloads and their tokens, whose segments are a stored format and are never merged.
 """
 
 import contextlib
