@@ -7,8 +7,14 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-# From RGB to the two colour differences, which JPEG keeps more coarsely than brightness.
-_CHROMA = np.array([(-0.169, -0.331, 0.5), (0.5, -0.419, -0.081)], np.float32)
+from shardmill.audit.previews import DETAILED
+
+# From RGB to brightness and the two colour differences, which JPEG keeps more coarsely.
+_YCC = np.array([(0.299, 0.587, 0.114), (-0.169, -0.331, 0.5), (0.5, -0.419, -0.081)], np.float32)
+# What a copy may shift a whole area by, in each of those: levels, and multiples of the difference in detail.
+_AREA_LEVELS, _AREA_PER_DETAIL = np.array([2.5, 3.5, 3.5]), np.array([2, 3, 3])
+# This share of a picture is a ground.
+_GROUND = 0.25
 _SPOT_BLUR = 1.2
 _TONE_SAMPLES = 10_000
 _BLOCK = 8
@@ -51,8 +57,10 @@ class Differences:
         # Clipping can't be undone, so the picture with less of it is the one to adjust.
         if _clipped(first) > _clipped(second):
             first, second = second, first
-        curve, self.repainted = _tone_curve(first, second)
-        self._pictures = cv2.LUT(first, curve), second.astype(np.float32)
+        step = max(1, round((first.size / 3 / _TONE_SAMPLES) ** 0.5))
+        self._tones, theirs = (cv2.blur(one, (3, 3))[::step, ::step] for one in (first, second))
+        self._unadjusted, self._curve = first, _tone_curve(self._tones, theirs)
+        self._pictures = cv2.LUT(first, self._curve), second.astype(np.float32)
         self._lumas = [cv2.cvtColor(one, cv2.COLOR_RGB2GRAY) for one in self._pictures]
         spots = np.abs(_blur(self._lumas[0] - self._lumas[1], _SPOT_BLUR))
         self._spots = cv2.dilate(spots, np.ones((_BLOCK, _BLOCK)), anchor=(0, 0))[::_BLOCK, ::_BLOCK]
@@ -85,11 +93,38 @@ class Differences:
     def colour_patch(self) -> float:
         return float(np.abs(_blur(self._chroma, 2.5)).max())
 
+    @property
+    def repainted(self) -> bool:
+        """Whether a part has another tone or tint: one that the tone curve leaves, or one that it hides."""
+        before, after = self._tones, self._curve[self._tones]
+        if self._curve[0] > self._curve[-1] or not 0.4 < (after.std() + 1) / (before.std() + 1) < 2.5:
+            return True
+        if self._shifts_an_area(self._coarse):
+            return True
+        moved = _brightest(np.abs(after - before))
+        tiny = min(self._unadjusted.shape[:2]) < DETAILED
+        if not moved.any() or _shows_exposure(_brightest(before), moved, tiny=tiny):
+            return False
+        # Too small a thing to count as an area must change by more.
+        return bool(np.mean(moved > 12) > 0.02 or np.mean(moved > 24) > 0.002) or self._shifts_an_area(
+            _coarse_difference(self._unadjusted.astype(np.float32), self._pictures[1])
+        )
+
+    def _shifts_an_area(self, coarse: np.ndarray) -> bool:
+        """Compression errs both ways, and at edges. Over some 20 px it keeps the tone and the tint."""
+        typical, area = cv2.medianBlur(coarse, 5), np.ones((5, 5), np.uint8)
+        shift = np.maximum(cv2.erode(typical, area), -cv2.dilate(typical, area))
+        allowed = _AREA_LEVELS + _AREA_PER_DETAIL * self.detail.difference
+        return any(shift[..., channel].max() > most for channel, most in enumerate(allowed))
+
+    @cached_property
+    def _coarse(self) -> np.ndarray:
+        return _coarse_difference(*self._pictures)
+
     @cached_property
     def _chroma(self) -> np.ndarray:
-        size = np.maximum(np.array(self._lumas[0].shape[::-1]) // 4, 1).tolist()
-        small = cv2.resize(cv2.subtract(*self._pictures), size, interpolation=cv2.INTER_AREA)
-        return cv2.transform(small, _CHROMA)[self._rim : size[1] - self._rim, self._rim : size[0] - self._rim]
+        height, width, _ = self._coarse.shape
+        return self._coarse[self._rim : height - self._rim, self._rim : width - self._rim, 1:].copy()
 
     @cached_property
     def _grain(self) -> Texture:
@@ -117,38 +152,61 @@ def _block_means(values: np.ndarray) -> np.ndarray:
     return cv2.blur(values, (_BLOCK, _BLOCK), anchor=(0, 0))[::_BLOCK, ::_BLOCK]
 
 
+def _coarse_difference(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """In brightness and the two colour differences, at a quarter of the size."""
+    size = np.maximum(np.array(first.shape[1::-1]) // 4, 1).tolist()
+    return cv2.transform(cv2.resize(cv2.subtract(first, second), size, interpolation=cv2.INTER_AREA), _YCC)
+
+
+def _brightest(picture: np.ndarray) -> np.ndarray:
+    return np.maximum(np.maximum(picture[..., 0], picture[..., 1]), picture[..., 2])
+
+
+def _shows_exposure(tones: np.ndarray, moved: np.ndarray, *, tiny: bool) -> bool:
+    """Whether pixels that move by so much show a change of exposure, and nothing else.
+
+    That moves all of a picture. No exposure moves black, so a thing that changes on black may as well be
+    another thing, and a curve leads from any two tones to any other two.
+    """
+    still = moved < min(3, moved.max() / 8)
+    # A tiny picture on black is a stroke, such as a digit, which is the same at any brightness.
+    if tiny:
+        return bool(np.mean(still & (tones > 24)) <= _GROUND)
+    if still.mean() > _GROUND:
+        return False
+    ground, share = _commonest(tones)
+    if share <= _GROUND:
+        return True
+    figure = np.abs(tones.astype(int) - ground) > 12
+    if not figure.any() or np.median(moved[~figure]) < 3:
+        return False
+    return bool(still[figure].mean() <= 0.5 and _commonest(tones[figure])[1] <= 0.5)
+
+
+def _commonest(tones: np.ndarray) -> tuple[int, float]:
+    """The commonest level, give or take three, and its share."""
+    counts = np.convolve(np.bincount(tones.ravel(), minlength=256), np.ones(7), "same")
+    return int(counts.argmax()), counts.max() / tones.size
+
+
 def _clipped(picture: np.ndarray) -> float:
     """Black counts for little: darkening adds to it, and loses nothing."""
     sample = picture[::3, ::3]
     return np.count_nonzero(sample > 250) + 0.02 * np.count_nonzero(sample == 0)
 
 
-def _tone_curve(source: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, bool]:
-    """A level of the target for each of the source, and whether that is more than an exposure could do.
+def _tone_curve(source: np.ndarray, target: np.ndarray) -> np.ndarray:
+    """A level of the target for each of the source.
 
     It is one smooth curve for all channels: with one each, or a free one, red would pass for blue.
     """
-    step = max(1, round((source.size / 3 / _TONE_SAMPLES) ** 0.5))
-    ours, theirs = (cv2.blur(one, (3, 3))[::step, ::step].ravel() for one in (source, target))
-    joint = np.bincount(ours.astype(np.intp) * 256 + theirs.astype(np.intp), minlength=1 << 16).reshape(
-        256, 256
-    )
-    counts, levels = joint.sum(1), np.arange(256)
+    pairs = source.ravel().astype(np.intp) * 256 + target.ravel()
+    joint = np.bincount(pairs, minlength=1 << 16).reshape(256, 256)
+    counts = joint.sum(1)
     medians = (joint.cumsum(1) < counts[:, None] / 2).sum(1)
     weight = counts**0.25
     curve = min(_fitted_curves(medians, weight), key=lambda curve: weight @ np.abs(curve - medians))
-
-    moved = np.abs(curve - levels)
-    spread, new_spread = (np.sqrt(np.cov(values, aweights=counts, ddof=0)) + 1 for values in (levels, curve))
-    # An object that changes its shade on a ground that doesn't is another object. Black never changes.
-    ground = (np.convolve(counts, np.ones(7), "same") > 0.25 * counts.sum()) & (levels > 24) & (counts > 0)
-    changed = (
-        counts[moved > 12].sum() > 0.02 * counts.sum() or counts[moved > 24].sum() > 0.002 * counts.sum()
-    )
-    repainted = changed and (moved[ground] < 3).any()
-    return curve.astype(np.float32), bool(
-        repainted or curve[0] > curve[-1] or not 0.4 < new_spread / spread < 2.5
-    )
+    return curve.astype(np.float32)
 
 
 def _fitted_curves(medians: np.ndarray, weight: np.ndarray) -> Iterator[np.ndarray]:

@@ -25,7 +25,7 @@ from shardmill.images.plugins import opened
 from shardmill.samples.blocks import blocks, in_threads
 
 # Raise it when the same two files get another verdict.
-VERSION = 2
+VERSION = 3
 # The longer side at which larger pictures are compared.
 _LARGEST = 2048
 # The most by which a spot of a copy differs: in levels, and in multiples of the pair's usual difference.
@@ -201,12 +201,12 @@ def _renderings(placement: Placement, box: np.ndarray) -> Iterator[tuple[np.ndar
 
 def _match(found: Differences, files: tuple[_File, _File], placement: Placement) -> Match:
     if (
-        found.repainted
-        or found.worst_spot > _WORST_SPOT
+        found.worst_spot > _WORST_SPOT
         or found.worst_spot > _STANDS_OUT * (found.usual_spot + 1)
         or found.detail.correlation < _SAME_DETAIL
         or found.colour_spot > min(_COLOUR_SPOT * (found.usual_spot + 2), _WORST_SPOT)
         or found.colour_patch > _COLOUR_PATCH * (found.usual_spot + 2)
+        or found.repainted
     ):
         return Match.DIFFERENT
     same_size = files[0].view.picture.size == files[1].view.picture.size

@@ -3,7 +3,7 @@ import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from PIL import Image, ImageDraw, ImageFilter, ImageOps
+from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 from shardmill.audit import VerdictCache
 from shardmill.audit.proof import Match, Verdict, compare
@@ -74,7 +74,27 @@ def cut_out(corners):
     return image
 
 
-WHITE = (255, 255, 255)
+def shaded(image):
+    """Lit from the left."""
+    levels = np.asarray(image) * np.linspace(1, 0.7, image.width)[:, None]
+    return Image.fromarray(np.rint(levels).astype(np.uint8))
+
+
+def retouched(shift):
+    levels = np.asarray(textured(0), float)
+    levels[50:120, 60:140] += shift
+    return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
+
+
+def jpegs(*images):
+    return [encoded(image, quality=85) for image in images]
+
+
+def greys(*levels):
+    return [(level,) * 3 for level in levels]
+
+
+WHITE, CREAM, BLACK = (255, 255, 255), (255, 250, 235), (0, 0, 0)
 DIFFERENT = {
     "one digit": lambda: (png(bill("1,380.00")), png(bill("1,330.00"))),
     "one digit, compressed": lambda: (encoded(bill("1,380.00")), encoded(bill("1,330.00"), quality=85)),
@@ -90,6 +110,19 @@ DIFFERENT = {
         encoded(on_white(part(colour=(level,) * 3, ground=WHITE).resize((56, 56))), quality=90)
         for level in (60, 140)
     ],
+    "white and cream": lambda: jpegs(*(part(colour=one) for one in (WHITE, CREAM))),
+    "a cream ground": lambda: jpegs(*(part(colour=(40, 40, 40), ground=one) for one in (WHITE, CREAM))),
+    "a greyer ground": lambda: jpegs(*(part(colour=(25, 25, 25), ground=one) for one in greys(255, 235))),
+    "another grey on black": lambda: jpegs(*(part(colour=one, ground=BLACK) for one in greys(110, 150))),
+    "another grey on black, shaded": lambda: [
+        png(shaded(part(colour=one, ground=BLACK))) for one in greys(110, 150)
+    ],
+    "another grey on near black": lambda: jpegs(
+        *(part(colour=one, ground=(12, 12, 12)) for one in greys(170, 190))
+    ),
+    "a close grey": lambda: jpegs(*(part(colour=one, ground=WHITE) for one in greys(120, 130))),
+    "a darker part of a photo": lambda: jpegs(textured(0), retouched(-9)),
+    "a warmer part of a photo": lambda: jpegs(textured(0), retouched((2, 0, -11))),
     "a square figure that moves": lambda: [png(on_white(textured(0).resize((80, 80)), x)) for x in (90, 130)],
     "one faint pixel": lambda: (png(bill("1")), png(with_dot(bill("1")))),
     "the low bits of 16": lambda: (png(depths()), png(depths(bump=3))),
@@ -110,6 +143,22 @@ def test_pictures_that_differ_in_anything_are_not_the_same(case):
 @pytest.mark.parametrize("original", [png(bill("1,380.00")), shot(part(), 1)], ids=["page", "shot"])
 def test_a_copy_of_a_page_or_of_one_shot_is_the_same(original):
     assert compare(original, encoded(decode(original), quality=70)).match == Match.SAME
+
+
+def dimmed(image, factor):
+    return ImageEnhance.Brightness(image).enhance(factor)
+
+
+@pytest.mark.parametrize("factor", [0.7, 0.95, 1.05, 1.2])
+def test_an_exposure_that_moves_the_whole_picture_makes_a_copy(factor):
+    for image in (textured(0), shaded(part(colour=(200, 200, 200), ground=(90, 90, 90)))):
+        assert compare(png(image), encoded(dimmed(image, factor), quality=85)).match
+
+
+def test_a_tiny_stroke_on_black_is_the_same_at_any_brightness():
+    digit = Image.new("L", (28, 28))
+    ImageDraw.Draw(digit).text((6, 0), "7", 255, font_size=24)
+    assert compare(png(digit), png(dimmed(digit, 0.8))).match == Match.SAME
 
 
 def test_hidden_values_that_agree_make_a_copy():
