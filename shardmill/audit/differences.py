@@ -168,10 +168,11 @@ def _shows_exposure(tones: np.ndarray, moved: np.ndarray, *, tiny: bool) -> bool
     That moves all of a picture. No exposure moves black, so a thing that changes on black may as well be
     another thing, and a curve leads from any two tones to any other two.
     """
-    still = moved < min(3, moved.max() / 8)
     # A tiny picture on black is a stroke, such as a digit, which is the same at any brightness.
     if tiny:
-        return bool(np.mean(still & (tones > 24)) <= _GROUND)
+        return bool(np.mean((moved < 3) & (tones > 24)) <= _GROUND)
+    # A slight change of exposure moves the shadows by less.
+    still = moved < min(3, moved.max() / 8)
     if still.mean() > _GROUND:
         return False
     ground, share = _commonest(tones)
