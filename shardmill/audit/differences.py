@@ -1,12 +1,12 @@
 """How two aligned RGB pictures differ, once a change of exposure is undone. Amounts are in levels of 255."""
 
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from shardmill.audit.lazy import lazy
 from shardmill.audit.previews import DETAILED
 
 # From RGB to brightness and the two colour differences, which JPEG keeps more coarsely.
@@ -71,7 +71,7 @@ class Differences:
         """For each pixel, the difference around it in the channel that differs most."""
         return np.abs(_blur(cv2.subtract(*self._pictures), _SPOT_BLUR)).max(axis=2)
 
-    @cached_property
+    @lazy
     def usual_spot(self) -> float:
         """The worst spot of a typical block with detail: what compression and resizing did to this pair."""
         return float(np.median(self._spots[self._detailed]))
@@ -80,7 +80,7 @@ class Differences:
     def detail(self) -> Texture:
         return self._grain.mean(self._detailed)
 
-    @cached_property
+    @lazy
     def grain(self) -> Texture:
         """In the flattest parts, the band in which a sensor's noise outlives compression and resizing."""
         return self._grain.mean(self._flat)
@@ -117,26 +117,26 @@ class Differences:
         allowed = _AREA_LEVELS + _AREA_PER_DETAIL * self.detail.difference
         return any(shift[..., channel].max() > most for channel, most in enumerate(allowed))
 
-    @cached_property
+    @lazy
     def _coarse(self) -> np.ndarray:
         return _coarse_difference(*self._pictures)
 
-    @cached_property
+    @lazy
     def _chroma(self) -> np.ndarray:
         height, width, _ = self._coarse.shape
         return self._coarse[self._rim : height - self._rim, self._rim : width - self._rim, 1:].copy()
 
-    @cached_property
+    @lazy
     def _grain(self) -> Texture:
         smooth = [_blur(luma, 0.8) for luma in self._lumas]
         return Texture.of(*(one - _blur(one, 1.6) for one in smooth))
 
-    @cached_property
+    @lazy
     def _detailed(self) -> np.ndarray:
         energy = self._grain.first + self._grain.second
         return energy >= min(np.quantile(energy, 0.9), energy.max() / 10)
 
-    @cached_property
+    @lazy
     def _flat(self) -> np.ndarray:
         energy = self._grain.first + self._grain.second
         # Blown highlights and plain borders have no noise to share.

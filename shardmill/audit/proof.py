@@ -77,19 +77,21 @@ def compare_images(
     read: Callable[[np.ndarray], Iterator[bytes]], first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:
     """The VERDICT of each pair of images. `read` gives the files of some images."""
-    found = np.empty(len(first), VERDICT)
+
+    def pairs() -> Iterator[tuple[bytes, bytes]]:
+        """The next files are read while the last are compared."""
+        for part in blocks(len(first), _PAIRS_AT_ONCE):
+            images, places = np.unique(np.stack([first[part], second[part]], 1), return_inverse=True)
+            files = list(read(images))
+            yield from ((files[one], files[other]) for one, other in places.reshape(-1, 2))
+
     # Pairs are spread over threads, so OpenCV's own would only wait for one another.
     threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
-        for part in blocks(len(first), _PAIRS_AT_ONCE):
-            images, places = np.unique(np.stack([first[part], second[part]], 1), return_inverse=True)
-            files = list(read(images))
-            pairs = [(files[one], files[other]) for one, other in places.reshape(-1, 2)]
-            found[part] = in_threads(lambda pair: tuple(compare(*pair)), pairs)
+        return np.array(in_threads(lambda pair: tuple(compare(*pair)), pairs()), VERDICT)
     finally:
         cv2.setNumThreads(threads)
-    return found
 
 
 def compare(first: bytes, second: bytes) -> Verdict:

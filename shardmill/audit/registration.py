@@ -2,12 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 
 import cv2
 import numpy as np
 from PIL import Image, ImageOps
 
+from shardmill.audit.lazy import lazy
 from shardmill.audit.previews import DETAILED, content_box
 
 # The longer sides at which a placement is found, and at which it is made exact.
@@ -32,7 +32,7 @@ class View:
         content[:, 0] = self.picture.width - content[::-1, 0]
         return View(ImageOps.mirror(self.picture), content)
 
-    @cached_property
+    @lazy
     def keypoints(self) -> tuple[np.ndarray, np.ndarray]:
         """SIFT's points and their descriptors."""
         size = np.maximum(np.rint(self.frame[1] * _KEYPOINT_SIDE / self.frame.max()), 8)

@@ -1,3 +1,6 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pyarrow as pa
 import pytest
@@ -6,6 +9,7 @@ from hypothesis import strategies as st
 from PIL import Image, ImageDraw, ImageEnhance, ImageFilter, ImageOps
 
 from shardmill.audit import VerdictCache
+from shardmill.audit.lazy import lazy
 from shardmill.audit.proof import Match, Verdict, compare
 from shardmill.images import decode
 from shardmill.store.objects import Store
@@ -221,3 +225,17 @@ def test_a_verdict_is_read_once_whatever_the_images_numbers(tmp_path):
     assert again.used_segments == first.used_segments != set()
     cache("cab", refresh=True)(np.array([1]), np.array([2]))
     assert len(read) == 4
+
+
+def test_threads_take_their_measures_at_the_same_time_and_once():
+    both = threading.Barrier(2, timeout=30)
+
+    class Pair:
+        @lazy
+        def measure(self):
+            return both.wait()
+
+    pairs = [Pair(), Pair()]
+    with ThreadPoolExecutor(2) as pool:
+        found = list(pool.map(lambda pair: pair.measure, pairs))
+    assert [pair.measure for pair in pairs] == found
