@@ -90,8 +90,8 @@ def retouched(shift):
     return Image.fromarray(levels.clip(0, 255).astype(np.uint8))
 
 
-def jpegs(*images):
-    return [encoded(image, quality=85) for image in images]
+def jpegs(first, second):
+    return encoded(first, quality=90), encoded(second, quality=75)
 
 
 def greys(*levels):
@@ -116,7 +116,7 @@ DIFFERENT = {
     ],
     "white and cream": lambda: jpegs(*(part(colour=one) for one in (WHITE, CREAM))),
     "a cream ground": lambda: jpegs(*(part(colour=(40, 40, 40), ground=one) for one in (WHITE, CREAM))),
-    "a greyer ground": lambda: jpegs(*(part(colour=(25, 25, 25), ground=one) for one in greys(255, 235))),
+    "a greyer ground": lambda: jpegs(*(part(colour=BLACK, ground=one) for one in greys(255, 235))),
     "another grey on black": lambda: jpegs(*(part(colour=one, ground=BLACK) for one in greys(110, 150))),
     "another grey on black, shaded": lambda: [
         png(shaded(part(colour=one, ground=BLACK))) for one in greys(110, 150)
@@ -125,7 +125,7 @@ DIFFERENT = {
         *(part(colour=one, ground=(12, 12, 12)) for one in greys(170, 190))
     ),
     "a close grey": lambda: jpegs(*(part(colour=one, ground=WHITE) for one in greys(120, 130))),
-    "a darker part of a photo": lambda: jpegs(textured(0), retouched(-9)),
+    "a darker part of a photo": lambda: jpegs(textured(0), retouched(-7)),
     "a warmer part of a photo": lambda: jpegs(textured(0), retouched((2, 0, -11))),
     "a square figure that moves": lambda: [png(on_white(textured(0).resize((80, 80)), x)) for x in (90, 130)],
     "one faint pixel": lambda: (png(bill("1")), png(with_dot(bill("1")))),
