@@ -25,7 +25,7 @@ from shardmill.images.plugins import opened
 from shardmill.samples.blocks import blocks, in_threads
 
 # Raise it when the same two files get another verdict.
-VERSION = 2
+VERSION = 3
 # The longer side at which larger pictures are compared.
 _LARGEST = 2048
 # The most by which a spot of a copy differs: in levels, and in multiples of the pair's usual difference.
@@ -77,19 +77,21 @@ def compare_images(
     read: Callable[[np.ndarray], Iterator[bytes]], first: np.ndarray, second: np.ndarray
 ) -> np.ndarray:
     """The VERDICT of each pair of images. `read` gives the files of some images."""
-    found = np.empty(len(first), VERDICT)
+
+    def pairs() -> Iterator[tuple[bytes, bytes]]:
+        """The next files are read while the last are compared."""
+        for part in blocks(len(first), _PAIRS_AT_ONCE):
+            images, places = np.unique(np.stack([first[part], second[part]], 1), return_inverse=True)
+            files = list(read(images))
+            yield from ((files[one], files[other]) for one, other in places.reshape(-1, 2))
+
     # Pairs are spread over threads, so OpenCV's own would only wait for one another.
     threads = cv2.getNumThreads()
     cv2.setNumThreads(1)
     try:
-        for part in blocks(len(first), _PAIRS_AT_ONCE):
-            images, places = np.unique(np.stack([first[part], second[part]], 1), return_inverse=True)
-            files = list(read(images))
-            pairs = [(files[one], files[other]) for one, other in places.reshape(-1, 2)]
-            found[part] = in_threads(lambda pair: tuple(compare(*pair)), pairs)
+        return np.array(in_threads(lambda pair: tuple(compare(*pair)), pairs()), VERDICT)
     finally:
         cv2.setNumThreads(threads)
-    return found
 
 
 def compare(first: bytes, second: bytes) -> Verdict:
@@ -201,12 +203,12 @@ def _renderings(placement: Placement, box: np.ndarray) -> Iterator[tuple[np.ndar
 
 def _match(found: Differences, files: tuple[_File, _File], placement: Placement) -> Match:
     if (
-        found.repainted
-        or found.worst_spot > _WORST_SPOT
+        found.worst_spot > _WORST_SPOT
         or found.worst_spot > _STANDS_OUT * (found.usual_spot + 1)
         or found.detail.correlation < _SAME_DETAIL
         or found.colour_spot > min(_COLOUR_SPOT * (found.usual_spot + 2), _WORST_SPOT)
         or found.colour_patch > _COLOUR_PATCH * (found.usual_spot + 2)
+        or found.repainted
     ):
         return Match.DIFFERENT
     same_size = files[0].view.picture.size == files[1].view.picture.size
