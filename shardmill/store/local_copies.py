@@ -74,7 +74,9 @@ def keep_bytes(uri: str, sha256: str, data: bytes) -> None:
 def read_checked(uri: str, sha256: str) -> bytes | None:
     """A file's bytes, or None if they have another hash. Raises FileNotFoundError when it is not there."""
     data = next(filter(None, (copies.contents.get((uri, sha256)) for copies in list(_runs))), None)
-    if data is None and hashlib.sha256(data := files.read_bytes(uri)).hexdigest() != sha256:
-        return None
+    if data is None:
+        data = files.read_bytes(uri)
+        if hashlib.sha256(data).hexdigest() != sha256:
+            return None
     keep_bytes(uri, sha256, data)
     return data

@@ -9,7 +9,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import suppress
-from typing import IO
+from io import BufferedIOBase
+from typing import IO, cast
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -53,7 +54,7 @@ def _archive_holds(archive: Entry, sha256s: frozenset[str], allowance: Allowance
     def member_holds(name: str, content: IO[bytes]) -> bool:
         head = content.read(len(_PARQUET))
         if not (is_archive_name(name) or may_hold_rows(name, head)):
-            digest = hashlib.file_digest(content, lambda: hashlib.sha256(head))  # type: ignore[arg-type]
+            digest = hashlib.file_digest(cast(BufferedIOBase, content), lambda: hashlib.sha256(head))
             return digest.hexdigest() in sha256s
         with tempfile.NamedTemporaryFile(prefix="shardmill-") as copy:
             copy.write(head)
