@@ -58,7 +58,8 @@ class Differences:
         if _clipped(first) > _clipped(second):
             first, second = second, first
         step = max(1, round((first.size / 3 / _TONE_SAMPLES) ** 0.5))
-        self._tones, theirs = (cv2.blur(one, (3, 3))[::step, ::step] for one in (first, second))
+        self._tones: np.ndarray = cv2.blur(first, (3, 3))[::step, ::step]
+        theirs = cv2.blur(second, (3, 3))[::step, ::step]
         self._unadjusted, self._curve = first, _tone_curve(self._tones, theirs)
         self._pictures = cv2.LUT(first, self._curve), second.astype(np.float32)
         self._lumas = [cv2.cvtColor(one, cv2.COLOR_RGB2GRAY) for one in self._pictures]
