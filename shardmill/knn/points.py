@@ -67,11 +67,11 @@ def _length(gaps: np.ndarray) -> np.ndarray:
 
 
 def _sum_squares(gaps: np.ndarray) -> np.ndarray:
-    squares = gaps * gaps
-    lanes = np.zeros((len(gaps), LANES))
-    for start in range(0, gaps.shape[1], LANES):
-        part = squares[:, start : start + LANES]
-        lanes[:, : part.shape[1]] += part
+    squares = np.multiply(gaps, gaps, order="C")
+    rounds, rest = divmod(gaps.shape[1], LANES)
+    # Along any axis but the last, NumPy adds in order, as the compiled kernel does.
+    lanes = squares[:, : rounds * LANES].reshape(len(gaps), rounds, LANES).sum(axis=1)
+    lanes[:, :rest] += squares[:, rounds * LANES :]
     while lanes.shape[1] > 1:
         half = lanes.shape[1] // 2
         lanes = lanes[:, :half] + lanes[:, half:]

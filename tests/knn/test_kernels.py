@@ -89,7 +89,7 @@ def test_the_instruction_set_follows_the_cpu(monkeypatch, features, name):
 @pytest.mark.parametrize("metric", ["l2", "cosine"])
 def test_compiled_distances_have_numpys_bits(dtype, metric):
     rng, dtype = np.random.default_rng(0), np.dtype(dtype)
-    for width in (1, 16, 53):
+    for width in (1, 16, 53, 2053):
         if dtype.kind in "iu":
             x = rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max, (20, width), dtype)
         else:
